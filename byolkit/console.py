@@ -1,0 +1,73 @@
+"""What the user reads while a script runs. Only the main process speaks."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+__all__ = ["format_table", "muted_stderr", "printable", "say", "warn"]
+
+
+def process_rank(*, local: bool = False) -> int:
+    """This process's rank as the launcher set it, known before any framework loads."""
+    return max(0, int(os.environ.get("LOCAL_RANK" if local else "RANK", "0")))
+
+
+def say(message: str) -> None:
+    _write(message, to_stderr=False)
+
+
+def warn(message: str) -> None:
+    _write(f"warning: {message}", to_stderr=True)
+
+
+def _write(message: str, *, to_stderr: bool) -> None:
+    if process_rank() != 0:
+        return
+    from tqdm import tqdm
+
+    stream = sys.stderr if to_stderr else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    message = message.encode(encoding, "backslashreplace").decode(encoding)
+    tqdm.write(message, file=stream)  # keeps clear of a progress bar
+    stream.flush()
+
+
+@contextmanager
+def muted_stderr() -> Iterator[None]:
+    """Drops what is written to the process's stderr during the block, by native code too."""
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def printable(text: str) -> str:
+    """A user's text without the control characters that a terminal would obey."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def format_number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, int) or 1000 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns: the first to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for name, *cells in rows:
+        aligned = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
+        lines.append("  ".join(["", name.ljust(widths[0]), *aligned]))
+    return "\n".join(lines)

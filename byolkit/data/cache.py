@@ -1,0 +1,99 @@
+"""Prepared data, written once as an Arrow file and memory-mapped from then on."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from byolkit.atomic import whole_folder
+from byolkit.console import warn
+from byolkit.errors import UserError, first_line
+
+_FORMAT_VERSION = 1
+
+Columns = Mapping[str, Sequence[Any]]
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "byolkit"
+    return Path(cache_dir or default).expanduser()
+
+
+def cache_folder(cache_dir: str | None, kind: str, *ingredients: Any) -> Path:
+    """The entry for these ingredients: content hashes and settings, never paths."""
+    return cache_root(cache_dir) / f"{kind}-{digest(_FORMAT_VERSION, *ingredients)}"
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def hash_files(paths: Iterable[Path]) -> str:
+    """Stands for the files' bytes, in this order."""
+    hashes = []
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}. Check the file.") from None
+    return digest(hashes)
+
+
+class CachedTable:
+    """Rows of a memory-mapped Arrow file, with the counts that were kept while writing it."""
+
+    def __init__(self, folder: Path) -> None:
+        from datasets import Dataset
+
+        self.folder = folder
+        about = json.loads((folder / "about.json").read_text())
+        self.fingerprint: str = about["fingerprint"]
+        self.counts: dict[str, int] = about["counts"]
+        self.dataset = Dataset.from_file(str(folder / "rows.arrow"))
+        if len(self.dataset) != about["rows"]:
+            raise ValueError("rows are missing")
+        self._columns: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def take(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        return self.dataset.__getitems__(list(indices)) if len(indices) else []
+
+    def column(self, name: str, indices: Sequence[int]) -> list[Any]:
+        """One column of those rows, without touching the others."""
+        if name not in self._columns:
+            self._columns[name] = self.dataset.select_columns([name]).with_format("arrow")
+        return self._columns[name][list(indices)].column(0).to_pylist() if len(indices) else []
+
+
+def cached_table(
+    folder: Path, schema: pa.Schema, prepare: Callable[[dict[str, int]], Iterator[Columns]]
+) -> CachedTable:
+    """Open the entry, first writing it from `prepare(counts)` if it is not there or is damaged."""
+    if folder.exists():
+        try:
+            return CachedTable(folder)
+        except (OSError, ValueError, KeyError) as error:
+            warn(f"{folder} is damaged ({first_line(error)}); preparing the data again.")
+    counts: dict[str, int] = {}
+    content = hashlib.sha256()
+    rows = 0
+    with whole_folder(folder, shared=True) as staging:
+        path = str(staging / "rows.arrow")
+        with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for columns in prepare(counts):
+                batch = pa.RecordBatch.from_pydict(columns, schema)
+                writer.write_batch(batch)
+                rows += batch.num_rows
+                # Row by row, so that the same rows in another file format are the same data.
+                for row in zip(*(columns[name] for name in schema.names), strict=True):
+                    content.update(repr(row).encode())
+        about = {"fingerprint": content.hexdigest()[:24], "rows": rows, "counts": counts}
+        (staging / "about.json").write_text(json.dumps(about))
+    return CachedTable(folder)

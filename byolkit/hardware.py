@@ -1,0 +1,57 @@
+"""Getting the most out of the hardware."""
+
+import ctypes
+import math
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def threads_per_process() -> int:
+    """This process's share of the cores.
+
+    The launchers export OMP_NUM_THREADS=1 unasked, so only a higher value counts as the user's.
+    """
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # a container's quota; "max" means none
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    exported = os.environ.get("OMP_NUM_THREADS", "")
+    if exported.isdecimal() and int(exported) > 1:
+        return int(exported)
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def faster_precision(device_type: str, capability: tuple[int, int] | None = None) -> str | None:
+    """What beats fp32 on this device, if anything. `capability` is an NVIDIA GPU's."""
+    if capability is not None and capability >= (7, 0):
+        return "bf16" if capability >= (8, 0) else "fp16"
+    is_cpu = device_type.lower() == "cpu"
+    return "bf16" if is_cpu and _cpu_flags() & {"avx512_bf16", "amx_bf16"} else None
+
+
+def describe_precision(in_use: str, faster: str | None) -> str:
+    if in_use != "fp32" or faster is None:
+        return in_use
+    return f"fp32 (this hardware is faster with: accelerate launch --mixed_precision {faster})"
+
+
+def _cpu_flags() -> set[str]:
+    with suppress(OSError):
+        return set(Path("/proc/cpuinfo").read_text().split())
+    return set()
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, instead of faulting each step's tensors in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,29 @@
+"""SQuAD's exact match and F1, from 0 to 1."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def answer_metrics(predicted: Sequence[str], true: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Each prediction is scored against the best of its answers. With none, "" is right."""
+    exact = overlap = 0.0
+    for prediction, answers in zip(predicted, true, strict=True):
+        words = _words(prediction)
+        references = [reference for reference in map(_words, answers) if reference] or [[]]
+        exact += words in references
+        overlap += max(_f1(words, reference) for reference in references)
+    return {"exact_match": exact / len(true), "f1": overlap / len(true)}
+
+
+def _words(answer: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _f1(words: list[str], reference: list[str]) -> float:
+    if not words or not reference:
+        return float(words == reference)
+    return 2 * (Counter(words) & Counter(reference)).total() / (len(words) + len(reference))

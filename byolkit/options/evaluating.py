@@ -1,0 +1,42 @@
+"""`--do_train false`: which checkpoint is meant, and the options that come with it."""
+
+from pathlib import Path
+from typing import Any
+
+from byolkit.options.config_file import read_config
+from byolkit.options.fields import specs_of
+
+_MODEL_OPTIONS = ("model_name_or_path", "init_from")
+_TRAINING_SOURCES = ("train_file", "train_dir", "dataset_name")
+
+
+def options_for_evaluating(options: Any) -> dict[str, Any]:
+    """Nothing if a plain model is meant. Otherwise `resume_from_checkpoint` is among them."""
+    from byolkit.runs.checkpoints import MANIFEST, named_checkpoint
+    from byolkit.runs.rotation import list_checkpoints
+
+    specs = specs_of(type(options))
+    model_option = next((name for name in _MODEL_OPTIONS if name in specs), None)
+    model = getattr(options, model_option) if model_option else None
+    in_run_folder = list_checkpoints(Path(options.output_dir)) if options.output_dir else []
+    if options.resume_from_checkpoint:
+        checkpoint, is_named = named_checkpoint(options.resume_from_checkpoint), True
+    elif model and (Path(model) / MANIFEST).exists():
+        checkpoint, is_named = Path(model), True
+    elif in_run_folder:
+        checkpoint, is_named = in_run_folder[-1], False
+    else:
+        return {}
+    saved = read_config(checkpoint / "config.yaml", specs, strict=False)
+    # A run's own command with `--do_train false` added means that run. Another model means itself.
+    if (
+        not is_named
+        and model_option
+        and model not in (specs[model_option].default, saved.get(model_option))
+    ):
+        return {}
+    if any(
+        getattr(options, name, None) for name in (*_TRAINING_SOURCES, "eval_file", "predict_file")
+    ):
+        saved = {name: value for name, value in saved.items() if name not in _TRAINING_SOURCES}
+    return saved | {"resume_from_checkpoint": str(checkpoint)}

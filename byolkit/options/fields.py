@@ -1,0 +1,145 @@
+"""One option: its help, its bounds, and how a written value becomes a typed one."""
+
+import dataclasses
+import math
+import operator
+import types
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal
+
+_BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    may_change: bool = False,
+    alias: str | None = None,
+) -> Any:
+    """A field of an options dataclass. A default of `...` makes the flag required.
+
+    `may_change` says that a run may resume with another value. A subclass that only sets another
+    default (`learning_rate: float = 1e-3`) keeps all of this.
+    """
+    bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
+    metadata = {
+        "help": help,
+        "bounds": {name: bound for name, bound in bounds.items() if bound is not None},
+        "may_change": may_change,
+        "alias": alias,
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    name: str
+    kind: Any  # of the value, or of each item if `many`
+    many: bool
+    optional: bool
+    default: Any
+    group: type
+    help: str = ""
+    bounds: dict[str, float] = dataclasses.field(default_factory=dict)
+    may_change: bool = False
+    alias: str | None = None
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    def convert(self, written: str | Sequence[str] | None) -> Any:
+        """The typed value, or a ValueError that says what is expected."""
+        if written is None:
+            if self.many or self.optional:
+                return () if self.many else None
+            raise ValueError("it needs a value")
+        if self.many:
+            items = [written] if isinstance(written, str) else written
+            words = [word for item in items for word in item.replace(",", " ").split()]
+            return tuple(self._convert_one(word) for word in words if word.lower() != "none")
+        if not isinstance(written, str):
+            raise ValueError("it takes one value, not a list")
+        if self.optional and written.lower() in ("none", "null", ""):
+            return None
+        return self._convert_one(written)
+
+    def _convert_one(self, word: str) -> Any:
+        if self.choices:
+            for choice in self.choices:
+                if choice.lower() == word.lower():
+                    return choice
+            raise ValueError(f"{word!r} is not one of {', '.join(self.choices)}")
+        if self.kind is bool:
+            if word.strip().lower() not in _BOOLEANS:
+                raise ValueError(f"{word!r} is neither true nor false")
+            return _BOOLEANS[word.strip().lower()]
+        if self.kind in (int, float):
+            return self._bounded(_number(word, self.kind))
+        return self.kind(word)
+
+    def _bounded(self, number: float) -> float:
+        if not all(_BOUNDS[name](number, bound) for name, bound in self.bounds.items()):
+            wanted = [f"{name.replace('_', ' ')} {bound}" for name, bound in self.bounds.items()]
+            raise ValueError(f"{number} is impossible: it must be {' and '.join(wanted)}")
+        return number
+
+
+def _number(word: str, kind: type) -> float:
+    try:
+        number = float(word)
+    except ValueError:
+        advice = " (write decimals with a point)" if "," in word else ""
+        raise ValueError(f"{word!r} is not a number{advice}") from None
+    if not math.isfinite(number):
+        raise ValueError(f"{word!r} is not a finite number")
+    if kind is int:
+        if not number.is_integer():
+            raise ValueError(f"{word!r} is not a whole number")
+        return int(word) if word.isdigit() else int(number)
+    return number
+
+
+def specs_of(options_class: type) -> dict[str, Spec]:
+    """Every option of a dataclass, by name."""
+    hints = typing.get_type_hints(options_class)
+    specs = {}
+    for field in dataclasses.fields(options_class):
+        kind = hints[field.name]
+        optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
+        if optional:
+            kind = next(part for part in typing.get_args(kind) if part is not types.NoneType)
+        many = typing.get_origin(kind) in (tuple, list)
+        if many:
+            kind = typing.get_args(kind)[0]
+        default = field.default
+        if field.default_factory is not dataclasses.MISSING:
+            default = field.default_factory()
+        elif default is dataclasses.MISSING:
+            default = ...
+        group, metadata = _declaration(options_class, field.name)
+        specs[field.name] = Spec(field.name, kind, many, optional, default, group, **metadata)
+    return specs
+
+
+def _declaration(options_class: type, name: str) -> tuple[type, dict[str, Any]]:
+    """The nearest class that declares the option with `option(...)`, and what it said."""
+    for owner in options_class.__mro__:
+        if name in vars(owner).get("__annotations__", {}):
+            metadata = vars(owner)["__dataclass_fields__"][name].metadata
+            if metadata:
+                return owner, dict(metadata)
+    return options_class, {}

@@ -1,0 +1,133 @@
+"""Options that several scripts share. A script inherits from the groups that it honours."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from byolkit.metrics.monitor import parse_monitored
+from byolkit.options.evaluating import options_for_evaluating
+from byolkit.options.fields import option
+
+
+@dataclass
+class OptionGroup:
+    def check(self) -> None:
+        """Raise UserError for values that do not go together. Overrides call super()."""
+
+
+@dataclass
+class RunOptions(OptionGroup):
+    """The run."""
+
+    output_dir: str | None = option(
+        None,
+        "The run folder; give the same one again to resume. Default: runs/<script>/<time>.",
+        may_change=True,
+    )
+    resume_from_checkpoint: str | None = option(
+        None,
+        "Go back to this checkpoint, once. Later ones are set aside. Default: the newest.",
+        may_change=True,
+    )
+    do_train: bool = option(
+        True,
+        "false only evaluates the model or checkpoint, and overwrites nothing.",
+        may_change=True,
+    )
+    seed: int = option(42, "Decides data order, views, dropout and new weights.", at_least=0)
+
+    num_train_epochs: float = option(3.0, "Passes over the data.", above=0, may_change=True)
+    max_steps: int | None = option(
+        None, "Optimizer steps; wins over --num_train_epochs.", at_least=1, may_change=True
+    )
+    per_device_train_batch_size: int = option(
+        32, "Examples in one forward. Lower it if memory runs out.", at_least=1, may_change=True
+    )
+    gradient_accumulation_steps: int = option(
+        1, "Forwards in one step. Raise it to keep the global batch.", at_least=1, may_change=True
+    )
+    per_device_eval_batch_size: int = option(
+        64, "Examples in one forward of an evaluation.", at_least=1, may_change=True
+    )
+    dataloader_drop_last: bool = option(
+        False, "Drop an epoch's short last batch, instead of filling it from the epoch's start."
+    )
+    max_train_samples: int | None = option(None, "Train on this many examples.", at_least=1)
+    max_eval_samples: int | None = option(None, "Evaluate on this many examples.", at_least=1)
+
+    learning_rate: float = option(5e-5, "The peak rate.", above=0)
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = option(
+        "linear", "How the rate falls after the warm-up."
+    )
+    warmup_steps: int | None = option(None, "Wins over --warmup_ratio.", at_least=0)
+    warmup_ratio: float = option(
+        0.06, "The part of the run spent warming up.", at_least=0, at_most=1
+    )
+    weight_decay: float = option(0.01, "Never applied to biases and norms.", at_least=0)
+    max_grad_norm: float = option(
+        1.0, "Clip the gradient's norm to this; 0 does not clip.", at_least=0
+    )
+
+    logging_steps: int = option(10, "Log this often.", at_least=1, may_change=True)
+    eval_steps: int | None = option(
+        None, "Evaluate this often. Default: every epoch.", at_least=1, may_change=True
+    )
+    save_steps: int | None = option(
+        None, "Save this often. Default: every epoch.", at_least=1, may_change=True
+    )
+    save_minutes: float = option(
+        15.0, "Also save after this long; 0 turns it off.", at_least=0, may_change=True
+    )
+    save_total_limit: int = option(
+        2, "Checkpoints to keep; 0 keeps all.", at_least=0, may_change=True
+    )
+    metric_for_best_model: tuple[str, ...] = option(
+        (),
+        "Metrics to follow, each with :min or :max where its name does not tell. best/ follows "
+        "the first.",
+    )
+    report_to: tuple[str, ...] = option(
+        ("tensorboard",),
+        "Trackers: tensorboard, wandb, any other of Accelerate's, or none.",
+        may_change=True,
+    )
+    num_threads: int | None = option(
+        None,
+        "CPU threads for each process. Default: its share of the cores.",
+        at_least=1,
+        may_change=True,
+    )
+    profile: bool = option(
+        False, "Trace steps 3 to 5 of this launch into the run folder.", may_change=True
+    )
+
+    def fallbacks(self) -> dict[str, Any]:
+        """A checkpoint that is only evaluated brings the options that it was trained with."""
+        return {} if self.do_train else options_for_evaluating(self)
+
+    def check(self) -> None:
+        super().check()
+        parse_monitored(self.metric_for_best_model)
+
+
+@dataclass
+class AdamOptions(OptionGroup):
+    """AdamW."""
+
+    adam_beta1: float = option(0.9, "Memory of the gradient.", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "Memory of the squared gradient.", at_least=0, below=1)
+    adam_epsilon: float = option(1e-8, "Keeps the update's divisor above zero.", above=0)
+
+
+@dataclass
+class TorchOptions(OptionGroup):
+    """Speed and memory."""
+
+    dataloader_num_workers: int = option(
+        0,
+        "Processes that prepare batches. Raise it if data_seconds is high.",
+        at_least=0,
+        may_change=True,
+    )
+    torch_compile: bool = option(
+        False, "Compile the model: a slow start that pays in long runs.", may_change=True
+    )

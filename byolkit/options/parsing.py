@@ -1,0 +1,132 @@
+"""The command line: argparse, built from an options dataclass."""
+
+import argparse
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from byolkit.errors import UserError, plain_errors, suggestion
+from byolkit.options.config_file import read_config
+from byolkit.options.fields import Spec, specs_of
+
+T = TypeVar("T")
+
+_LAUNCHER_FLAGS = {"cpu", "multi_gpu", "num_processes", "num_machines", "mixed_precision"}
+_LAUNCHER_FLAGS |= {"config_file", "machine_rank", "main_process_ip", "main_process_port"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. --help lists the options.")
+
+
+def parse_options(
+    options_class: type[T],
+    argv: Sequence[str] | None = None,
+    *,
+    description: str | None = None,
+) -> T:
+    """Fill a dataclass from its defaults, then `--config FILE.yaml`, then flags.
+
+    Two methods of the class are called if it has them. `fallbacks()` returns defaults that depend
+    on what was given, such as a demo's when there is no data. `check()` raises UserError for
+    values that do not go together.
+    """
+    with plain_errors():
+        specs = specs_of(options_class)
+        given = _given(specs, sys.argv[1:] if argv is None else argv, description)
+        for spec in specs.values():
+            if spec.default is ... and spec.name not in given:
+                raise UserError(f"--{spec.name} is missing: {spec.help}")
+        options = options_class(**given)
+        if hasattr(options, "fallbacks"):
+            options = options_class(**options.fallbacks() | given)
+        if hasattr(options, "check"):
+            options.check()
+        return options
+
+
+def parse_command(
+    commands: Mapping[str, type], *, description: str | None = None
+) -> tuple[str, Any]:
+    """For a script whose first word chooses among several options dataclasses."""
+    parser = _Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=list(commands))
+    with plain_errors():
+        command = parser.parse_args(sys.argv[1:2]).command
+    return command, parse_options(commands[command], sys.argv[2:])
+
+
+def _given(
+    specs: Mapping[str, Spec], argv: Sequence[str], description: str | None
+) -> dict[str, Any]:
+    parser = _build_parser(specs, description)
+    namespace, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
+    if unknown:
+        raise UserError(_unknown_flag(unknown[0], specs))
+    flags = vars(namespace)
+    given = read_config(Path(flags.pop("config")).expanduser(), specs) if "config" in flags else {}
+    for name, written in flags.items():
+        try:
+            given[name] = specs[name].convert(written)
+        except ValueError as error:
+            raise UserError(f"--{name}: {error}.") from None
+    return given
+
+
+def _with_underscores(word: str) -> str:
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _unknown_flag(word: str, specs: Mapping[str, Spec]) -> str:
+    if not word.startswith("-"):
+        return (
+            f"{word!r} follows no flag. Put a flag before it, and quotes around a value with "
+            "spaces or a pattern such as 'data/*.txt'."
+        )
+    name = word.lstrip("-").partition("=")[0]
+    if name in ("fp16", "bf16"):
+        return f"precision is the launcher's: accelerate launch --mixed_precision {name} SCRIPT"
+    if name in _LAUNCHER_FLAGS:
+        return f"--{name} belongs to `accelerate launch`. Put it before the script's name."
+    hint = suggestion(name, specs, "--") or " --help lists the options."
+    return f"unknown flag {word.partition('=')[0]}.{hint}"
+
+
+def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(
+        usage="%(prog)s [--config FILE.yaml] [--option value ...]",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of options. Flags win.")
+    for owner in reversed(dict.fromkeys(spec.group for spec in specs.values())):
+        title = (inspect.getdoc(owner) or "").partition("\n")[0].rstrip(".")
+        has_docstring = not title.startswith(f"{owner.__name__}(")
+        group = parser.add_argument_group(title if has_docstring else "This script")
+        for spec in specs.values():
+            if spec.group is owner:
+                names = [f"--{name}" for name in (spec.name, spec.alias) if name]
+                group.add_argument(*names, dest=spec.name, **_argument(spec))
+    return parser
+
+
+def _argument(spec: Spec) -> dict[str, Any]:
+    text = spec.help
+    if spec.default not in (None, ..., ()):
+        shown = " ".join(map(str, spec.default)) if spec.many else str(spec.default)
+        text += f" Default: {shown.lower() if spec.kind is bool else shown}."
+    metavar = "|".join(spec.choices) or {int: "N", float: "X", bool: "BOOL"}.get(spec.kind, "TEXT")
+    argument: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": metavar}
+    if spec.many:
+        argument["nargs"] = "+"
+    elif spec.kind is bool:
+        argument |= {"nargs": "?", "const": "true"}
+    return argument

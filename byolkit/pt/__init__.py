@@ -1,0 +1,28 @@
+"""Parts for PyTorch loops under Accelerate."""
+
+from byolkit.pt.collectives import gather_with_gradients, mean_over_processes
+from byolkit.pt.evaluator import evaluation_mode
+from byolkit.pt.heads import mlp_head, share_batch_norm
+from byolkit.pt.launching import launch, launch_job
+from byolkit.pt.loaders import StepLoader, accumulate, evaluation_loader
+from byolkit.pt.optimizers import LARS, adamw, clip_gradients, parameter_groups, set_learning_rate
+from byolkit.pt.state import TrainingState
+
+__all__ = [
+    "LARS",
+    "StepLoader",
+    "TrainingState",
+    "accumulate",
+    "adamw",
+    "clip_gradients",
+    "evaluation_loader",
+    "evaluation_mode",
+    "gather_with_gradients",
+    "launch",
+    "launch_job",
+    "mean_over_processes",
+    "mlp_head",
+    "parameter_groups",
+    "set_learning_rate",
+    "share_batch_norm",
+]

@@ -1,0 +1,86 @@
+"""Exchanges between processes. With one process each is the identity."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor
+
+from byolkit.hardware import describe_precision, faster_precision
+from byolkit.runs.processes import Processes
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def mean_over_processes(accelerator: Accelerator, value: Tensor) -> Tensor:
+    """On the device, without a gradient and without waiting for it."""
+    return accelerator.reduce(value.detach().float(), "sum") / accelerator.num_processes
+
+
+def gather_with_gradients(tensor: Tensor) -> Tensor:
+    """All processes' tensors, of one shape, joined in rank order along the first dimension.
+
+    Each part's gradient is summed over the processes that used it. After DDP's averaging, the
+    weights get the gradient of the mean of the processes' losses.
+    """
+    return tensor if world_size() == 1 else _Gather.apply(tensor)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        parts = [tensor.new_empty(tensor.shape) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, tensor.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        total = gradients[0].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+class TorchProcesses(Processes):
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self.rank, self.count = accelerator.process_index, accelerator.num_processes
+        # Waiting for the main process to tokenize a corpus must not time out as a lost peer does.
+        # Gloo still notices at once when a peer has died.
+        self._patient_group: Any = None
+        if world_size() > 1:
+            self._patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+    def describe(self) -> dict[str, str]:
+        accelerator, threads = self._accelerator, torch.get_num_threads()
+        device = accelerator.device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+        precision = accelerator.mixed_precision if accelerator.native_amp else "fp32"
+        capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+        return {
+            "devices": f"{self.count} x {name}, {threads} thread{'s' * (threads > 1)} each",
+            "precision": describe_precision(precision, faster_precision(device.type, capability)),
+        }
+
+    def broadcast(self, value: Any) -> Any:
+        if self.count == 1:
+            return value
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self._patient_group)
+        return box[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        gathered = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(gathered, value, group=self._patient_group)
+        return gathered
+
+    def mean(self, values: Sequence[Any]) -> list[float]:
+        device = self._accelerator.device
+        tensors = [torch.as_tensor(value).detach().float().reshape(()) for value in values]
+        stacked = torch.stack([tensor.to(device, non_blocking=True) for tensor in tensors])
+        return mean_over_processes(self._accelerator, stacked).tolist()

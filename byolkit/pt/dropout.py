@@ -1,0 +1,59 @@
+"""A quicker dropout for CPUs, where torch's draws and keeps a whole number for each element."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+_LEVELS = 1 << 16
+_ATTENTION = "byolkit"
+_PLAIN_ATTENTION = ("bert", "roberta", "xlm-roberta", "distilbert")
+
+
+def use_quick_dropout(model: Any) -> None:
+    for module in model.modules():
+        if type(module) is nn.Dropout:
+            module.__class__ = _QuickDropout
+    if hasattr(model, "config") and model.config.model_type in _PLAIN_ATTENTION:
+        model.set_attn_implementation(_ATTENTION)
+
+
+class _QuickDropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        is_quick = self.training and _is_quicker(input, self.p)
+        return _dropped(input, self.p) if is_quick else super().forward(input)
+
+
+def _is_quicker(values: Tensor, p: float) -> bool:
+    return values.is_cpu and 0 < round(p * _LEVELS) < _LEVELS and not torch.compiler.is_compiling()
+
+
+def _dropped(values: Tensor, p: float) -> Tensor:
+    """Cuts each 64-bit draw into four, so `p` is rounded to a multiple of 1/65,536."""
+    dropped = round(p * _LEVELS)
+    draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    lots = draws.view(torch.int16)[: values.numel()].view(values.shape)
+    return (values * (lots >= dropped - _LEVELS // 2)).mul_(_LEVELS / (_LEVELS - dropped))
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **settings: Any
+) -> Any:
+    """torch's own, but for dropout on a CPU, for which it has no fused kernel."""
+    p = settings.get("dropout", 0.0)
+    if module.is_causal or not _is_quicker(query, p):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
+    scores = (query @ key.mT).mul_(settings["scaling"])
+    if attention_mask is not None and attention_mask.dtype == torch.bool:
+        scores = scores.masked_fill(~attention_mask, -torch.inf)
+    elif attention_mask is not None:
+        scores = scores + attention_mask
+    weights = _dropped(scores.softmax(-1).to(value.dtype), p)
+    return (weights @ value).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+AttentionMaskInterface.register(_ATTENTION, sdpa_mask)

@@ -1,0 +1,14 @@
+"""Hugging Face encoders on packed texts. Importing this loads transformers."""
+
+from byolkit.pt.packed import PackedTexts, Packer, encode, pool
+from byolkit.pt.pretrained import compile_layers, enable_gradient_checkpointing, text_tokenizer
+
+__all__ = [
+    "PackedTexts",
+    "Packer",
+    "compile_layers",
+    "enable_gradient_checkpointing",
+    "encode",
+    "pool",
+    "text_tokenizer",
+]

@@ -1,0 +1,74 @@
+"""BYOL's projector and predictor, and BatchNorm over all processes."""
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from byolkit.errors import UserError
+from byolkit.pt.collectives import gather_with_gradients
+
+
+def mlp_head(input_size: int, hidden_size: int, output_size: int, norm: str) -> nn.Sequential:
+    """Linear, norm, ReLU, Linear. `norm` is "batch" or "layer"."""
+    norms = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
+    return nn.Sequential(
+        # BatchNorm would subtract a bias again, and leave Adam to amplify its rounding errors.
+        nn.Linear(input_size, hidden_size, bias=norm != "batch"),
+        norms[norm](hidden_size),
+        nn.ReLU(),
+        nn.Linear(hidden_size, output_size),
+    )
+
+
+def share_batch_norm(model: nn.Module, accelerator: Accelerator, per_device_batch: int) -> None:
+    """Make every BatchNorm in `model` take its statistics over all processes. Names stay."""
+    for name, child in model.named_children():
+        if not isinstance(child, _BatchNorm):
+            share_batch_norm(child, accelerator, per_device_batch)
+        elif accelerator.num_processes == 1:
+            if per_device_batch == 1:
+                raise UserError(
+                    "BatchNorm cannot normalise one example. Raise --per_device_train_batch_size, "
+                    "and lower --gradient_accumulation_steps to match."
+                )
+        elif accelerator.device.type == "cuda":
+            setattr(model, name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
+        else:
+            child.__class__ = _SharedBatchNorm
+
+
+class _SharedBatchNorm(_BatchNorm):
+    """SyncBatchNorm, which torch offers on GPUs alone, for batches of one size on every process."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Any number of dimensions will do."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(input)
+        features = input.to(torch.promote_types(input.dtype, torch.float32))
+        others = [0, *range(2, input.ndim)]
+        local = torch.stack(torch.var_mean(features, others, correction=0))
+        variances, means = gather_with_gradients(local[None]).unbind(1)
+        mean = means.mean(0)
+        variance = (variances + (means - mean).square()).mean(0)
+        self._track(mean, variance, count=len(means) * input.numel() // input.shape[1])
+
+        scale = (variance + self.eps).rsqrt() * (self.weight if self.affine else 1)
+        shift = (self.bias if self.affine else 0) - mean * scale
+        shape = [1, -1] + [1] * (input.ndim - 2)
+        return torch.addcmul(shift.view(shape), features, scale.view(shape)).to(input.dtype)
+
+    @torch.no_grad()
+    def _track(self, mean: Tensor, variance: Tensor, count: int) -> None:
+        if (
+            self.running_mean is None
+            or self.running_var is None
+            or self.num_batches_tracked is None
+        ):
+            return
+        self.num_batches_tracked += 1
+        momentum = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean, momentum)
+        self.running_var.lerp_(variance * count / (count - 1), momentum)

@@ -1,0 +1,135 @@
+"""Batches on the device, for training and for evaluation.
+
+A script's `make_batch(examples, seeds)` turns examples into tensors. It gets one seed for each
+example, and must draw from nothing else: then no worker, resume or process count changes a view.
+These loaders are already sharded, so never give one to `accelerator.prepare`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch import nn
+from torch.utils.data import DataLoader
+
+from byolkit.data.examples import Examples, Stream, is_on_device
+from byolkit.data.order import DataOrder, StepPlan
+from byolkit.errors import UserError
+from byolkit.options import RunOptions
+from byolkit.randomness import Purpose, Seeds, mix
+from byolkit.runs.lifetime import ignore_stop_signals
+from byolkit.samplers import SequentialDistributedSampler
+
+B = TypeVar("B")
+
+MakeBatch = Callable[[Any, Seeds], B]
+
+
+class MicroBatches(list[B]):
+    """One process's batches for one step."""
+
+    dropout_keys: tuple[int, ...] = ()
+
+
+class StepLoader(Generic[B]):
+    """The training data, a step at a time. Hand it to `run.start` and `run.steps`."""
+
+    def __init__(
+        self,
+        examples: Examples | Stream,
+        make_batch: MakeBatch[B],
+        options: RunOptions,
+        accelerator: Accelerator,
+    ) -> None:
+        self.order = DataOrder(
+            examples, options, accelerator.process_index, accelerator.num_processes
+        )
+        self._make_batch = make_batch
+        self._device = accelerator.device
+        self._options = options
+
+    def after(self, steps_done: int) -> Iterator[tuple[int, float, MicroBatches[B]]]:
+        loader: DataLoader[Any] = DataLoader(
+            _Steps(self.order, self._make_batch),
+            sampler=self.order.plans(steps_done),
+            batch_size=None,
+            collate_fn=_as_it_is,
+            **_worker_settings(self.order.examples, self._options, self._device),
+        )
+        for loaded in loader:
+            if isinstance(loaded, UserError):
+                raise loaded
+            step, epoch, on_host = loaded
+            batches = MicroBatches(send_to_device(on_host, self._device, non_blocking=True))
+            batches.dropout_keys = (Purpose.DROPOUT, self.order.seed, step, self.order.rank)
+            yield step, epoch, batches
+
+
+class _Steps(torch.utils.data.Dataset[Any]):
+    def __init__(self, order: DataOrder, make_batch: MakeBatch[Any]) -> None:
+        self._fetch = list if isinstance(order.examples, Stream) else order.examples.take
+        self._make_batch = make_batch
+
+    def __getitem__(self, plan: StepPlan) -> Any:
+        try:
+            pairs = zip(plan.items, plan.seeds, strict=True)
+            batches = [self._make_batch(self._fetch(items), seeds) for items, seeds in pairs]
+        except UserError as error:  # raised in a worker, it would come wrapped in a traceback
+            return error
+        return plan.step, plan.epoch, batches
+
+
+def accumulate(batches: MicroBatches[B], model: nn.Module) -> Iterator[B]:
+    """Each micro-batch, with dropout seeded for it. DDP exchanges gradients on the last alone."""
+    for number, batch in enumerate(batches, 1):
+        torch.manual_seed(int(mix(*batches.dropout_keys, number)[0]))
+        with gradient_exchange(model, enabled=number == len(batches)):
+            yield batch
+
+
+def gradient_exchange(model: nn.Module, *, enabled: bool) -> Any:
+    no_sync = getattr(model, "no_sync", None)
+    return nullcontext() if enabled or no_sync is None else no_sync()
+
+
+def evaluation_loader(
+    examples: Examples,
+    make_batch: MakeBatch[B],
+    options: RunOptions,
+    accelerator: Accelerator,
+) -> DataLoader[Any]:
+    """This process's shard, for an Evaluator. An example's seed is the same in every run."""
+    indices: Any = range(len(examples))
+    return DataLoader(
+        indices,
+        sampler=SequentialDistributedSampler(
+            indices, accelerator.num_processes, accelerator.process_index
+        ),
+        batch_size=options.per_device_eval_batch_size,
+        collate_fn=partial(_evaluation_batch, examples, make_batch),
+        **_worker_settings(examples, options, accelerator.device),
+    )
+
+
+def _evaluation_batch(examples: Examples, make_batch: MakeBatch[B], indices: Sequence[int]) -> B:
+    return make_batch(examples.take(indices), mix(Purpose.EVALUATION, indices))
+
+
+def _worker_settings(
+    examples: Examples | Stream, options: RunOptions, device: torch.device
+) -> dict[str, Any]:
+    if is_on_device(examples):
+        return {}
+    return {
+        "num_workers": getattr(options, "dataloader_num_workers", 0),
+        "worker_init_fn": ignore_stop_signals,
+        "pin_memory": device.type == "cuda",
+    }
+
+
+def _as_it_is(loaded: Any) -> Any:
+    return loaded

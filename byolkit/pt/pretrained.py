@@ -1,0 +1,119 @@
+"""Hugging Face models and tokenizers: loaded in fp32, with plain errors, and never remote code."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from byolkit.console import warn
+from byolkit.errors import UserError, first_line
+from byolkit.pt.dropout import use_quick_dropout
+from byolkit.stamps import read_stamp
+from byolkit.tokenizing import TextTokenizer
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@contextmanager
+def loading(name: str | Path, flag: str) -> Iterator[None]:
+    if Path(name).is_dir():
+        read_stamp(Path(name))  # refuses a newer format
+    elif not Path(name).exists() and (str(name).count("/") > 1 or str(name).startswith((".", "/"))):
+        raise UserError(f"{flag}: there is no folder {name}. Check the path.")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # transformers, the Hub and safetensors share no class
+        cause = first_line(error).partition(". ")[0]
+        raise UserError(
+            f"{flag}: cannot load {name} ({cause}). Give the name of an encoder on "
+            "huggingface.co, such as roberta-base, or a folder with a model and its tokenizer."
+        ) from None
+
+
+def load_tokenizer(name: str | Path, flag: str) -> Any:
+    with loading(name, flag):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError("its tokenizer has no tokenizer.json")
+        # For a folder without tokenizer files, transformers makes one up from the special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ValueError("it has no tokenizer files")
+    return tokenizer
+
+
+def load_weights(auto_class: Any, name: str | Path, flag: str) -> Any:
+    if Path(name).is_file():
+        raise UserError(f"{flag}: {name} is a file. Name the model's folder.")
+    with loading(name, flag):
+        model, report = auto_class.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        warn(f"{name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
+    for parameter in model.parameters():
+        # Off the memory-mapped file, which rotation may remove, and aligned like fresh weights.
+        parameter.data = parameter.data.clone()
+    use_quick_dropout(model)
+    return model.train()
+
+
+def first_position(encoder: Any) -> int:
+    """RoBERTa and its kin count positions from just after the padding id."""
+    padding = getattr(getattr(encoder, "embeddings", None), "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
+def max_positions(encoder: Any) -> int:
+    return getattr(encoder.config, "max_position_embeddings", 512) - first_position(encoder)
+
+
+def text_tokenizer(
+    tokenizer: Any, encoder: Any, max_length: int, flag: str = "--max_seq_length"
+) -> TextTokenizer:
+    """The fast tokenizer, once it is clear that the model can take what it gives."""
+    if max_length > max_positions(encoder):
+        raise UserError(
+            f"{flag} is {max_length}, but the model has {max_positions(encoder)} positions. "
+            "Lower it."
+        )
+    if len(tokenizer) > encoder.config.vocab_size:
+        raise UserError(
+            f"the tokenizer has {len(tokenizer):,} tokens and the model only "
+            f"{encoder.config.vocab_size:,}. Use the tokenizer that belongs to the model."
+        )
+    return TextTokenizer(tokenizer.backend_tokenizer, max_length, flag)
+
+
+def enable_gradient_checkpointing(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise UserError(f"{type(model).__name__} has no --gradient_checkpointing. Leave it out.")
+    # transformers is renaming this, and both names are within our bounds.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})
+
+
+def compile_layers(*models: nn.Module | None) -> None:
+    """Compile the repeated layers in place: once for all of them, and for any packed shape."""
+    for module in (part for model in models if model is not None for part in model.modules()):
+        if isinstance(module, nn.ModuleList):
+            for layer in module:
+                layer.compile(dynamic=True)
+
+
+def stored_pooling(name: str | Path) -> str | None:
+    """How a sentence encoder pools, "mean" or "first"; None for a model that does not say."""
+    try:
+        path = transformers.utils.cached_file(name, "1_Pooling/config.json")
+        settings = json.loads(Path(path or "").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None
+    is_first = settings.get("pooling_mode_cls_token") or settings.get("pooling_mode") == "cls"
+    return "first" if is_first else "mean"

@@ -1,0 +1,67 @@
+"""CoNLL files: a word and its tags on each line, and a blank line after each sentence."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from byolkit.errors import UserError
+from byolkit.readers.lines import read_lines
+from byolkit.readers.tables import Row
+
+_HEADERS = (
+    {"word", "words", "token", "tokens"},
+    {"tag", "tags", "label", "labels", "ner", "ner_tags"},
+)
+
+
+def read_conll(path: Path, word_column: int = 0, tag_column: int = -1) -> Iterator[Row]:
+    """Rows of words and tags. The tags are None if the file has words alone."""
+    widths = Counter(len(fields) for _, fields in _lines(path) if fields and fields[0] != "#")
+    width = max(widths, key=lambda width: (widths[width], width), default=1)
+    if width > 1 and max(word_column, tag_column) >= width:
+        raise UserError(f"{path} has only {width} columns. Check --text_column and --label_column.")
+    sentence: list[list[str]] = []
+    start, is_first = 0, True
+    for number, fields in _lines(path):
+        if fields and fields[0].startswith("#") and not sentence and _is_comment(fields, width):
+            continue
+        if fields and len(fields) != width:
+            raise UserError(
+                f"{path}, line {number}: {len(fields)} fields where other lines have {width}. "
+                "Write one word and its tags on each line."
+            )
+        if fields and is_first:
+            is_first = False
+            if (
+                fields[word_column].lower() in _HEADERS[0]
+                and fields[tag_column].lower() in _HEADERS[1]
+            ):
+                continue
+        if fields:
+            start = start if sentence else number
+            sentence.append(fields)
+        elif sentence:
+            tags = [fields[tag_column] for fields in sentence] if width > 1 else None
+            yield Row(f"{path}, line {start}", ([fields[word_column] for fields in sentence], tags))
+            sentence = []
+
+
+def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each line's fields, and one blank line more at the end."""
+    for number, line in read_lines(path):
+        fields = [
+            field.strip(" ")
+            for field in line.strip(" \t").split("\t" if "\t" in line.strip(" \t") else " ")
+        ]
+        is_break = not line.strip() or line.startswith("-DOCSTART-")
+        yield number, [] if is_break else list(filter(None, fields))
+    yield 0, []
+
+
+def _is_comment(fields: list[str], width: int) -> bool:
+    """`#` and `#hashtag` are words too, so a comment must not look like a word with its tags."""
+    return (
+        len(fields) != width
+        or fields[0].startswith("# ")
+        or (fields[0] == "#" and "=" in fields[1:])
+    )

@@ -1,0 +1,110 @@
+"""CSV and TSV: the separator, the quoting and the cells."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from byolkit.errors import UserError
+from byolkit.readers.lines import MAX_LINE_CHARACTERS, read_lines
+
+T = TypeVar("T")
+Record = tuple[int, list[str]]  # the line where it starts, and its cells
+
+_TSV_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
+_QUOTED_TSV_ROW = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+")
+_ROWS_THAT_PROVE_QUOTING = 100
+
+
+class Dialect(NamedTuple):
+    separator: str
+    is_quoted: bool
+
+
+def possible_dialects(path: Path, separators: str) -> list[Dialect]:
+    """One for each separator. Only tabs are written both with and without quoting."""
+    # The test reads on until it meets quotes, so spare it a CSV that has no tabs.
+    may_be_tsv = separators[0] == "\t" or any(
+        "\t" in line for _, line in first_few(read_lines(path))
+    )
+    tabs_are_quoted = not may_be_tsv or _uses_quoting(path)
+    return [Dialect(separator, separator != "\t" or tabs_are_quoted) for separator in separators]
+
+
+def first_few(rows: Iterable[tuple[int, T]]) -> Iterator[tuple[int, T]]:
+    """A hundred lines or records to judge a file by; fewer if they are very long."""
+    size = 0
+    for row in itertools.islice(rows, 100):
+        yield row
+        size += len(str(row))
+        if size > MAX_LINE_CHARACTERS:
+            return
+
+
+def read_records(
+    path: Path, dialect: Dialect, *, first_line: int = 1, strict: bool = True
+) -> Iterator[Record]:
+    """All rows that are not blank. Unless `strict`, broken quoting is read as well as it can be."""
+    numbered = itertools.islice(read_lines(path), first_line - 1, None)
+    if not dialect.is_quoted:
+        records = ((number, line.split("\t")) for number, line in numbered)
+        yield from (record for record in records if _has_content(record[1]))
+        return
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    lines = (f"{line}\n" for _, line in numbered)
+    reader = csv.reader(lines, delimiter=dialect.separator, strict=strict, skipinitialspace=True)
+    start, has_rows = first_line, False
+    try:
+        for cells in reader:
+            if _has_content(cells):
+                has_rows = True
+                yield start, cells
+            start = first_line + reader.line_num
+    except csv.Error:
+        if strict or not has_rows:  # or the file would pass for an empty one
+            raise UserError(
+                f"{path}, line {start}: a cell opens with a quote and does not end with one. Put "
+                'the whole cell in quotes, and double those inside it ("").'
+            ) from None
+
+
+def _has_content(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
+
+
+def _uses_quoting(path: Path) -> bool:
+    """Spreadsheets quote a TSV's cells; corpora leave quotes bare. The quotes themselves tell.
+
+    A writer that quotes leaves no quote outside a quoted cell, and has a reason to quote: the cell
+    holds a quote, a separator or a line break, or it quotes every text.
+    """
+    row: list[str] = []
+    size = quotes = quoted_rows = 0
+    has_reason, quotes_every_row = False, True
+    for number, line in read_lines(path):
+        row.append(line)
+        size += len(line) + 1
+        quotes += line.count('"')
+        if quotes % 2:
+            if size > MAX_LINE_CHARACTERS:
+                return False
+            continue
+        text = "\n".join(row)
+        if quotes:
+            if not _QUOTED_TSV_ROW.fullmatch(text):
+                return False
+            has_reason = has_reason or len(row) > 1 or _needs_quotes(text)
+            quoted_rows += 1
+        elif text.strip() and number > 1:
+            quotes_every_row = False
+        if quoted_rows >= _ROWS_THAT_PROVE_QUOTING:
+            break
+        row, size, quotes = [], 0, 0
+    return quotes % 2 == 0 and quoted_rows > 0 and (has_reason or quotes_every_row)
+
+
+def _needs_quotes(row: str) -> bool:
+    quoted = re.findall(r'"((?:[^"]++|"")*+)"', row)
+    return any(mark in cell for cell in quoted for mark in '"\t,;')

@@ -1,0 +1,76 @@
+"""Data sets that `datasets` loads: from the Hub, or from a folder in its layout."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from byolkit.errors import UserError, first_line
+from byolkit.readers.columns import Column
+from byolkit.readers.tables import Row, row_of
+
+_EVALUATION_SPLITS = ("validation", "valid", "dev")
+
+
+def load_splits(name: str, config: str | None, *, streaming: bool = False) -> tuple[Any, Any]:
+    """The training split, and the validation split or None. A test split is left alone."""
+    import datasets
+
+    try:
+        if (Path(name) / "dataset_dict.json").exists() or (Path(name) / "state.json").exists():
+            splits = datasets.load_from_disk(name)
+        else:
+            splits = datasets.load_dataset(name, config, streaming=streaming)
+    except Exception as error:  # datasets has no one class for "cannot be had"
+        cause = first_line(error.__cause__ or error)
+        raise UserError(
+            f"--dataset_name: cannot load {name} ({cause}). Check the name, "
+            "--dataset_config_name and the connection."
+        ) from None
+    if not isinstance(splits, dict):
+        return splits, None
+    if "train" not in splits and len(splits) > 1:
+        raise UserError(
+            f"--dataset_name: {name} has no train split, only {', '.join(splits)}. "
+            "Export the one that you want, and give it as a file."
+        )
+    training = splits["train"] if "train" in splits else next(iter(splits.values()))
+    others = [splits[split] for split in _EVALUATION_SPLITS if split in splits]
+    return training, next((split for split in others if split is not training), None)
+
+
+def load_shards(builder: str, files: Sequence[Path], flag: str) -> Any:
+    """Local files of one of `datasets`' formats, as one split."""
+    import datasets
+
+    try:
+        return datasets.load_dataset(builder, data_files=list(map(str, files)), split="train")
+    except Exception as error:
+        cause = first_line(error.__cause__ or error)
+        raise UserError(
+            f"{flag}: cannot read {files[0]} ({cause}). Unpack it to a folder."
+        ) from None
+
+
+def split_files(split: Any) -> list[Path]:
+    """The Arrow files behind a split that is not streamed."""
+    return [Path(entry["filename"]) for entry in split.cache_files]
+
+
+def split_rows(
+    split: Any, name: str, columns: Sequence[Column], *, class_names: bool = False
+) -> Iterator[Row]:
+    """With `class_names`, a ClassLabel's numbers become its names, and its -1 nothing."""
+    features = (split.features or {}) if class_names else {}
+    names = {
+        key: getattr(getattr(kind, "feature", kind), "names", None)
+        for key, kind in features.items()
+    }
+
+    def named(value: Any, classes: Sequence[str]) -> Any:
+        if isinstance(value, list):
+            return [named(item, classes) for item in value]
+        return None if value is None or value < 0 else classes[value]
+
+    for number, record in enumerate(split, 1):
+        record |= {key: named(record[key], classes) for key, classes in names.items() if classes}
+        yield row_of(record, columns, f"{name}, row {number}")

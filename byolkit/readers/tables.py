@@ -1,0 +1,159 @@
+"""Rows from txt, JSON, JSON Lines, CSV, TSV and parquet files, through one interface."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from byolkit.console import warn
+from byolkit.errors import UserError, first_line
+from byolkit.readers.columns import Column
+from byolkit.readers.delimited import read_records
+from byolkit.readers.files import data_suffix
+from byolkit.readers.json_values import read_json_values
+from byolkit.readers.layout import find_layout
+from byolkit.readers.lines import read_lines
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+class Row(NamedTuple):
+    place: str  # the file and the line, for messages
+    values: tuple[Any, ...]  # one for each wanted column; None for an optional one that is absent
+
+
+def read_rows(
+    files: Iterable[Path],
+    columns: Sequence[Column],
+    *,
+    by_position: bool = False,
+    quiet: bool = False,
+) -> Iterator[Row]:
+    """The wanted columns of every row. A blank line of plain text is a row with an empty text.
+
+    With `by_position`, a table that has just the required columns needs no header.
+    """
+    for path in files:
+        suffix = data_suffix(path)
+        needed = [column for column in columns if column.required or column.given]
+        if suffix == ".parquet":
+            yield from _parquet_rows(path, columns)
+        elif suffix in JSON_SUFFIXES:
+            yield from _json_rows(path, columns)
+        elif (
+            suffix in (".csv", ".tsv", ".tab") or len(needed) > 1 or needed[0].position is not None
+        ):
+            yield from _delimited_rows(path, columns, by_position, quiet)
+        else:
+            for number, line in read_lines(path):
+                values = tuple(line.strip() if column.required else None for column in columns)
+                yield Row(f"{path}, line {number}", values)
+
+
+def sample_rows(path: Path, columns: Sequence[Column], *, by_position: bool) -> list[Row] | None:
+    """The first rows, if the file has such columns. For telling layouts apart."""
+    try:
+        rows = read_rows([path], columns, by_position=by_position, quiet=True)
+        first = next(rows)
+    except (UserError, StopIteration):
+        return None
+    return [first, *itertools.islice(rows, 50)]
+
+
+def row_of(record: Mapping[str, Any], columns: Sequence[Column], place: str) -> Row:
+    """The wanted columns of a JSON object, or of any other mapping."""
+    names = list(record)
+    values = []
+    for column in columns:
+        index = _index(column, names, place)
+        values.append(None if index is None else column.convert(record[names[index]], place))
+    return Row(place, tuple(values))
+
+
+def _index(column: Column, names: Sequence[str], place: str) -> int | None:
+    index = column.find(names)
+    if index is None and column.position is not None and column.position < len(names):
+        index = column.position
+    if index is None and (column.required or column.given):
+        raise column.missing(place, names)
+    return index
+
+
+def _json_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+    required = [column for column in columns if column.required]
+    for line, value in read_json_values(path):
+        place = f"{path}, line {line}"
+        wrapped = _wrapped_list(value, required[0])
+        for number, item in enumerate([value] if wrapped is None else wrapped, 1):
+            where = place if wrapped is None else f"{place}, item {number}"
+            if isinstance(item, str) and len(required) == 1:
+                item = {required[0].label: item}
+            if not isinstance(item, dict):
+                example = ", ".join(f'"{column.label}": ...' for column in required)
+                raise UserError(f"{where}: not a JSON object. Write each row as {{{example}}}.")
+            yield row_of(item, columns, where)
+
+
+def _wrapped_list(value: Any, wanted: Column) -> list[Any] | None:
+    """The rows of a file such as {"version": 1, "data": [{...}, ...]}."""
+    if not isinstance(value, dict) or wanted.find(list(value)) is not None:
+        return None
+    lists = [
+        items
+        for items in value.values()
+        if isinstance(items, list) and items and isinstance(items[0], dict)
+    ]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _delimited_rows(
+    path: Path, columns: Sequence[Column], by_position: bool, quiet: bool
+) -> Iterator[Row]:
+    layout = find_layout(path, columns, by_position=by_position)
+    if layout is None:
+        return
+    above = read_records(path, layout.dialect, strict=False)
+    if not quiet and any(line < layout.first_line for line, _ in itertools.islice(above, 1)):
+        warn(f"{path}: took what stands above line {layout.first_line} for a title.")
+    if layout.guess and not quiet:
+        warn(f"{path}: {layout.guess}. A header with the usual names would leave no doubt.")
+    last_needed = max(index for index in layout.indices if index is not None)
+    for line, cells in read_records(path, layout.dialect, first_line=layout.first_line):
+        may_be_header = line == layout.first_line or layout.width > 1  # joined files repeat it
+        if may_be_header and [cell.strip() for cell in cells] == layout.header:
+            continue
+        place = f"{path}, line {line}"
+        if len(cells) <= last_needed or any(cell.strip() for cell in cells[layout.width :]):
+            raise UserError(
+                f"{place}: {len(cells)} cells where the table has {layout.width}. Mend the row; a "
+                f"text that holds {layout.dialect.separator!r} or a line break needs quotes."
+            )
+        values = [
+            None if index is None else column.convert(cells[index], place)
+            for column, index in zip(columns, layout.indices, strict=True)
+        ]
+        yield Row(place, tuple(values))
+
+
+def _parquet_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(path)
+        names = file.schema_arrow.names
+        indices = [_index(column, names, str(path)) for column in columns]
+        wanted = [None if index is None else names[index] for index in indices]
+        batches = file.iter_batches(1024, columns=list({name for name in wanted if name}))
+        records = (record for batch in batches for record in batch.to_pylist())
+        for number, record in enumerate(records, 1):
+            place = f"{path}, row {number}"
+            values = [
+                None if name is None else column.convert(record[name], place)
+                for column, name in zip(columns, wanted, strict=True)
+            ]
+            yield Row(place, tuple(values))
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(
+            f"{path} is not a whole parquet file ({first_line(error)}). Copy or export it again."
+        ) from None

@@ -1,0 +1,33 @@
+"""The image script at toy size."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from byolkit.vision.shapes import draw_shapes
+
+
+def save_shapes(folder, count=48, by_class=True, skip=0):
+    pixels, labels = draw_shapes(skip + count)
+    for number in range(skip, skip + count):
+        path = Path(folder, labels[number] if by_class else "", f"{number:03d}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[number]).save(path)
+    return folder
+
+
+def toy_options(pictures, **changes):
+    return {
+        "train_dir": pictures,
+        "output_dir": "run",
+        "arch": "small_cnn",
+        "image_size": 16,
+        "max_steps": 4,
+        "max_eval_samples": 8,
+        "per_device_train_batch_size": 6,
+        "head_hidden_size": 16,
+        "projection_size": 8,
+        "logging_steps": 1,
+        "num_threads": 1,
+        "report_to": "none",
+    } | changes
