@@ -1,0 +1,144 @@
+"""Backbones: torchvision's classifiers without their last layer, and a small one for CPUs."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from byolkit.errors import UserError, first_line, suggestion
+from byolkit.pt.evaluator import evaluation_mode
+from byolkit.stamps import read_stamp
+
+_CLASSIFIERS = ("fc.", "classifier.", "head.", "heads.", "aux", "AuxLogits.")
+
+
+def small_cnn() -> nn.Module:
+    def block(inputs: int, outputs: int, kernel: int, stride: int = 1) -> tuple[nn.Module, ...]:
+        convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
+        return convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
+
+    return nn.Sequential(
+        *block(3, 64, 4, stride=2),
+        nn.MaxPool2d(2),
+        *block(64, 128, 3),
+        nn.MaxPool2d(2),
+        *block(128, 256, 3),
+        *block(256, 512, 1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+
+
+def build_backbone(arch: str, image_size: int, *, small_stem: bool = False) -> nn.Module:
+    """An untrained network from images to one feature vector each.
+
+    Its `recipe` attribute is the Python that builds the same network without byolkit.
+    """
+    known = ["small_cnn", *torchvision.models.list_models(torchvision.models)]
+    if arch not in known:
+        hint = (
+            suggestion(arch, known) or " Name small_cnn or a torchvision model, such as resnet50."
+        )
+        raise UserError(f"--arch: unknown model {arch!r}.{hint}")
+    model: Any
+    if arch == "small_cnn":
+        model, recipe = small_cnn(), [inspect.getsource(small_cnn), "model = small_cnn()"]
+    else:
+        model, recipe = _torchvision_backbone(arch, image_size)
+    if small_stem:
+        if not isinstance(model, torchvision.models.ResNet):
+            raise UserError(f"--small_stem is for ResNets, and {arch} is none. Leave it out.")
+        model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+        recipe.append("model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)")
+        recipe.append("model.maxpool = nn.Identity()")
+    model.recipe = "\n".join(recipe)
+    return model
+
+
+def _torchvision_backbone(arch: str, image_size: int) -> tuple[nn.Module, list[str]]:
+    settings: dict[str, Any] = {}
+    if arch.startswith("vit_"):
+        settings = {"image_size": image_size}
+    elif arch.startswith("maxvit"):
+        settings = {"input_size": (image_size, image_size)}
+    elif arch in ("googlenet", "inception_v3"):
+        settings = {"aux_logits": False, "init_weights": True}
+    try:
+        model = torchvision.models.get_model(arch, **settings)
+    except (AssertionError, ValueError) as error:
+        raise _wrong_size(image_size, error) from None
+    layers = [
+        name for name, part in model.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)
+    ]
+    model.set_submodule(layers[-1], nn.Identity())
+    arguments = ", ".join(f"{name}={value}" for name, value in settings.items())
+    return model, [
+        f"model = torchvision.models.{arch}({arguments})",
+        f'model.set_submodule("{layers[-1]}", nn.Identity())',
+    ]
+
+
+@torch.no_grad()
+def feature_size(backbone: nn.Module, image_size: int) -> int:
+    try:
+        with evaluation_mode(backbone):
+            return backbone(torch.zeros(2, 3, image_size, image_size)).shape[1]
+    except (AssertionError, RuntimeError) as error:
+        raise _wrong_size(image_size, error) from None
+
+
+def _wrong_size(image_size: int, error: Exception) -> UserError:
+    return UserError(
+        f"this --arch cannot take --image_size {image_size} ({first_line(error)}). Try 224."
+    )
+
+
+def load_backbone_weights(
+    backbone: nn.Module, source: str | Path | None, arch: str, flag: str = "--init_from"
+) -> None:
+    """From a run or its model, a weights file, torchvision's weights by name, or the Hub."""
+    if source is None:
+        return
+    try:
+        weights = _read_weights(str(source), arch)
+    except UserError:
+        raise
+    except Exception as error:  # torch, safetensors, urllib and the Hub share no class
+        raise UserError(
+            f"{flag}: cannot load {source} ({first_line(error).partition('. ')[0]}). Name a run's "
+            "model/, a .safetensors or .pth file, torchvision's DEFAULT, or a Hub model."
+        ) from None
+    own = backbone.state_dict()
+    missing = [n for n in own if n not in weights and not n.endswith("num_batches_tracked")]
+    extra = [name for name in weights if name not in own and not name.startswith(_CLASSIFIERS)]
+    reshaped = [name for name in own if name in weights and weights[name].shape != own[name].shape]
+    if odd := missing + extra + reshaped:
+        raise UserError(
+            f"{flag}: {source} is another network than this {arch} ({len(odd)} tensors differ, "
+            f"such as {odd[0]}). Give the --arch, --small_stem and --image_size that it had."
+        )
+    backbone.load_state_dict({name: weights.get(name, value) for name, value in own.items()})
+
+
+def _read_weights(source: str, arch: str) -> dict[str, Tensor]:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        folder = path / "model" if (path / "model").is_dir() else path
+        read_stamp(folder)  # refuses a newer format
+        return load_file(folder / "model.safetensors")
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    if path.exists():
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = saved.get("state_dict", saved.get("model", saved))
+        return {name.removeprefix("module."): value for name, value in saved.items()}
+    if source.upper().startswith(("DEFAULT", "IMAGENET")):
+        choices = torchvision.models.get_model_weights(arch)
+        return dict(choices[source.upper()].get_state_dict(check_hash=True, weights_only=True))
+    from huggingface_hub import hf_hub_download
+
+    return load_file(hf_hub_download(source, "model.safetensors"))

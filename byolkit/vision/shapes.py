@@ -1,0 +1,35 @@
+"""The demo's pictures: a shape is the class, and colour, place and size say nothing."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SIDE = 32
+
+
+def draw_shapes(count: int) -> tuple[NDArray[np.uint8], list[str]]:
+    """Pixels of shape (count, 32, 32, 3), and each picture's class."""
+    rng = np.random.RandomState(0)  # numpy promises this generator's stream for good
+    rows, columns = np.mgrid[:_SIDE, :_SIDE] + 0.5
+    pictures, labels = [], []
+    for number in range(count):
+        radius = rng.uniform(8, 14)
+        top, left = rng.uniform(radius, _SIDE - radius, 2)
+        y, x = (rows - top) / radius, (columns - left) / radius
+        distance, in_square = np.hypot(x, y), np.maximum(abs(x), abs(y)) < 0.9
+        shapes = {
+            "disc": distance < 1,
+            "ring": (distance < 1) & (distance > 0.65),
+            "square": in_square,
+            "triangle": (y < 0.9) & (2 * abs(x) < y + 1),
+            "cross": in_square & (abs(abs(x) - abs(y)) < 0.3),
+            "stripes": in_square & (np.sin(8 * y) > 0),
+        }
+        label = list(shapes)[number % len(shapes)]
+        dark, light = rng.uniform(0, 120, 3), rng.uniform(135, 255, 3)
+        ink, paper = (dark, light) if rng.rand() < 0.5 else (light, dark)
+        picture = np.where(shapes[label][..., None], ink, paper) + rng.normal(
+            0, 6, (_SIDE, _SIDE, 3)
+        )
+        pictures.append(picture.clip(0, 255).astype(np.uint8))
+        labels.append(label)
+    return np.stack(pictures), labels

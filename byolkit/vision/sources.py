@@ -1,0 +1,164 @@
+"""Where pictures come from: folders, shards, `datasets`, torchvision, or the demo's generator."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from byolkit.console import warn
+from byolkit.data.cache import cache_root, digest, hash_files
+from byolkit.errors import UserError, first_line
+from byolkit.readers.columns import Column
+from byolkit.readers.files import data_suffix, find_files
+from byolkit.readers.hub import load_shards, load_splits, split_files
+from byolkit.vision.decoding import SUFFIXES, Encoded
+from byolkit.vision.shapes import draw_shapes
+
+_SHARDS = {".parquet": "parquet", ".tar": "webdataset", ".tgz": "webdataset"}
+_TORCHVISION = ("cifar10", "cifar100", "stl10")
+_BYTES_HASHED = 2_000_000_000
+
+
+@dataclass
+class Source:
+    name: str
+    content: str  # a hash
+    labels: Sequence[str | None]  # a class name for each picture
+    encoded: Callable[[int], Encoded]
+    names: Sequence[object] | None = None
+
+    def name_of(self, index: int) -> str:
+        return str(self.names[index]) if self.names else f"{self.name}, row {index + 1}"
+
+
+def picture_files(pattern: str, flag: str) -> list[Path]:
+    files = find_files(pattern, flag)
+    pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
+    if not pictures:
+        raise UserError(
+            f"{flag}: {pattern} holds no pictures, such as .jpg or .png. Check the path."
+        )
+    if strays := [file for file in files if file.suffix.lower() not in SUFFIXES]:
+        warn(
+            f"{flag}: passed over {len(strays):,} files that are no pictures, such as {strays[0]}."
+        )
+    return pictures
+
+
+def from_files(pattern: str, flag: str, columns: tuple[Column, Column]) -> Source:
+    """A tree of pictures, whose top folders are classes; or parquet or tar shards."""
+    files = find_files(pattern, flag)
+    shards = [file for file in files if data_suffix(file) in _SHARDS]
+    if shards and not any(file.suffix.lower() in SUFFIXES for file in files):
+        return _from_split(
+            load_shards(_SHARDS[data_suffix(shards[0])], shards, flag), pattern, columns
+        )
+    pictures = picture_files(pattern, flag)
+    names = _relative_names([file.as_posix() for file in pictures])
+    content = digest(names, _hash_sample(pictures))
+    return Source(pattern, content, _top_folders(names), pictures.__getitem__, pictures)
+
+
+def from_dataset(
+    name: str, config: str | None, columns: tuple[Column, Column], cache_dir: str | None
+) -> tuple[Source, Source | None]:
+    if (plain := name.lower().replace("-", "")) in _TORCHVISION and not Path(name).exists():
+        return _from_torchvision(plain, cache_root(cache_dir) / "torchvision")
+    training, validation = load_splits(name, config)
+    held_out = (
+        None if validation is None else _from_split(validation, f"{name} (validation)", columns)
+    )
+    return _from_split(training, name, columns), held_out
+
+
+def demo() -> Source:
+    pixels, labels = draw_shapes(4000)
+    return _from_array(
+        "a demo on generated shapes (give --train_dir to use your own pictures)", pixels, labels
+    )
+
+
+def _from_array(name: str, pixels: Any, labels: Sequence[str | None]) -> Source:
+    content = hashlib.sha256()
+    for picture in pixels:
+        content.update(picture.tobytes())
+    return Source(name, content.hexdigest(), labels, pixels.__getitem__)
+
+
+def _from_torchvision(name: str, root: Path) -> tuple[Source, Source]:
+    """torchvision checks each download against its published checksum before it opens it."""
+    from torchvision import datasets
+
+    load = partial(getattr(datasets, name.upper()), root, download=True)
+    try:
+        if name == "stl10":
+            splits = [load(split="train+unlabeled"), load(split="test")]
+            arrays = [(split.data.transpose(0, 2, 3, 1), split.labels) for split in splits]
+        else:
+            splits = [load(train=True), load(train=False)]
+            arrays = [(split.data, split.targets) for split in splits]
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"--dataset_name: cannot download {name} ({first_line(error)}). Check the connection, "
+            f"or put its archive in {root}."
+        ) from None
+    training, test = (
+        _from_array(title, pixels, [str(label) if label >= 0 else None for label in labels])
+        for title, (pixels, labels) in zip((name, f"{name} (test)"), arrays, strict=True)
+    )
+    return training, test
+
+
+def _from_split(split: Any, name: str, columns: tuple[Column, Column]) -> Source:
+    import datasets
+
+    image, label = columns
+    names, features = split.column_names, split.features
+    typed = [column for column in names if isinstance(features[column], datasets.Image)]
+    found = image.find(names)
+    if found is None and (image.given or not typed):
+        raise image.missing(name, names)
+    image_column = typed[0] if found is None else names[found]
+    labels: list[str | None] = [None] * len(split)
+    if (index := label.find(names)) is not None:
+        classes = getattr(features[names[index]], "names", None)
+        labels = [
+            None if value in (None, -1, "") else str(classes[value] if classes else value)
+            for value in split.data.column(names[index]).to_pylist()
+        ]
+    elif label.given:
+        raise label.missing(name, names)
+    elif "__key__" in names:  # a tar file of class folders
+        labels = _top_folders(_relative_names(split.data.column("__key__").to_pylist()))
+    cells = split.select_columns([image_column]).with_format("arrow")
+    content = digest(_hash_sample(split_files(split)), image_column)
+    return Source(name, content, labels, partial(_cell_content, cells))
+
+
+def _cell_content(cells: Any, index: int) -> Encoded:
+    cell = cells[index].column(0)[0].as_py()
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    return Path(cell) if isinstance(cell, str) else cell or b""
+
+
+def _relative_names(paths: Sequence[str]) -> list[str]:
+    """Below the deepest folder that holds them all, so that a moved tree keeps its names."""
+    shared = os.path.commonpath({os.path.dirname(path) for path in paths})
+    return [os.path.normpath(path).removeprefix(f"{shared}/") for path in paths]
+
+
+def _top_folders(names: Sequence[str]) -> list[str | None]:
+    return [PurePosixPath(name).parts[0] if "/" in name else None for name in names]
+
+
+def _hash_sample(files: Sequence[Path]) -> str:
+    """All sizes, and the bytes of evenly spaced files: of every file, in a set under 2 GB."""
+    sizes = [file.stat().st_size for file in files]
+    stride = max(1, int(np.ceil(sum(sizes) / _BYTES_HASHED)))
+    return digest(sizes, hash_files(file for file in files[::stride] if os.access(file, os.R_OK)))

@@ -1,0 +1,184 @@
+"""Pictures by index: on the device, in a memory-mapped cache, or decoded as they are needed.
+
+Each is stretched to one square size, beside its true height and width, so crops keep their shape.
+Every picture is decoded once before training, which settles for all processes which are usable.
+All three ways then give the same pixels.
+"""
+
+import hashlib
+import itertools
+import json
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from byolkit.atomic import whole_folder
+from byolkit.console import warn
+from byolkit.data.cache import cache_folder
+from byolkit.errors import UserError
+from byolkit.vision.augment import on_device
+from byolkit.vision.decoding import UnreadableImageError, decode
+from byolkit.vision.sources import Source
+
+_NAMED_IN_FULL = 20
+
+
+class Pictures(NamedTuple):
+    pixels: Tensor  # uint8, (batch, 3, stored size, stored size)
+    sizes: NDArray[np.int64]  # (batch, 2): the original height and width
+    labels: Tensor  # -1 where there is none
+
+
+class ImageStore:
+    def __init__(
+        self,
+        source: Source,
+        classes: Mapping[str, int],
+        side: int,
+        storage: str,
+        cache_dir: str | None,
+        device: torch.device,
+    ) -> None:
+        self._source, self._side = source, side
+        with_pixels = cache_folder(cache_dir, "images", source.content, side)
+        size = len(source.labels) * 3 * side * side
+        self.storage = _choose_storage(size, with_pixels, device) if storage == "auto" else storage
+        keeps_pixels = self.storage != "files"
+        self._folder = with_pixels.with_name(with_pixels.name + ("" if keeps_pixels else "-list"))
+        about = self._open() or self._prepare(keeps_pixels)
+        self.fingerprint: str = about["fingerprint"]
+        self.unreadable: dict[str, str] = about["unreadable"]
+        self._report_unreadable()
+        if not len(self):
+            raise UserError(f"none of the pictures in {source.name} can be read. Check the files.")
+        self.labels = np.array([classes.get(source.labels[i] or "", -1) for i in self._index[:, 0]])
+        self._pixels = self._on_device(device) if self.storage == "device" else None
+        self._mapped: Any = None
+
+    @property
+    def is_on_device(self) -> bool:
+        return self._pixels is not None
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mapped": None}  # a spawned worker maps the file, and copies nothing
+
+    def take(self, indices: Sequence[int]) -> Pictures:
+        rows = np.asarray(indices)
+        if self._pixels is not None:
+            pixels = self._pixels.index_select(0, on_device(rows, self._pixels, torch.int64))
+        elif self.storage == "cache":
+            self._mapped = self._map() if self._mapped is None else self._mapped
+            pixels = torch.from_numpy(np.array(self._mapped[rows]))
+        else:
+            pixels = torch.from_numpy(
+                np.stack([self._decode_again(i) for i in self._index[rows, 0]])
+            )
+        return Pictures(pixels, self._index[rows, 1:], torch.from_numpy(self.labels[rows]))
+
+    def _open(self) -> dict[str, Any] | None:
+        try:
+            about = json.loads((self._folder / "about.json").read_text())
+            self._index = np.load(self._folder / "index.npy")  # source index, height, width
+            is_whole = (self._folder / "pixels.u8").stat().st_size == about["bytes"]
+        except (OSError, ValueError, KeyError, EOFError):
+            return None
+        return about if is_whole else None
+
+    def _prepare(self, keeps_pixels: bool) -> dict[str, Any]:
+        index, unreadable, content = [], {}, hashlib.sha256()
+        numbers = range(len(self._source.labels))
+        load = partial(_stretched, self._source, self._side)
+        with (
+            whole_folder(self._folder, shared=True) as staging,
+            ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        ):
+            chunks = (numbers[start : start + 256] for start in numbers[::256])
+            decoded = itertools.chain.from_iterable(pool.map(load, chunk) for chunk in chunks)
+            progress = tqdm(
+                decoded, "decoding", len(numbers), leave=False, file=sys.stdout, disable=None
+            )
+            with (staging / "pixels.u8").open("wb") as file:
+                for number, picture in enumerate(progress):
+                    if isinstance(picture, str):
+                        unreadable[number] = picture
+                        continue
+                    pixels, size = picture
+                    index.append((number, *size))
+                    content.update(pixels.tobytes())
+                    if keeps_pixels:
+                        file.write(pixels.tobytes())
+                about = {
+                    "fingerprint": content.hexdigest()[:24],
+                    "unreadable": unreadable,
+                    "bytes": file.tell(),
+                }
+            np.save(staging / "index.npy", np.array(index, dtype=np.int64).reshape(-1, 3))
+            (staging / "about.json").write_text(json.dumps(about))
+        opened = self._open()
+        assert opened is not None
+        return opened
+
+    def _report_unreadable(self) -> None:
+        faults = [
+            f"{self._source.name_of(int(n))}: {cause}" for n, cause in self.unreadable.items()
+        ]
+        for fault in faults[:_NAMED_IN_FULL]:
+            warn(f"skipped {fault}.")
+        if len(faults) > _NAMED_IN_FULL:
+            listing = self._folder / "unreadable.txt"
+            listing.write_text(
+                "\n".join(faults) + "\n", encoding="utf-8", errors="backslashreplace"
+            )
+            warn(f"skipped {len(faults) - _NAMED_IN_FULL:,} more pictures; {listing} names all.")
+
+    def _map(self) -> NDArray[np.uint8]:
+        shape = (len(self), 3, self._side, self._side)
+        return np.memmap(self._folder / "pixels.u8", np.uint8, "c", shape=shape)
+
+    def _on_device(self, device: torch.device) -> Tensor:
+        return torch.from_numpy(self._map()).to(device)  # on a CPU, all processes share the pages
+
+    def _decode_again(self, number: int) -> NDArray[np.uint8]:
+        picture = _stretched(self._source, self._side, int(number))
+        if isinstance(picture, str):
+            raise UserError(
+                f"{self._source.name_of(number)} could be read at the start, and now cannot "
+                f"({picture}). Restore it, and run the same command again."
+            )
+        return picture[0]
+
+
+def _stretched(
+    source: Source, side: int, number: int
+) -> tuple[NDArray[np.uint8], tuple[int, int]] | str:
+    """The pixels and the original size, or the reason why there are none."""
+    try:
+        image, size = decode(source.encoded(number), side)
+    except UnreadableImageError as error:
+        return str(error)
+    square = image.resize((side, side), Image.Resampling.BILINEAR)
+    return np.asarray(square).transpose(2, 0, 1), size
+
+
+def _choose_storage(size: int, cache: Path, device: torch.device) -> str:
+    is_gpu = device.type == "cuda"
+    memory = torch.cuda.mem_get_info(device)[1] if is_gpu else psutil.virtual_memory().total
+    disk = shutil.disk_usage(next(parent for parent in cache.absolute().parents if parent.exists()))
+    if not cache.exists() and size > disk.free / 2:
+        return "files"
+    return "device" if size < memory / 5 and device.type in ("cpu", "cuda") else "cache"

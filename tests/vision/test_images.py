@@ -1,0 +1,185 @@
+import io
+import pickle
+import struct
+import tarfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from support.images import save_shapes
+from support.scripts import IMAGE, import_script, real_data
+
+from byolkit.vision import load_images, probe_metrics
+from byolkit.vision.decoding import UnreadableImageError, decode
+from byolkit.vision.probes import linear_classes, nearest_neighbour_classes
+
+Options = import_script(IMAGE).Options
+RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
+COLOURS = np.stack([RAMP, RAMP[::-1], RAMP[:, ::-1]], axis=2)
+
+
+def encoded(image, kind, **settings):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **settings)
+    return buffer.getvalue()
+
+
+def pixels(content):
+    return np.asarray(decode(content, 1000)[0]).astype(int)
+
+
+def png(width, height, depth, rows):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
+    data = zlib.compress(b"".join(b"\0" + row for row in rows))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", data) + chunk(b"IEND", b"")
+
+
+def load(**options):
+    return load_images(
+        Options(**{"image_size": 32, "cache_dir": "cache"} | options), torch.device("cpu")
+    )
+
+
+def everything(examples):
+    return examples.take(range(len(examples)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("P", "PNG"), ("RGBA", "PNG"), ("CMYK", "TIFF"), ("RGB", "BMP")]
+)
+def test_colour_modes_give_the_same_picture(mode, kind):
+    image = Image.fromarray(COLOURS)
+    image = image.quantize() if mode == "P" else image.convert(mode)
+    assert np.abs(pixels(encoded(image, kind)) - COLOURS).max() <= 1
+
+
+def test_transparency_becomes_white():
+    assert pixels(encoded(Image.new("RGBA", (1, 1), (9, 9, 9, 0)), "PNG")).tolist() == [[[255] * 3]]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+def test_exif_rotation_is_applied_to_pixels_and_size(kind):
+    exif = Image.Exif()
+    exif[274] = 6
+    content = encoded(Image.fromarray(np.rot90(COLOURS)), kind, exif=exif, lossless=True)
+    assert (pixels(content) == COLOURS).all()
+    assert decode(content, 1)[1] == (4, 6)
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+def test_deep_pictures_keep_their_contrast(bits):
+    deep = (COLOURS / 255 * (2**bits - 1)).round().astype(np.uint16)
+    for kind in ("PNG", "TIFF"):
+        assert (pixels(encoded(Image.fromarray(deep[..., 0]), kind)) == RAMP[..., None]).all()
+    colour = png(6, 4, 16, [row.astype(">u2").tobytes() for row in deep])
+    assert np.abs(pixels(colour) - COLOURS).max() <= 1
+
+
+@pytest.mark.parametrize("side", [13_000, 100_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    with pytest.raises(UnreadableImageError, match="more than 150,000,000 pixels"):
+        decode(png(side, side, 8, []), 32)
+
+
+def test_unreadable_pictures_are_named_and_every_storage_gives_the_same_rest(capsys):
+    save_shapes("d", 12)
+    Image.fromarray(COLOURS).resize((90, 20)).save("d/disc/WIDE.JPG")
+    Path("d/disc/cut.jpg").write_bytes(Path("d/disc/WIDE.JPG").read_bytes()[:-200])
+    Path("d/ring/empty.png").touch()
+    Path("d/ring/text.png").write_text("text")
+    Path("d/Thumbs.db").write_text("stray")
+    loaded = [
+        load(train_dir="d", eval_dir="d", image_storage=way) for way in ("device", "cache", "files")
+    ]
+    warnings = capsys.readouterr().err
+    assert all(name in warnings for name in ("cut.jpg", "empty.png", "text.png", "Thumbs.db"))
+    assert "13 pictures, on the device; 3 unreadable ones skipped" in loaded[0].summary["data"]
+    first = everything(loaded[0].train)
+    assert [20, 90] in first.sizes.tolist()
+    assert first.labels.bincount().tolist() == [2, 3, 2, 2, 2, 2]
+    for other in loaded[1:]:
+        assert other.train.fingerprint == loaded[0].train.fingerprint
+        assert torch.equal(everything(other.train).pixels, first.pixels)
+
+
+def test_shards_and_datasets_give_what_the_folder_gives(pictures):
+    files = sorted(pictures.rglob("*.png"))
+    Path("set").mkdir()
+    columns = {"img": [{"bytes": f.read_bytes(), "path": None} for f in files]}
+    pq.write_table(
+        pa.table(columns | {"label": [f.parent.name for f in files]}), "set/train.parquet"
+    )
+    with tarfile.open("shard.tar", "w") as archive:
+        for file in files:
+            archive.add(file, file.relative_to(pictures.parent))
+    expected = everything(load(train_dir=str(pictures)).train)
+    for source in ({"train_dir": "set"}, {"dataset_name": "set"}, {"train_dir": "shard.tar"}):
+        found = everything(load(**source).train)
+        assert torch.equal(found.pixels, expected.pixels), source
+        assert torch.equal(found.labels, expected.labels), source
+
+
+def test_cifar10_by_name_goes_through_torchvision(monkeypatch):
+    folder = Path("cache/torchvision/cifar-10-batches-py")
+    folder.mkdir(parents=True)
+    data = np.random.default_rng(0).integers(0, 256, (4, 3072), dtype=np.uint8)
+    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch", "batches.meta"]:
+        (folder / name).write_bytes(
+            pickle.dumps({"data": data, "labels": [0, 1, 0, 1], "label_names": "ab"})
+        )
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *arguments: True)
+    loaded = load(dataset_name="CIFAR-10")
+    assert (len(loaded.train), len(loaded.probe)) == (20, 20)
+    assert (everything(loaded.evaluation).pixels.flatten(1).numpy() == data).all()
+
+
+def test_a_labelled_eval_dir_is_enough_for_accuracy(pictures):
+    loaded = load(train_dir=save_shapes("flat", 9, by_class=False), eval_dir=str(pictures))
+    assert (loaded.has_labels, loaded.probe) == (True, None)
+    assert not load(train_dir="flat").has_labels
+
+
+def test_every_odd_image_and_photo_is_read_and_all_orientations_agree():
+    for name in ("odd-images/odd-images.tar.gz", "photos/photos.tar"):
+        with tarfile.open(real_data(name)) as archive:
+            archive.extractall("d", filter="data")
+    assert len(load(train_dir="d", eval_dir="d").train) == 8 + 161 + 18 + 241
+    upright = everything(load(train_dir="d/exif", eval_dir="d/exif").train)
+    assert (upright.sizes == upright.sizes[0]).all()
+    assert (upright.pixels.float() - upright.pixels[0]).abs().mean((1, 2, 3)).max() < 3
+
+
+def test_the_probes_equal_scikit_learns():
+    generator = torch.manual_seed(0)
+    labels = torch.randint(0, 4, (500,), generator=generator)
+    features = torch.randn(500, 10, generator=generator) + torch.eye(4, 10)[labels] * 1.5
+    known, queries = features.split(300)
+    knn = KNeighborsClassifier(
+        20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07)
+    )
+    linear = make_pipeline(StandardScaler(), LogisticRegression(C=1 / (1e-3 * 300), tol=1e-8))
+    for ours, theirs in ((nearest_neighbour_classes, knn), (linear_classes, linear)):
+        expected = theirs.fit(known.numpy(), labels[:300].numpy()).predict(queries.numpy())
+        assert ours(known, labels[:300], queries).tolist() == expected.tolist()
+
+
+def test_cross_validation_never_lets_a_picture_vote_for_itself():
+    noise = {
+        "features": torch.randn(200, 300, generator=torch.manual_seed(0)),
+        "labels": torch.arange(200) % 2,
+    }
+    assert all(0.35 < accuracy < 0.65 for accuracy in probe_metrics(noise, None).values())

@@ -1,0 +1,173 @@
+"""The image script as a user runs it."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from support.images import save_shapes, toy_options
+from support.scripts import (
+    EMBED,
+    IMAGE,
+    assert_close_logs,
+    assert_resumes_exactly,
+    assert_same_run,
+    logged,
+    refusal,
+    results,
+    run_here,
+    run_on_two_processes,
+    weights,
+)
+
+from byolkit.vision import build_backbone, feature_size
+
+
+@pytest.fixture
+def toy(pictures):
+    return lambda **changes: toy_options(pictures, **changes)
+
+
+def test_the_demo_learns_shows_pictures_and_does_not_warn(capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    assert run_here(IMAGE, output_dir="run", max_steps=180, eval_steps=180, num_threads=1) == 0
+    printed = capsys.readouterr()
+    assert "a demo on generated shapes" in printed.out
+    assert "collapsing" not in printed.err
+    accuracy = logged("run", "eval_knn_accuracy")
+    assert accuracy[180] > accuracy[0] + 0.1
+    assert results("run")["best_eval_knn_accuracy_step"] == 180
+    events = EventAccumulator("run/tensorboard").Reload()
+    assert [event.step for event in events.Images("views")] == [0]
+    assert [event.step for event in events.Images("nearest_neighbours")] == [0, 180]
+
+
+def test_forced_collapse_warns(toy, capsys):
+    settings = {"optimizer": "adamw", "learning_rate": 0.2, "weight_decay": 1, "ema_decay": 0}
+    options = toy(
+        train_dir=save_shapes("many", 300), max_eval_samples=60, max_steps=100, **settings
+    )
+    assert run_here(IMAGE, **options, eval_steps=100, predictor_rate_factor=1e-9) == 0
+    assert "the embeddings are collapsing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("optimizer", ["lars", "sgd", "adamw"])
+def test_a_resume_is_exact(toy, optimizer):
+    options = toy(optimizer=optimizer, max_steps=9, gradient_accumulation_steps=2)
+    assert_resumes_exactly(IMAGE, options, stops=[2, 4, 5])
+    target = torch.load("run/checkpoint-9/training_state.pt", weights_only=True)["target"]
+    assert target["backbone.1.running_mean"].any()
+    assert target["backbone.1.num_batches_tracked"].dtype == torch.int64
+
+
+def test_the_rate_is_scaled_by_the_batch(toy):
+    assert run_here(IMAGE, **toy(learning_rate=0.256, warmup_steps=1)) == 0
+    assert logged("run", "learning_rate")[1] == pytest.approx(0.006)
+
+
+def test_storage_and_workers_change_no_bit(toy):
+    assert run_here(IMAGE, **toy()) == 0
+    for way in ("cache", "files"):
+        assert (
+            run_here(IMAGE, **toy(image_storage=way, dataloader_num_workers=1, output_dir=way)) == 0
+        )
+        assert_same_run("run", way)
+
+
+def test_two_processes_stay_equal_past_bad_files_and_log_what_one_logs(toy, pictures):
+    shutil.copytree(pictures, "d")
+    Path("d/disc/empty.jpg").touch()
+    options = toy(train_dir="d", image_storage="files", max_steps=3, max_eval_samples=7)
+    run_on_two_processes(IMAGE, options | {"per_device_train_batch_size": 3}, "model, target")
+    assert run_here(IMAGE, **options | {"output_dir": "alone"}) == 0
+    assert_close_logs("run", "alone", rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        {"arch": "small_cnn"},
+        {"arch": "resnet18", "small_stem": True},
+        {"arch": "mobilenet_v3_small"},
+    ],
+)
+def test_the_cards_lines_give_what_embed_gives(toy, network, monkeypatch, capsys):
+    assert run_here(IMAGE, **toy(max_steps=2, image_mean=[0.1, 0.2, 0.3], **network)) == 0
+    Path("in").mkdir()
+    Image.effect_mandelbrot((60, 40), (-2, -1, 1, 1), 20).convert("RGB").save(
+        "run/model/picture.jpg"
+    )
+    shutil.copy("run/model/picture.jpg", "in/b.JPG")
+    Path("in/a.png").write_text("broken")
+    assert run_here(EMBED, model="run/checkpoint-2", input="in", output="all.npy") == 0
+    assert run_here(EMBED, model="run/model", input="in/b.JPG", output="one.npy") == 0
+    vectors = np.load("all.npy")
+    assert Path("all.names.txt").read_text() == "in/a.png\nin/b.JPG\n"
+    assert np.isnan(vectors[0]).all()
+    assert "in/a.png: not a picture" in capsys.readouterr().err
+    np.testing.assert_array_equal(vectors[1:], np.load("one.npy"))
+
+    monkeypatch.chdir("run/model")
+    code, names = re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.S)[1], {}
+    assert "byolkit" not in code
+    exec(code, names)
+    np.testing.assert_allclose(names["features"].detach()[0], vectors[1], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arch", "size", "features"),
+    [
+        ("squeezenet1_1", 32, 512),
+        ("googlenet", 32, 1024),
+        ("vit_b_32", 64, 768),
+        ("swin_t", 32, 768),
+        ("convnext_tiny", 32, 768),
+        ("alexnet", 64, 4096),
+    ],
+)
+def test_any_family_of_torchvision_loses_only_its_classifier(arch, size, features):
+    assert feature_size(build_backbone(arch, size), size) == features
+
+
+def test_init_from_takes_a_run_or_a_classifiers_weights(toy, capsys):
+    still = {"max_steps": 1, "learning_rate": 1e-12, "arch": "resnet18"}
+    classifier = torchvision.models.resnet18().state_dict()
+    torch.save(classifier, "classifier.pth")
+    assert run_here(IMAGE, **toy(init_from="classifier.pth", **still)) == 0
+    assert run_here(IMAGE, **toy(init_from="run", output_dir="next", seed=1, **still)) == 0
+    np.testing.assert_allclose(
+        weights("next/model")["conv1.weight"], classifier["conv1.weight"], atol=1e-7
+    )
+    assert "another network" in refusal(capsys, IMAGE, **toy(init_from="run", output_dir="third"))
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("sprung", "w")
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"arch": "resnet81"}, "Did you mean resnet18?"),
+        ({"arch": "alexnet"}, "cannot take --image_size 16"),
+        ({"small_stem": True}, "--small_stem is for ResNets"),
+        ({"train_dir": "texts"}, "holds no pictures"),
+        ({"train_dir": "broken"}, "none of the pictures in broken can be read"),
+        ({"blur_probability": 0.5}, "takes 2 numbers"),
+        ({"per_device_train_batch_size": 1}, "cannot normalise one example"),
+        ({"init_from": "trap.pth"}, "cannot load trap.pth"),
+    ],
+)
+def test_a_fault_gives_one_message(toy, change, expected, capsys):
+    for name in ("texts/a.txt", "broken/a.png"):
+        Path(name).parent.mkdir()
+        Path(name).write_text("text")
+    torch.save(Trap(), "trap.pth")
+    assert expected in refusal(capsys, IMAGE, **toy(**change))
+    assert not Path("sprung").exists()
