@@ -1,0 +1,141 @@
+"""One encoder for queries and passages, with a head for tokens and one for the pooled state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from byolkit.pt.evaluator import evaluation_mode
+from byolkit.pt.packed import PackedTexts, Packer, encode, pool
+from byolkit.pt.pretrained import text_tokenizer
+
+Ids = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that a trained retriever carries with it."""
+
+    token_dim: int
+    cls_dim: int
+    pooling: str
+    token_layer_norm: bool
+    cls_layer_norm: bool
+    token_relu: bool
+    score_separator: bool
+    max_query_length: int
+    max_passage_length: int
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The tokens that can match. They stay on the host, so matching never waits for the device."""
+
+    ids: NDArray[np.int64]
+    owners: NDArray[np.int64]  # the text that each is in, rising
+    texts: int
+
+
+class Encoded(NamedTuple):
+    terms: Terms
+    tokens: Tensor  # (terms, token_dim)
+    pooled: Tensor  # (texts, cls_dim)
+
+
+class Inputs(NamedTuple):
+    texts: PackedTexts  # the queries, then the passages
+    positions: Tensor  # of their terms among the packed tokens
+    queries: Terms
+    passages: Terms
+
+    def split(self, tokens: Tensor, pooled: Tensor) -> tuple[Encoded, Encoded]:
+        """The retriever's outputs as queries and passages."""
+        terms, texts = len(self.queries.ids), self.queries.texts
+        return (
+            Encoded(self.queries, tokens[:terms], pooled[:texts]),
+            Encoded(self.passages, tokens[terms:], pooled[texts:]),
+        )
+
+
+class Preprocessor:
+    """From text to a retriever's inputs. It holds no weights, so loader workers can have it."""
+
+    def __init__(self, tokenizer: Any, encoder: Any, settings: Settings) -> None:
+        self.queries = text_tokenizer(
+            tokenizer, encoder, settings.max_query_length, "--max_query_length"
+        )
+        self.passages = text_tokenizer(
+            tokenizer, encoder, settings.max_passage_length, "--max_passage_length"
+        )
+        self._packer = Packer.for_encoder(encoder, tokenizer.pad_token_id)
+        self._can_match = np.full(len(tokenizer), settings.token_dim > 0)
+        kept = {tokenizer.sep_token_id} if settings.score_separator else set()
+        self._can_match[list(set(tokenizer.all_special_ids) - kept)] = False
+
+    def __call__(self, queries: Ids, passages: Ids) -> Inputs:
+        """Both go through one forward, where short queries fill the gaps between passages."""
+        texts = self._packer([*queries, *passages])
+        starts = texts.starts.numpy()
+        query_terms, query_offsets = self._terms(queries)
+        passage_terms, passage_offsets = self._terms(passages)
+        positions = [
+            starts[query_terms.owners] + query_offsets,
+            starts[len(queries) + passage_terms.owners] + passage_offsets,
+        ]
+        return Inputs(
+            texts, torch.from_numpy(np.concatenate(positions)), query_terms, passage_terms
+        )
+
+    def _terms(self, sequences: Ids) -> tuple[Terms, NDArray[np.int64]]:
+        lengths = np.array([len(sequence) for sequence in sequences], dtype=np.int64)
+        ids = np.array([token for sequence in sequences for token in sequence], dtype=np.int64)
+        owners = np.repeat(np.arange(len(sequences)), lengths)
+        offsets = np.arange(len(ids)) - (np.cumsum(lengths) - lengths)[owners]
+        kept = self._can_match[ids]
+        return Terms(ids[kept], owners[kept], len(sequences)), offsets[kept]
+
+
+class Retriever(nn.Module):
+    def __init__(self, encoder: Any, tokenizer: Any, settings: Settings) -> None:
+        super().__init__()
+        self.encoder, self.tokenizer, self.settings = encoder, tokenizer, settings
+        self.preprocess = Preprocessor(tokenizer, encoder, settings)
+        hidden = encoder.config.hidden_size
+        self.heads = nn.ModuleDict()
+        if settings.token_dim:
+            self.heads["token"] = _head(
+                hidden, settings.token_dim, settings.token_layer_norm, settings.token_relu
+            )
+        if settings.cls_dim:
+            self.heads["cls"] = _head(hidden, settings.cls_dim, settings.cls_layer_norm, relu=False)
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """A vector for each term, and one for each text. A half that is off has no dimensions."""
+        states = encode(self.encoder, inputs.texts)
+        tokens = states.index_select(0, inputs.positions)
+        pooled = pool(states, inputs.texts, self.settings.pooling)
+        tokens = self.heads["token"](tokens) if "token" in self.heads else tokens[:, :0]
+        pooled = self.heads["cls"](pooled) if "cls" in self.heads else pooled[:, :0]
+        return tokens.float(), pooled.float()
+
+    @torch.no_grad()
+    def encode_ids(self, queries: Ids = (), passages: Ids = ()) -> tuple[Encoded, Encoded]:
+        """For use after training: no dropout and no gradient, on the retriever's device."""
+        inputs = send_to_device(self.preprocess(queries, passages), self.encoder.device)
+        with evaluation_mode(self):
+            return inputs.split(*self(inputs))
+
+    def encode_texts(
+        self, queries: Sequence[str] = (), passages: Sequence[str] = ()
+    ) -> tuple[Encoded, Encoded]:
+        return self.encode_ids(self.preprocess.queries(queries), self.preprocess.passages(passages))
+
+
+def _head(inputs: int, outputs: int, layer_norm: bool, relu: bool) -> nn.Sequential:
+    norm = nn.LayerNorm(outputs) if layer_norm else nn.Identity()
+    return nn.Sequential(nn.Linear(inputs, outputs), norm, nn.ReLU() if relu else nn.Identity())

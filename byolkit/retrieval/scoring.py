@@ -1,0 +1,91 @@
+"""COIL's score, touching only the pairs of tokens that have the same id."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from byolkit.pt.collectives import gather_with_gradients
+from byolkit.retrieval.model import Encoded, Terms
+from byolkit.runs.processes import Processes
+
+
+@dataclass
+class Matches:
+    """Each pair of a query token and a passage token of the same id.
+
+    A slot is one query token's pairs with one passage. A cell is one query and one passage.
+    """
+
+    query_tokens: Tensor  # (pairs,) rows of `queries.tokens`
+    passage_tokens: Tensor  # (pairs,) rows of `passages.tokens`
+    slots: Tensor  # (pairs,)
+    cells: Tensor  # (slots,)
+    shape: tuple[int, int]
+
+    def best(self, values: Tensor) -> Tensor:
+        """For each slot, the largest of its pairs' values, floored at 0."""
+        return values.new_zeros(len(self.cells)).scatter_reduce(0, self.slots, values, "amax")
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum of the slots' values for each query and passage: (queries, passages)."""
+        sums = values.new_zeros(self.shape[0] * self.shape[1])
+        return sums.index_add(0, self.cells, values).view(self.shape)
+
+
+def equal_tokens(queries: Encoded, passages: Encoded) -> Matches:
+    """A sort and a join on the host."""
+    ours, theirs = queries.terms, passages.terms
+    by_id = np.argsort(theirs.ids, kind="stable")  # stable: within an id, passage by passage
+    first, last = (np.searchsorted(theirs.ids[by_id], ours.ids, side) for side in ("left", "right"))
+    counts = last - first
+    query_tokens = np.repeat(np.arange(len(ours.ids)), counts)
+    shift = np.repeat(first - (np.cumsum(counts) - counts), counts)
+    passage_tokens = by_id[np.arange(len(query_tokens)) + shift]
+
+    owners = theirs.owners[passage_tokens]
+    opens_slot = np.diff(query_tokens * theirs.texts + owners, prepend=-1) != 0
+    cells = (ours.owners[query_tokens] * theirs.texts + owners)[opens_slot]
+
+    def moved(indices: NDArray[np.int64]) -> Tensor:
+        return torch.from_numpy(indices).to(queries.tokens.device, non_blocking=True)
+
+    slots = np.cumsum(opens_slot) - 1
+    shape = ours.texts, theirs.texts
+    return Matches(moved(query_tokens), moved(passage_tokens), moved(slots), moved(cells), shape)
+
+
+def coil_score(queries: Encoded, passages: Encoded) -> Tensor:
+    """(queries, passages). This is the score that an index reproduces."""
+    matches = equal_tokens(queries, passages)
+    products = queries.tokens[matches.query_tokens] * passages.tokens[matches.passage_tokens]
+    return matches.total(matches.best(products.sum(1))) + queries.pooled @ passages.pooled.T
+
+
+def join(parts: Sequence[Encoded], processes: Processes | None = None) -> Encoded:
+    """The texts of all `parts`; with `processes`, of all processes in rank order."""
+    terms = _joined_terms([part.terms for part in parts])
+    tokens = torch.cat([part.tokens for part in parts])
+    pooled = torch.cat([part.pooled for part in parts])
+    if processes is None or processes.count == 1:
+        return Encoded(terms, tokens, pooled)
+    everyones = processes.gather(terms)
+    sizes = [len(theirs.ids) for theirs in everyones]
+    if tokens.shape[1] and max(sizes):
+        padded = gather_with_gradients(functional.pad(tokens, (0, 0, 0, max(sizes) - len(tokens))))
+        blocks = padded.chunk(processes.count)
+        tokens = torch.cat([block[:size] for block, size in zip(blocks, sizes, strict=True)])
+    pooled = gather_with_gradients(pooled) if pooled.shape[1] else pooled.repeat(processes.count, 1)
+    return Encoded(_joined_terms(everyones), tokens, pooled)
+
+
+def _joined_terms(parts: Sequence[Terms]) -> Terms:
+    firsts = np.cumsum([0, *(part.texts for part in parts)])
+    owners = [part.owners + first for part, first in zip(parts, firsts, strict=False)]
+    return Terms(
+        np.concatenate([part.ids for part in parts]), np.concatenate(owners), int(firsts[-1])
+    )

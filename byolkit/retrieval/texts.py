@@ -1,0 +1,103 @@
+"""Passages and queries, with their ids, from the files that people have."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from byolkit.errors import UserError
+from byolkit.readers.columns import Column
+from byolkit.readers.files import data_suffix, find_data_files
+from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows, sample_rows
+from byolkit.readers.trec import check_id
+
+QUESTION = Column(("question", "query", "questions", "q", "anchor", "prompt"))
+ANSWER = Column(("answer", "positive", "passage", "answers", "a", "pos", "response"))
+
+_PASSAGE = (
+    Column(("_id", "docid", "pid", "passage_id", "corpus_id", "docno")),
+    Column(("text", "contents", "passage", "content", "body")),
+    Column(("title",), required=False),
+)
+_QUERY = (Column(("_id", "qid", "query_id", "topic")), Column(("text", "query", "question")))
+_TABLES = (*JSON_SUFFIXES, ".parquet", ".csv", ".tsv", ".tab")
+_SAMPLE_ROWS = 50
+
+
+def text_key(text: str) -> int:
+    """63 bits that stand for a text."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def with_title(title: str | None, text: str) -> str:
+    return f"{title} {text}".strip() if title else text
+
+
+class AnswerIds:
+    """Names passages that come without ids. Identical texts are one passage."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+
+    def __call__(self, text: str) -> tuple[str, bool]:
+        """The id, and whether the text is new."""
+        known = len(self._numbers)
+        number = self._numbers.setdefault(text_key(text), known + 1)
+        return f"a{number}", number > known
+
+
+def read_passages(files: Sequence[Path]) -> Iterator[tuple[str, str]]:
+    """Ids and texts. An FAQ gives its answers, and plain text one passage for each line."""
+    answer_ids = AnswerIds()
+    for path in files:
+        if _is_faq(path):
+            for _, (question, answer) in read_rows([path], (QUESTION, ANSWER), by_position=True):
+                if question and answer:
+                    name, is_new = answer_ids(answer)
+                    yield from [(name, answer)] if is_new else []
+        else:
+            for _, (name, text, *title) in _with_ids(path, _PASSAGE, several=len(files) > 1):
+                yield name, with_title(title[0] if title else None, text)
+
+
+def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
+    """Texts by id. Plain text has one query a line, whose number is its id."""
+    queries: dict[str, str] = {}
+    files = find_data_files(pattern, flag)
+    for path in files:
+        for place, (name, text) in _with_ids(path, _QUERY, several=len(files) > 1):
+            if queries.setdefault(name, text) != text:
+                raise UserError(f"{place}: another query has the id {name} too. Make ids unique.")
+    if not queries:
+        raise UserError(f"{flag}: {pattern} holds no queries. Check the file.")
+    return queries
+
+
+def _with_ids(path: Path, columns: Sequence[Column], *, several: bool) -> Iterable[Row]:
+    if _is_plain_text(path):
+        prefix = "_".join(path.stem.split()) + "-" if several else ""
+        lines = enumerate(read_rows([path], [columns[1]]), 1)
+        return (
+            Row(r.place, (f"{prefix}{number}", r.values[0])) for number, r in lines if r.values[0]
+        )
+    rows = read_rows([path], columns, by_position=True)
+    return (Row(place, (check_id(values[0], place), *values[1:])) for place, values in rows)
+
+
+def _is_plain_text(path: Path) -> bool:
+    """MS MARCO's layout, id TAB text, is also saved as .txt."""
+    if data_suffix(path) in _TABLES:
+        return False
+    lines = (row.values[0] for row in read_rows([path], [_QUERY[1]]))
+    sample = list(itertools.islice(filter(None, lines), _SAMPLE_ROWS))
+    return sum("\t" in line for line in sample) <= len(sample) / 2
+
+
+def _is_faq(path: Path) -> bool:
+    """It says so in its header, or its first column holds sentences where ids would be."""
+    if _is_plain_text(path) or sample_rows(path, _PASSAGE, by_position=False):
+        return False
+    if sample_rows(path, (QUESTION, ANSWER), by_position=False):
+        return True
+    rows = sample_rows(path, (QUESTION, ANSWER), by_position=True) or []
+    return sum(" " in row.values[0] for row in rows) > len(rows) / 2

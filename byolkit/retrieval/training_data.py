@@ -1,0 +1,188 @@
+"""Queries with their positives and hard negatives, and held-out ones with BM25's candidates."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+
+from byolkit.console import warn
+from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_files
+from byolkit.data.examples import Examples, Listed, at_most, hold_out
+from byolkit.errors import UserError
+from byolkit.metrics.ranking import ranked, ranking_metrics
+from byolkit.readers.files import find_data_files
+from byolkit.readers.trec import read_run
+from byolkit.retrieval.bm25 import BM25
+from byolkit.retrieval.collection import Collection
+from byolkit.retrieval.judged import Query, find_judged
+from byolkit.retrieval.model import Retriever
+from byolkit.tokenizing import bounded_batches
+
+_ROWS = pa.list_(pa.int64())
+_TRAINING = pa.schema(
+    {"tokens": _ROWS, "positives": _ROWS, "positive_keys": _ROWS, "negatives": _ROWS}
+)
+_EVALUATION = pa.schema(
+    {
+        "id": pa.string(),
+        "tokens": _ROWS,
+        "grades": pa.string(),
+        "rows": _ROWS,
+        "bm25": pa.list_(pa.float64()),
+    }
+)
+
+
+@dataclass
+class HeldOut:
+    """Queries to evaluate on. Each has BM25's best passages, whether or not a positive is there."""
+
+    queries: dict[str, list[int]]  # token ids
+    candidates: dict[str, list[int]]  # rows of the collection
+    qrels: dict[str, dict[str, float]]
+    bm25_metrics: dict[str, float]
+    fingerprint: str
+
+
+@dataclass
+class TrainingData:
+    collection: Collection
+    train: Examples
+    evaluation: HeldOut
+    summary: dict[str, str]
+
+
+def load_training_data(options: Any, retriever: Retriever) -> TrainingData:
+    """Mined once and cached. With no data named, the demo's."""
+    judged = find_judged(options, retriever)
+    collection, tokenize = judged.collection, retriever.preprocess.queries
+    bm25 = cache(lambda: BM25(collection.scan("text")))
+
+    @cache
+    def split() -> tuple[list[Query], list[Query]]:
+        training, evaluation = judged.read()
+        training = _answerable(training, collection, judged.name)
+        limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
+        if evaluation is None:
+            parts = hold_out(Listed(training, ""), **limits)
+        elif not _answerable(evaluation, collection, judged.name):
+            raise UserError(f"{options.eval_file} holds no queries with an answer. Check the file.")
+        else:
+            parts = (
+                at_most(Listed(training or evaluation, ""), limits["max_train"]),
+                at_most(Listed(evaluation, ""), limits["max_eval"]),
+            )
+        if options.do_train and not training:
+            raise UserError(
+                f"{judged.name} has no queries with an answer to train on. Check the files."
+            )
+        first, second = (part.take(range(len(part))) for part in parts)
+        return first, second
+
+    def training_rows(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
+        queries = split()[0]
+        if options.negatives_file:
+            _add_negatives_from_run(queries, options.negatives_file, options.negative_depth)
+        rows = collection.rows_of(p for query in queries for p in (*query.grades, *query.negatives))
+        counts["mined"] = 0
+        for batch in bounded_batches(queries, lambda query: len(query.text)):
+            columns: dict[str, list[Any]] = {name: [] for name in _TRAINING.names}
+            columns["tokens"] = tokenize([query.text for query in batch])
+            for query in batch:
+                positives = _positive_rows(query, rows)
+                negatives = [rows[passage] for passage in query.negatives if passage in rows]
+                if not negatives and options.train_group_size > 1:
+                    found, scores = bm25().search(
+                        query.text, options.negative_depth + len(positives)
+                    )
+                    negatives = [row for row, score in zip(found, scores, strict=True) if score > 0]
+                    counts["mined"] += 1
+                keys = collection.column("key", positives)
+                pairs = zip(negatives, collection.column("key", negatives), strict=True)
+                columns["negatives"].append([row for row, key in pairs if key not in keys])
+                columns["positives"].append(positives)
+                columns["positive_keys"].append(keys)
+            yield columns
+
+    def evaluation_rows(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
+        for batch in bounded_batches(split()[1], lambda query: len(query.text)):
+            found = [bm25().search(query.text, options.eval_depth) for query in batch]
+            yield {
+                "id": [query.id for query in batch],
+                "tokens": tokenize([query.text for query in batch]),
+                "grades": [json.dumps(query.grades) for query in batch],
+                "rows": [rows for rows, _ in found],
+                "bm25": [scores for _, scores in found],
+            }
+
+    def table(kind: str, schema: pa.Schema, rows: Any, *settings: Any) -> CachedTable:
+        sizes = options.max_train_samples, options.max_eval_samples
+        key = judged.content, collection.fingerprint, tokenize.fingerprint, sizes, settings
+        return cached_table(cache_folder(options.cache_dir, kind, *key), schema, rows)
+
+    held_out = _held_out(
+        table("candidates", _EVALUATION, evaluation_rows, options.eval_depth), collection
+    )
+    about = f"{len(held_out.queries):,} queries; each reranks BM25's best {options.eval_depth}"
+    if not options.do_train:
+        return TrainingData(collection, Listed([None], ""), held_out, {"evaluation": about})
+    run = options.negatives_file and hash_files(
+        find_data_files(options.negatives_file, "--negatives_file")
+    )
+    train = table(
+        "queries",
+        _TRAINING,
+        training_rows,
+        run,
+        options.negative_depth,
+        options.train_group_size > 1,
+    )
+    train.fingerprint = digest(train.fingerprint, collection.fingerprint)
+    mined = f"; BM25 negatives for {train.counts['mined']:,}" if train.counts["mined"] else ""
+    data = f"{judged.name}: {collection.describe()}, {len(train):,} queries{mined}"
+    return TrainingData(collection, train, held_out, {"data": data, "evaluation": about})
+
+
+def _positive_rows(query: Query, rows: Mapping[str, int]) -> list[int]:
+    return [
+        rows[passage] for passage, grade in query.grades.items() if grade >= 1 and passage in rows
+    ]
+
+
+def _answerable(queries: list[Query], collection: Collection, name: str) -> list[Query]:
+    rows = collection.rows_of(passage for query in queries for passage in query.grades)
+    kept = [query for query in queries if _positive_rows(query, rows)]
+    if queries and not kept:
+        example = next(iter(queries[0].grades))
+        raise UserError(
+            f"no relevant passage, such as {example[:40]!r}, is in {name}. "
+            "Check that the corpus and the judgments belong together."
+        )
+    if len(kept) < len(queries):
+        warn(f"{len(queries) - len(kept):,} queries have no relevant passage in {name}.")
+    return kept
+
+
+def _add_negatives_from_run(queries: list[Query], pattern: str, depth: int) -> None:
+    run = read_run(pattern, "--negatives_file")
+    if not any(query.id in run for query in queries):
+        raise UserError(
+            f"--negatives_file: {pattern} ranks none of the training queries. Search them first."
+        )
+    for query in queries:
+        others = [p for p in ranked(run.get(query.id, {})) if query.grades.get(p, 0) < 1]
+        query.negatives |= dict.fromkeys(others[:depth])
+
+
+def _held_out(table: CachedTable, collection: Collection) -> HeldOut:
+    rows = table.take(range(len(table)))
+    qrels = {row["id"]: json.loads(row["grades"]) for row in rows}
+    bm25 = {
+        r["id"]: dict(zip(collection.column("id", r["rows"]), r["bm25"], strict=True)) for r in rows
+    }
+    metrics = {f"bm25_{name}": value for name, value in ranking_metrics(bm25, qrels).items()}
+    queries, candidates = ({row["id"]: row[name] for row in rows} for name in ("tokens", "rows"))
+    return HeldOut(queries, candidates, qrels, metrics, table.fingerprint)

@@ -1,0 +1,140 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from accelerate.utils import send_to_device
+from support.models import sentences
+from support.retrieval import dense_scores
+from support.scripts import COIL, import_script
+
+from byolkit import retrieval
+from byolkit.retrieval import Encoded, join, shards
+from byolkit.retrieval.batches import TrainingBatch, _Keys
+from byolkit.retrieval.model import Terms
+from byolkit.retrieval.scoring import coil_score
+
+script = import_script(COIL)
+QUERIES, PASSAGES = [*sentences(5, 1, 2, 8), "unknown w119"], [*sentences(9, 2, 5, 30), "unknown"]
+
+
+def start(model, **settings):
+    torch.manual_seed(0)
+    small = {"token_dim": 4, "cls_dim": 8, "max_passage_length": 64, "head_init": "random"}
+    return retrieval.start_retriever(
+        script.Options(model_name_or_path=model, **small | settings), None
+    )
+
+
+def encoded(retriever, device="cpu"):
+    prepare = retriever.preprocess
+    inputs = send_to_device(prepare(prepare.queries(QUERIES), prepare.passages(PASSAGES)), device)
+    return inputs.split(*retriever(inputs))
+
+
+@pytest.mark.parametrize("score", [script.score, coil_score])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"cls_dim": 0, "token_layer_norm": True, "score_separator": True},
+        {"token_dim": 0, "pooling": "mean", "cls_layer_norm": False},
+        {"token_dim": 1, "cls_dim": 0, "token_relu": True, "head_init": "encoder"},
+    ],
+    ids=["full", "tokens", "pooled", "unicoil"],
+)
+def test_scores_and_gradients_equal_the_dense_formulas(tiny_model, score, settings):
+    retriever = start(tiny_model("bert", 0.0), **settings)
+    ours, expected = score(*encoded(retriever)), dense_scores(retriever, QUERIES, PASSAGES)
+    torch.testing.assert_close(ours, expected)
+    direction, parameters = torch.randn_like(ours), list(retriever.parameters())
+    gradients = [torch.autograd.grad(scores, parameters, direction) for scores in (ours, expected)]
+    assert gradients[0][0].any()
+    torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-3)
+
+
+def test_untrained_heads_keep_the_encoders_cosine(tiny_model):
+    retriever = start(
+        tiny_model("bert", 0.0), token_dim=0, cls_dim=32, head_init="encoder", pooling="mean"
+    )
+    means = [
+        torch.stack(
+            [
+                retriever.encoder(**retriever.tokenizer(t, return_tensors="pt"))[0][0].mean(0)
+                for t in texts
+            ]
+        )
+        for texts in (QUERIES, PASSAGES)
+    ]
+    cosines = torch.cosine_similarity(means[0][:, None], means[1], dim=2)
+    torch.testing.assert_close(coil_score(*encoded(retriever)), 20 * cosines, atol=1e-2, rtol=0)
+
+
+def test_a_known_positive_is_never_a_negative():
+    import numpy as np
+
+    # Two queries with two passages each. Text 7 is both queries' positive, and 9 the first one's.
+    batch = TrainingBatch(None, _Keys(np.array([7, 8, 7, 9]), [[7, 9], [7]]))
+    targets, also_positive = retrieval.contrastive_targets([batch], torch.device("cpu"))
+    assert targets.tolist() == [0, 2]
+    assert also_positive.int().tolist() == [[0, 0, 1, 1], [1, 0, 0, 0]]
+
+
+def test_scoring_on_the_meta_device_reads_no_value_and_mixes_no_devices(tiny_model):
+    retriever = start(tiny_model("bert")).to("meta")
+    queries, passages = encoded(retriever, "meta")
+    scores = script.score(retrieval.join([queries, queries]), passages)
+    scores.sum().backward()
+    assert (scores.is_meta, scores.shape) == (True, (12, 10))
+
+
+def test_cached_gradients_equal_the_uncached_ones_with_dropout_on(tiny_model, beir):
+    from types import SimpleNamespace
+
+    from byolkit import pt
+    from byolkit.runs.processes import Processes
+
+    options = script.Options(
+        beir_dir=beir, gradient_accumulation_steps=3, per_device_train_batch_size=2
+    )
+    vars(options).update(options.beir_files())
+    retriever = start(tiny_model("bert"))
+    data = retrieval.load_training_data(options, retriever)
+    alone = SimpleNamespace(
+        process_index=0, num_processes=1, device=torch.device("cpu"), backward=torch.Tensor.backward
+    )
+    groups = retrieval.GroupSampler(data.collection, retriever.preprocess, 3)
+    _, _, batches = next(pt.StepLoader(data.train, groups, options, alone).after(0))
+    run = SimpleNamespace(processes=Processes(), measure=lambda loss: None)
+
+    script.backward_pass(batches, retriever, alone, run, options)
+    outputs = [retriever(batch.inputs) for batch in pt.accumulate(batches, retriever)]
+    loss = script.contrastive_loss(batches, outputs, run, options)
+    expected = torch.autograd.grad(loss, list(retriever.parameters()))
+    torch.testing.assert_close([weight.grad for weight in retriever.parameters()], list(expected))
+
+
+@pytest.mark.parametrize("pooled_dim", [0, 3])
+def test_long_and_short_lists_in_several_shards_equal_a_loop_over_tokens(pooled_dim, monkeypatch):
+    monkeypatch.setattr(shards, "_ENTRIES_AT_ONCE", 7)  # so that a passage's entries get split
+    rng = np.random.default_rng(0)
+
+    def made_up(texts):
+        ids = rng.zipf(1.3, texts * 8) % 200
+        tokens = torch.tensor(rng.normal(size=(len(ids), 4))).float()
+        pooled = torch.tensor(rng.normal(size=(texts, pooled_dim))).float()
+        return Encoded(Terms(ids, np.arange(len(ids)) // 8, texts), tokens, pooled)
+
+    queries, parts = made_up(6), [made_up(60), made_up(45)]
+    passages = join(parts)
+    expected = queries.pooled @ passages.pooled.T
+    for token, owner, vector in zip(
+        queries.terms.ids, queries.terms.owners, queries.tokens, strict=True
+    ):
+        products = (passages.tokens @ vector) * torch.tensor(passages.terms.ids == token)
+        expected[owner] += products.view(-1, 8).amax(1).clamp(min=0)
+    for number, part in enumerate(parts):
+        shards.write_shard(Path(str(number)), [part], 200)
+    scores, rows = shards.best_passages([shards.Shard(Path(name)) for name in "01"], queries, 70)
+    torch.testing.assert_close(scores, expected.topk(70).values)
+    torch.testing.assert_close(scores, expected.gather(1, rows))

@@ -1,0 +1,286 @@
+"""Training, indexing and searching as a user runs them."""
+
+import json
+import shutil
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.models import WORDS, sentences
+from support.retrieval import dense_scores, toy_options
+from support.scripts import (
+    COIL,
+    SEARCH,
+    TEXT,
+    assert_close_logs,
+    assert_resumes_exactly,
+    edited_copy,
+    flags,
+    launcher,
+    logged,
+    refusal,
+    results,
+    run_here,
+    run_on_two_processes,
+    run_process,
+    snapshot,
+    started,
+    wait_for,
+)
+from support.text import toy_options as text_options
+
+from byolkit.readers.trec import read_run
+from byolkit.retrieval import Index, load_retriever, read_queries
+from byolkit.retrieval.texts import read_passages
+
+UNICOIL = {"token_dim": 1, "cls_dim": 0, "token_relu": True}
+
+
+@pytest.fixture
+def toy(tiny_model, beir):
+    return lambda **changes: toy_options(tiny_model("bert"), beir) | changes
+
+
+def index_options(beir, **changes):
+    return {
+        "model": "run/model",
+        "corpus_file": beir / "corpus.jsonl",
+        "index_dir": "index",
+    } | changes
+
+
+def contents(folder):
+    return {path.relative_to(folder): content for path, (_, content) in snapshot(folder).items()}
+
+
+def test_training_learns_and_reports_beside_bm25(toy):
+    assert (
+        run_here(COIL, **toy(max_steps=60, cls_dim=0, head_init="random", head_learning_rate=1e-2))
+        == 0
+    )
+    losses = list(logged("run", "loss").values())
+    assert np.mean(losses[-10:]) < 0.6 * np.mean(losses[:10])
+    assert {"eval_ndcg@10", "eval_mrr@10", "eval_recall@10", "eval_bm25_ndcg@10"} <= set(
+        results("run")
+    )
+
+
+def test_the_demo_starts_from_a_text_model(tiny_model, corpus, capsys):
+    assert run_here(TEXT, **text_options(tiny_model(), corpus, output_dir="text")) == 0
+    assert (
+        run_here(
+            COIL, model_name_or_path="text/model", max_steps=1, max_passage_length=64, eval_depth=3
+        )
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert "a demo on the Python language reference" in printed
+    assert "mean-pooled" in printed
+
+
+def test_a_resume_is_exact(toy):
+    assert_resumes_exactly(COIL, toy(max_steps=8, gradient_accumulation_steps=2), stops=[1, 3, 5])
+    assert run_here(COIL, do_train=False, output_dir="run") == 0
+    assert (
+        json.loads(Path("run/evaluation-1.json").read_text())["eval_ndcg@10"]
+        == results("run")["eval_ndcg@10"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "division"),
+    [
+        ({}, {"per_device_train_batch_size": 2}),
+        ({"cls_dim": 0}, {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}),
+    ],
+    ids=["full", "tokens-cached"],
+)
+def test_two_processes_get_the_gradient_of_the_joined_batch(toy, change, division):
+    """Adam's first moment after one unclipped step is the gradient, times 0.1."""
+    options = toy(dropout=0, max_grad_norm=0, save_steps=1, save_total_limit=0, **change)
+    run_on_two_processes(COIL, options | division, "retriever")
+    assert run_here(COIL, **options | {"output_dir": "alone"}) == 0
+    states = (
+        torch.load(f"{name}/checkpoint-1/training_state.pt", weights_only=True)
+        for name in ("run", "alone")
+    )
+    moments = [
+        [entry["exp_avg"] for entry in state["optimizer"]["state"].values()] for state in states
+    ]
+    torch.testing.assert_close(*moments, atol=2e-6, rtol=1e-4)
+    assert_close_logs("run", "alone")
+
+
+@pytest.mark.parametrize(
+    ("change", "layout"),
+    [
+        ({}, {"batch_size": 1, "shard_size": 7}),
+        ({"token_dim": 0}, {"batch_size": 64}),
+        (UNICOIL, {"batch_size": 3, "shard_size": 39}),
+    ],
+    ids=["full", "pooled", "unicoil"],
+)
+def test_search_and_rerank_equal_brute_force(toy, beir, change, layout, capsys):
+    assert run_here(COIL, **toy(**change)) == 0
+    assert run_here(SEARCH, "index", **index_options(beir, **layout)) == 0
+    files = {"queries_file": beir / "queries.jsonl", "qrels_file": beir / "qrels/dev.tsv"}
+    assert run_here(SEARCH, "search", index_dir="index", output="run.trec", **files) == 0
+    assert "6 of 6 judged queries" in capsys.readouterr().out
+    reranking = {
+        "model": "run/checkpoint-4",
+        "corpus_file": beir / "corpus.jsonl",
+        "run_file": "run.trec",
+    }
+    assert run_here(SEARCH, "rerank", output="again.trec", **reranking, **files) == 0
+
+    queries, passages = (
+        read_queries(str(files["queries_file"])),
+        dict(read_passages([beir / "corpus.jsonl"])),
+    )
+    index = Index("index")
+    expected = dense_scores(index.retriever, list(queries.values()), list(passages.values()))
+    for name in ("run.trec", "again.trec"):
+        run = read_run(name, "")
+        found = torch.tensor(
+            [[run[query].get(passage, 0.0) for passage in passages] for query in queries]
+        )
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
+    assert all(shard.starts[5] == 0 for shard in index.shards)  # no special id has a posting
+
+    @settings(max_examples=15)
+    @given(st.lists(st.sampled_from(WORDS[:30]), min_size=1, max_size=8), st.integers(1, 50))
+    def the_best_k_are_brute_forces(words, top_k):
+        scores = dense_scores(index.retriever, [" ".join(words)], list(passages.values()))[0]
+        best = [
+            s
+            for s in scores.sort(descending=True).values[:top_k].tolist()
+            if s > 0 or change != UNICOIL
+        ]
+        assert [hit.score for hit in index.search(" ".join(words), top_k)] == pytest.approx(
+            best, abs=1e-4
+        )
+
+    the_best_k_are_brute_forces()
+
+
+def test_an_faq_is_enough_to_train_index_and_ask(toy, capsys):
+    answers = sentences(10, 3, 6, 12)
+    rows = [f"{answers[n % 10][:8]} w{100 + n},{answers[n % 10]}\n" for n in range(20)]
+    Path("faq.csv").write_text("question,answer\n" + "".join(rows))
+    assert run_here(COIL, **toy(beir_dir=None, train_file="faq.csv", **UNICOIL)) == 0
+    assert (
+        run_here(SEARCH, "index", model="run/best", corpus_file="faq.csv", index_dir="index") == 0
+    )
+    shutil.rmtree("run")  # the index holds all that it needs
+    capsys.readouterr()
+    assert run_here(SEARCH, "search", index_dir="index", query=answers[3], top_k=1) == 0
+    heading, text = capsys.readouterr().out.splitlines()
+    assert (heading.split()[:2], text.strip()) == (["1.", "a4"], answers[3])
+    assert all(f" {word} " in heading for word in answers[3].split())
+
+    index = Index("index")
+    [hit] = index.search(answers[3], 1)
+    assert len(index) == 10
+    assert sum(index.matched_tokens(answers[3], hit).values()) == pytest.approx(hit.score, rel=1e-5)
+
+    Path("q.txt").write_text(answers[3])
+    assert run_here(SEARCH, "export", index_dir="index", output="vectors.jsonl") == 0
+    assert (
+        run_here(SEARCH, "export", index_dir="index", output="topics.tsv", queries_file="q.txt")
+        == 0
+    )
+    vectors = {
+        row["id"]: row["vector"]
+        for row in map(json.loads, Path("vectors.jsonl").read_text().splitlines())
+    }
+    topic = Counter(Path("topics.tsv").read_text().split()[1:])
+    assert sum(
+        count * vectors["a4"][token] for token, count in topic.items()
+    ) / 1e4 == pytest.approx(hit.score, rel=0.02)
+
+
+def test_an_index_survives_a_kill_and_damage_and_two_processes_build_the_same(toy, beir, capsys):
+    assert run_here(COIL, **toy()) == 0
+    Path("big.txt").write_text("\n".join(sentences(400)))
+    options = index_options(beir, corpus_file="big.txt", shard_size=2)
+    run_process([*launcher(2), SEARCH, "index", *flags(options | {"index_dir": "by-two"})])
+    with started([sys.executable, SEARCH, "index", *flags(options)]) as process:
+        wait_for(Path("index/shard-00005").exists, process)
+    assert "is not finished" in refusal(capsys, SEARCH, "search", index_dir="index", query="w1")
+
+    Path("index/shard-00001/vectors.npy").write_bytes(b"cut")
+    untouched = snapshot("index/shard-00000")
+    assert run_here(SEARCH, "index", **options) == 0
+    assert snapshot("index/shard-00000") == untouched
+    assert contents("index").keys() == contents("by-two").keys()
+    ours, theirs = (Index(name).search("w1 w7 w30", 20) for name in ("index", "by-two"))
+    assert [hit.score for hit in ours] == pytest.approx([hit.score for hit in theirs], rel=1e-5)
+
+
+def test_an_index_refuses_what_it_cannot_serve(toy, beir, tiny_model, capsys):
+    assert run_here(COIL, **toy()) == 0
+    assert run_here(COIL, **toy(output_dir="other", seed=1)) == 0
+    edited = edited_copy(
+        COIL, Path("mine"), ("return token_scores + ", "return 0.5 * token_scores + ")
+    )
+    assert run_here(edited, **toy(output_dir="edited")) == 0
+    assert run_here(SEARCH, "index", **index_options(beir)) == 0
+    shutil.copytree("run/model", "headless", ignore=shutil.ignore_patterns("heads.*"))
+    Path("twice.tsv").write_text("a\tw1 w2.\na\tw3.\n")
+    for change, expected in [
+        ({"model": "other/model"}, "built from another model"),
+        ({"corpus_file": beir / "queries.jsonl"}, "built from another corpus"),
+        ({"model": "edited/model", "index_dir": "new"}, "edited score"),
+        ({"model": "headless", "index_dir": "new"}, "heads.safetensors is missing"),
+        ({"model": tiny_model(), "index_dir": "new"}, "not a trained retriever"),
+        ({"index_dir": "other"}, "holds other files"),
+        ({"corpus_file": "twice.tsv", "index_dir": "new"}, "two passages have the id a"),
+    ]:
+        assert expected in refusal(capsys, SEARCH, "index", **index_options(beir, **change))
+    asking = {"index_dir": "index", "query": "w1"}
+    assert run_here(SEARCH, "search", model="run/checkpoint-4", **asking) == 0
+    assert "not the model that built" in refusal(
+        capsys, SEARCH, "search", model="other/model", **asking
+    )
+    assert "only uniCOIL" in refusal(capsys, SEARCH, "export", index_dir="index", output="x")
+    assert "heads.safetensors is missing" in refusal(
+        capsys, COIL, **toy(model_name_or_path="headless", output_dir="x")
+    )
+    stamp = Path("index/byolkit.json")
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"format_version": 2}))
+    assert "format version 2" in refusal(capsys, SEARCH, "search", **asking)
+
+
+def test_a_second_round_goes_on_from_the_first_models_heads_and_its_own_run(toy, beir):
+    assert run_here(COIL, env={"ACCELERATE_MIXED_PRECISION": "bf16"}, **toy()) == 0
+    assert run_here(SEARCH, "index", **index_options(beir)) == 0
+    assert (
+        run_here(
+            SEARCH,
+            "search",
+            index_dir="index",
+            queries_file=beir / "queries.jsonl",
+            output="own.trec",
+        )
+        == 0
+    )
+    assert (
+        run_here(
+            COIL,
+            **toy(
+                model_name_or_path="run/model",
+                negatives_file="own.trec",
+                output_dir="second",
+                metric_for_best_model="bm25_mrr@10",
+            ),
+        )
+        == 0
+    )
+    torch.testing.assert_close(
+        load_retriever("second/best").state_dict(), load_retriever("run/model").state_dict()
+    )
