@@ -1,0 +1,30 @@
+"""Parts for TensorFlow loops. Nothing here imports torch."""
+
+from byolkit.tf.batches import Predictor, StepLoader
+from byolkit.tf.export import export_model, export_saved_model
+from byolkit.tf.launching import launch
+from byolkit.tf.model import TaskModel, load_task_model
+from byolkit.tf.optimizers import build_optimizer
+from byolkit.tf.pretrained import Pretrained
+from byolkit.tf.state import Gradients, TrainingState, loss_function
+from byolkit.tf.tasks import Split, load_task_data, write_predictions
+from byolkit.tf.tracking import trace_graph
+
+__all__ = [
+    "Gradients",
+    "Predictor",
+    "Pretrained",
+    "Split",
+    "StepLoader",
+    "TaskModel",
+    "TrainingState",
+    "build_optimizer",
+    "export_model",
+    "export_saved_model",
+    "launch",
+    "load_task_data",
+    "load_task_model",
+    "loss_function",
+    "trace_graph",
+    "write_predictions",
+]

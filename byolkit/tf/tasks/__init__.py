@@ -1,0 +1,140 @@
+"""The three tasks' data, predictions and metrics. Examples are held in memory."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from byolkit.atomic import unused_path, whole_file
+from byolkit.console import say
+from byolkit.data import python_reference
+from byolkit.data.cache import digest
+from byolkit.data.examples import Examples, Listed, at_most, hold_out
+from byolkit.errors import UserError
+from byolkit.readers.files import find_data_files
+from byolkit.readers.hub import load_splits
+from byolkit.tf.pretrained import Pretrained
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window
+from byolkit.tf.tasks.spans import QuestionAnswering
+from byolkit.tf.tasks.texts import TextClassification, demo_examples
+from byolkit.tf.tasks.tokens import TokenClassification
+
+_TASKS: dict[str, type[Task]] = {
+    "text-classification": TextClassification,
+    "token-classification": TokenClassification,
+    "question-answering": QuestionAnswering,
+}
+
+
+class Split:
+    """Examples, and the windows that the model sees of them."""
+
+    def __init__(self, task: Task, examples: Sequence[Example]) -> None:
+        self.task, self.examples = task, examples
+        self._windows_of = [task.windows(example) for example in examples]
+        self.windows: list[Window] = [window for own in self._windows_of for window in own]
+        self.fingerprint = digest(task.labels, [[w.ids, w.labels] for w in self.windows])
+
+    @property
+    def is_labelled(self) -> bool:
+        return bool(self.examples) and all(example.label is not None for example in self.examples)
+
+    def predictions(self, logits: Sequence[Logits]) -> list[Prediction]:
+        """One for each example, in order, from the logits of all windows."""
+        remaining = iter(logits)
+        return [
+            self.task.predict(example, windows, [next(remaining) for _ in windows])
+            for example, windows in zip(self.examples, self._windows_of, strict=True)
+        ]
+
+
+@dataclass
+class TaskData:
+    task: Task
+    train: Split
+    evaluation: Split  # empty if a run only predicts
+    to_predict: Split | None
+    summary: dict[str, str]
+
+
+def load_task_data(options: Any, pretrained: Pretrained) -> TaskData:
+    """With no data named, the demo's."""
+    if options.max_seq_length > pretrained.max_length:
+        raise UserError(
+            f"--max_seq_length is {options.max_seq_length}, but the model has "
+            f"{pretrained.max_length} positions. Lower it."
+        )
+    task = _TASKS[options.task](options, pretrained.tokenizer)
+    sources = {
+        name: Source(pattern, find_data_files(pattern, f"--{name}"))
+        for name in ("train_file", "eval_file", "predict_file")
+        if (pattern := getattr(options, name))
+    }
+    if options.dataset_name:
+        splits = load_splits(options.dataset_name, options.dataset_config_name)
+        named = zip(("train_file", "eval_file"), splits, strict=True)
+        sources = {
+            n: Source(options.dataset_name, split=s) for n, s in named if s is not None
+        } | sources
+    read = {name: _read(task, source, name != "predict_file") for name, source in sources.items()}
+    title = sources["train_file"].name if "train_file" in sources else ""
+    if not sources:
+        title = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own data)"
+        read["train_file"] = demo_examples()
+
+    training, evaluation = read.get("train_file", []), read.get("eval_file", [])
+    is_tuned = pretrained.is_tuned_for(options.task)
+    if not (is_tuned or options.do_train):
+        raise UserError(
+            f"--do_train false: {pretrained.name} is not fine-tuned for {options.task}. "
+            "Give a run's model/ or a checkpoint, and its --task."
+        )
+    task.learn_labels(training or evaluation, pretrained.labels if is_tuned else [])
+    limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
+    parts: tuple[Examples, Examples]
+    if evaluation or not training:
+        parts = (
+            at_most(Listed(training, ""), limits["max_train"]),
+            at_most(Listed(evaluation, ""), limits["max_eval"]),
+        )
+    else:
+        parts = hold_out(Listed(training, ""), **limits)
+    train, held_out = (Split(task, part.take(range(len(part)))) for part in parts)
+    to_predict = Split(task, read["predict_file"]) if "predict_file" in read else None
+
+    labels = "regression" if task.is_regression else ", ".join(task.labels[:8])
+    labels += f" and {len(task.labels) - 8} more" if len(task.labels) > 8 else ""
+    summary = {
+        "task": options.task
+        if options.task == "question-answering"
+        else f"{options.task}: {labels}"
+    }
+    if options.do_train:
+        summary["data"] = (
+            f"{title}: {len(train.examples):,} examples in {len(train.windows):,} sequences"
+        )
+    where = sources["eval_file"].name if evaluation else "held out from the training data"
+    if held_out.examples:
+        summary["evaluation"] = f"{len(held_out.examples):,} examples, {where}"
+    return TaskData(task, train, held_out, to_predict, summary)
+
+
+def write_predictions(folder: Path, predictions: Sequence[Prediction], *, overwrite: bool) -> None:
+    path = folder / "predictions.jsonl"
+    if path.exists() and not overwrite:
+        path = unused_path(folder, "predictions-{}.jsonl")
+    with whole_file(path) as staging, staging.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(prediction) + "\n" for prediction in predictions)
+    say(f"{len(predictions):,} predictions are in {path}")
+
+
+def _read(task: Task, source: Source, needs_labels: bool) -> list[Example]:
+    examples = list(task.read(source))
+    if not examples:
+        raise UserError(f"{source.name} holds no examples. Check the file.")
+    if needs_labels and (bare := next((e for e in examples if e.label is None), None)):
+        raise UserError(
+            f"{bare.place}: no label. Add one, or name the labels' column with --label_column."
+        )
+    return examples

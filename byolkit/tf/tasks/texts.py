@@ -1,0 +1,162 @@
+"""Text classification: one text or a pair, to a class or a number."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from byolkit.data import python_reference
+from byolkit.errors import UserError
+from byolkit.metrics.classification import classification_metrics
+from byolkit.metrics.correlation import pearson, spearman
+from byolkit.readers.columns import Column, as_number, parse_number
+from byolkit.readers.files import data_suffix
+from byolkit.readers.tables import Row, sample_rows
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window, softmax
+
+_TEXTS = (
+    "text",
+    "sentence",
+    "sentence1",
+    "#1 String",
+    "premise",
+    "question1",
+    "text1",
+    "text_a",
+    "review",
+    "question",
+)
+_PAIRS = (
+    "sentence2",
+    "#2 String",
+    "hypothesis",
+    "question2",
+    "text2",
+    "text_b",
+    "text_pair",
+    "question",
+)
+_LABELS = (
+    "label",
+    "labels",
+    "gold_label",
+    "Quality",
+    "class",
+    "category",
+    "target",
+    "sentiment",
+    "is_duplicate",
+    "score",
+)
+_REGRESSION = ["score"]
+
+
+def demo_examples() -> list[Example]:
+    """Which of the Python reference's four longest topics is a sentence from?"""
+    topics = sorted(python_reference.reference_paragraphs().items(), key=lambda item: -len(item[1]))
+    return [
+        Example(topic, (sentence, None), topic)
+        for topic, paragraphs in topics[:4]
+        for paragraph in paragraphs
+        for sentence in python_reference.split_sentences(paragraph)
+    ]
+
+
+class TextClassification(Task):
+    @property
+    def is_regression(self) -> bool:
+        return len(self.labels) == 1
+
+    def read(self, source: Source) -> Iterable[Example]:
+        for place, (text, pair, label) in self._rows(source):
+            if re.fullmatch(r"-?\d+[.,]0+", label or ""):  # a spreadsheet's 1.0 is the class 1
+                label = str(int(parse_number(label, place)))
+            if label and not (text or pair):
+                raise UserError(f"{place}: a label without a text. Mend or remove the row.")
+            if text or pair:
+                yield Example(place, (text, pair), label or None)
+
+    def _rows(self, source: Source) -> Iterable[Row]:
+        options = self.options
+        text = Column(_TEXTS, "--text_column", options.text_column)
+        pair = Column(_PAIRS, "--pair_column", options.pair_column, required=False)
+        label = Column(_LABELS, "--label_column", options.label_column, required=False)
+        needed_pair, needed_label = (replace(column, required=True) for column in (pair, label))
+        layouts = [
+            ((text, pair, needed_label), False),
+            ((text, needed_pair, needed_label), True),  # without a header, as STS-B is
+            ((text, pair, needed_label), True),
+            ((text, pair, replace(label, given=None)), False),  # nothing but texts to predict
+        ]
+        columns, by_position = layouts[0]
+        if source.files:
+            path = source.files[0]
+            has_header = any(
+                sample_rows(path, (c,), by_position=False) for c in (text, needed_label)
+            )
+            is_table = data_suffix(path) in (".csv", ".tsv", ".tab")
+            usable = [layout for layout in layouts if not (has_header and is_table and layout[1])]
+            found = (
+                layout for layout in usable if sample_rows(path, layout[0], by_position=layout[1])
+            )
+            columns, by_position = next(found, layouts[0])
+        rows = list(source.rows(columns, by_position=by_position))
+        if all(row.values[0] == row.values[1] for row in rows):  # `question` is the only text
+            return [Row(place, (values[0], None, values[2])) for place, values in rows]
+        return rows
+
+    def learn_labels(self, examples: Sequence[Example], known: Sequence[str]) -> None:
+        found = {example.label for example in examples}
+        numbers = [as_number(label) for label in found]
+        regression = self.options.regression
+        if regression is None:
+            has_fractions = None not in numbers and any(number % 1 for number in numbers if number)
+            regression = len(known) == 1 if known and not self.options.do_train else has_fractions
+        if regression:
+            self.labels = list(known) if len(known) == 1 else _REGRESSION
+            return
+        self._choose_labels(found, known if len(known) > 1 else ())
+        if len(self.labels) < 2 or (
+            len(self.labels) > max(20, len(examples) / 2) and self.labels != list(known)
+        ):
+            raise UserError(
+                f"{len(examples):,} examples have {len(self.labels):,} different labels, such as "
+                f"{self.labels[0][:40]!r}. Check --label_column, or give --regression for numbers."
+            )
+
+    def windows(self, example: Example) -> list[Window]:
+        self.tokenizer.enable_truncation(self.options.max_seq_length)
+        encoding = self.tokenizer.encode(*example.inputs)
+        label = 0.0
+        if example.label is not None:
+            convert = parse_number if self.is_regression else self.label_number
+            label = convert(example.label, example.place)
+        return [
+            Window(encoding.ids, encoding.type_ids, [label], [float(example.label is not None)])
+        ]
+
+    def predict(
+        self, example: Example, windows: Sequence[Window], logits: Sequence[Logits]
+    ) -> Prediction:
+        if self.is_regression:
+            return {"score": float(logits[0][0, 0])}
+        scores = softmax(logits[0][0])
+        by_label = dict(zip(self.labels, scores.tolist(), strict=True))
+        return {
+            "label": self.labels[scores.argmax()],
+            "score": float(scores.max()),
+            "scores": by_label,
+        }
+
+    def metrics(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction]
+    ) -> dict[str, float]:
+        if self.is_regression:
+            scores = [prediction["score"] for prediction in predictions]
+            true = [parse_number(example.label, example.place) for example in examples]
+            return {"pearson": pearson(scores, true), "spearman": spearman(scores, true)}
+        names = [
+            self.labels[self.label_number(example.label, example.place)] for example in examples
+        ]
+        return classification_metrics(
+            [prediction["label"] for prediction in predictions], names, self.labels
+        )

@@ -1,0 +1,83 @@
+"""Token classification: a tag for each word, learned on the word's first sub-word."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from byolkit.errors import UserError
+from byolkit.metrics.classification import entity_metrics
+from byolkit.readers.columns import Column
+from byolkit.readers.conll import read_conll
+from byolkit.readers.files import data_suffix
+from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window, softmax
+
+
+class TokenClassification(Task):
+    def read(self, source: Source) -> Iterable[Example]:
+        for place, (words, tags) in self._rows(source):
+            if not isinstance(words, list) or not isinstance(tags, list | None):
+                raise UserError(f'{place}: write lists, as in {{"tokens": ["Hi"], "tags": ["O"]}}.')
+            if tags is not None and len(tags) != len(words):
+                raise UserError(f"{place}: {len(words)} words and {len(tags)} tags. Give one each.")
+            if words:
+                yield Example(place, list(map(str, words)), tags and list(map(str, tags)))
+
+    def _rows(self, source: Source) -> Iterator[Row]:
+        words = Column(
+            ("tokens", "words", "text"), "--text_column", self.options.text_column, "any"
+        )
+        names = ("ner_tags", "tags", "labels", "ner", "label")
+        tags = Column(names, "--label_column", self.options.label_column, "any", required=False)
+        if source.split is not None:
+            yield from source.rows([words, tags])
+        for path in source.files:
+            if data_suffix(path) in (*JSON_SUFFIXES, ".parquet"):
+                yield from read_rows([path], [words, tags])
+            else:
+                yield from read_conll(
+                    path, words.position or 0, -1 if tags.position is None else tags.position
+                )
+
+    def learn_labels(self, examples: Sequence[Example], known: Sequence[str]) -> None:
+        self._choose_labels({tag for example in examples for tag in example.label}, known)
+
+    def windows(self, example: Example) -> list[Window]:
+        """The words are joined by spaces, as running text is. A long sentence gets more windows."""
+        self.tokenizer.enable_truncation(self.options.max_seq_length)
+        first = self.tokenizer.encode(" ".join(example.inputs))
+        ends = list(itertools.accumulate(len(word) + 1 for word in example.inputs))
+        numbers = example.label and [self.label_number(tag, example.place) for tag in example.label]
+        windows, latest = [], -1
+        for encoding in [first, *first.overflowing]:
+            words: list[int | None] = []  # for each token, the word that it begins
+            for (start, stop), sequence in zip(
+                encoding.offsets, encoding.sequence_ids, strict=True
+            ):
+                word = -1 if sequence is None else bisect.bisect_right(ends, max(start, stop - 1))
+                words.append(word if latest < word < len(ends) else None)
+                latest = max(latest, word)
+            labels = [
+                float(numbers[word]) if numbers and word is not None else 0.0 for word in words
+            ]
+            weights = [float(bool(numbers) and word is not None) for word in words]
+            windows.append(Window(encoding.ids, encoding.type_ids, labels, weights, words))
+        return windows
+
+    def predict(
+        self, example: Example, windows: Sequence[Window], logits: Sequence[Logits]
+    ) -> Prediction:
+        # A word that the tokenizer drops, such as a lone control character, is outside any entity.
+        labels = ["O" if "O" in self.labels else self.labels[0]] * len(example.inputs)
+        scores = [0.0] * len(labels)
+        for window, own in zip(windows, logits, strict=True):
+            for word, shares in zip(window.spans, softmax(own), strict=False):
+                if word is not None:
+                    labels[word], scores[word] = self.labels[shares.argmax()], float(shares.max())
+        return {"tokens": example.inputs, "labels": labels, "scores": scores}
+
+    def metrics(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction]
+    ) -> dict[str, float]:
+        true = [[self.labels[self.label_number(tag, e.place)] for tag in e.label] for e in examples]
+        return entity_metrics([prediction["labels"] for prediction in predictions], true)
