@@ -1,0 +1,150 @@
+"""Kill each script with SIGKILL at random moments, and check that it ends in the unbroken run.
+
+    python benchmarks/kill_campaign.py [--kills 25] [--jobs text image coil tf index]
+
+The runs are of toy size and save at every step, so many kills land in a save or a rotation. Each
+launch is a fork of this process, which has already imported the frameworks.
+"""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from byolkit.console import format_table
+from byolkit.options import option, parse_options
+from byolkit.runs.rotation import checkpoint_step, list_checkpoints
+
+os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", TF_CPP_MIN_LOG_LEVEL="3")
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import models, scripts, workspace
+
+STEPS_PER_KILL = 5
+
+
+@dataclass
+class Options:
+    """The campaign."""
+
+    kills: int = option(25, "For each job.", at_least=1)
+    jobs: tuple[Literal["text", "image", "coil", "tf", "index"], ...] = option(
+        ("text", "image", "coil", "tf", "index"), "What to kill."
+    )
+    seed: int = option(0, "Decides the moments, as far as timing allows.")
+
+
+def start(script: Path, *words: str, **options: Any) -> Any:
+    def run() -> None:
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            sys.exit(scripts.run_here(script, *words, **options))
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    return process
+
+
+def run_to_the_end(launch: Callable[[], Any]) -> None:
+    process = launch()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(f"a launch ended with status {process.exitcode}")
+
+
+def kill_repeatedly(
+    launch: Callable[[], Any],
+    progress: Callable[[], int],
+    folder: Path,
+    kills: int,
+    rng: random.Random,
+) -> int:
+    """Returns how many of the kills cut a write or a removal short."""
+    cut_short, start_up = 0, 0.0
+    for _ in range(kills):
+        process, began, before = launch(), time.monotonic(), progress()
+        if start_up and rng.random() < 0.2:  # while it verifies, loads and tidies up
+            time.sleep(rng.uniform(0, 0.8 * start_up))
+        else:
+            moments = []
+            for ahead in (1, 2):
+                while progress() < before + ahead and process.is_alive():
+                    time.sleep(0.001)
+                moments.append(time.monotonic())
+            start_up = moments[0] - began
+            time.sleep(rng.uniform(0, 1.2) * (moments[1] - moments[0]))
+        if not process.is_alive():
+            raise SystemExit(f"{folder} ended with status {process.exitcode} before it was killed")
+        process.kill()
+        process.join()
+        cut_short += any(folder.glob(".*.byolkit-*"))
+    run_to_the_end(launch)
+    return cut_short
+
+
+def training_campaign(name: str, kills: int, rng: random.Random) -> int:
+    script, options = workspace.jobs_here()[name]
+    options |= {"max_steps": STEPS_PER_KILL * kills + 10, "save_steps": 1, "save_total_limit": 1}
+    options |= {"eval_steps": 7, "logging_steps": 3}
+    folder, unbroken = Path(name), Path(f"{name}-unbroken")
+    run_to_the_end(partial(start, script, **options | {"output_dir": unbroken}))
+
+    def progress() -> int:
+        return max(map(checkpoint_step, list_checkpoints(folder)), default=0)
+
+    launch = partial(start, script, **options | {"output_dir": folder})
+    cut_short = kill_repeatedly(launch, progress, folder, kills, rng)
+    scripts.assert_same_run(folder, unbroken)
+    return cut_short
+
+
+def index_campaign(name: str, kills: int, rng: random.Random) -> int:
+    script, options = workspace.jobs_here()["coil"]
+    run_to_the_end(partial(start, script, **options))
+    Path("passages.txt").write_text("\n".join(models.sentences(40 * kills + 200)))
+    launch = partial(
+        start, scripts.SEARCH, "index", model="run/model", corpus_file="passages.txt", shard_size=4
+    )
+    folder, unbroken = Path(name), Path(f"{name}-unbroken")
+    run_to_the_end(partial(launch, index_dir=unbroken))
+    cut_short = kill_repeatedly(
+        partial(launch, index_dir=folder),
+        lambda: len(list(folder.glob("shard-*"))),
+        folder,
+        kills,
+        rng,
+    )
+    ours, theirs = (
+        {path.relative_to(top): content for path, (_, content) in scripts.snapshot(top).items()}
+        for top in (folder, unbroken)
+    )
+    if ours != theirs:
+        raise SystemExit("the index differs from the unbroken one")
+    return cut_short
+
+
+def main(options: Options) -> None:
+    for module in ("datasets", "byolkit.text", "byolkit.vision", "byolkit.retrieval"):
+        importlib.import_module(module)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        os.environ["XDG_CACHE_HOME"] = scratch
+        workspace.save_toy_data()
+        rows = [["", "kills", "in a write or removal", "result"]]
+        for name in options.jobs:
+            if name == "tf":
+                importlib.import_module("byolkit.tf")
+            campaign = index_campaign if name == "index" else training_campaign
+            cut_short = campaign(name, options.kills, random.Random(options.seed))
+            rows.append([name, str(options.kills), str(cut_short), "identical"])
+        print(format_table(rows))
+
+
+if __name__ == "__main__":
+    main(parse_options(Options, description=__doc__))

@@ -1,0 +1,63 @@
+"""What a contest is given, and the rows that it gives back."""
+
+import os
+import statistics
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from turns import ROOT, Record
+
+from byolkit.console import format_bytes
+from byolkit.errors import UserError
+from byolkit.options import option
+
+_DATA = Path(os.environ.get("BYOLKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+
+@dataclass
+class Settings:
+    """The benchmark."""
+
+    data_dir: Path = option(_DATA, "The public data sets, laid out as docs/results.md says.")
+    contests: tuple[str, ...] = option((), "Default: all.")
+    turns: int = option(5, "Timed turns, after one to warm up.", at_least=1)
+    text_model: str = option("roberta-base", "For the text contests.")
+    small_model: str = option("sentence-transformers/all-MiniLM-L6-v2", "For COIL and TensorFlow.")
+    text_batch_size: int = option(32, "Texts in a step.", at_least=1)
+    passages: int = option(200_000, "In the made-up index.", at_least=1000)
+
+    def data(self, name: str) -> Path:
+        path = self.data_dir.resolve() / name
+        if not path.exists():
+            raise UserError(f"--data_dir: there is no {path}. docs/results.md lists the files.")
+        return path
+
+    def unpacked(self, name: str, folder: str) -> Path:
+        with tarfile.open(self.data(name)) as archive:
+            archive.extractall(folder, filter="data")
+        return Path(folder)
+
+
+HEADER = ["work", "beside", "result", "spread", "target", "", "our peak", "theirs"]
+
+
+def speed_row(
+    work: str, beside: str, ours: Record, peer: Record, target: float | None
+) -> list[str]:
+    """Our rate over the peer's, turn by turn."""
+    ratios = [own / theirs for own, theirs in zip(ours.rates, peer.rates, strict=True)]
+    median = statistics.median(ratios)
+    verdict = ["", ""] if target is None else [f"{target:g}x", met(median >= target)]
+    memory = [format_bytes(record.peak_bytes) for record in (ours, peer)]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return [work, beside, f"{median:.2f}x", spread, *verdict, *memory]
+
+
+def fastest(*records: Record) -> Record:
+    """A peer counts at its best settings."""
+    return max(records, key=lambda record: statistics.median(record.rates))
+
+
+def met(is_met: bool) -> str:
+    return "met" if is_met else "missed"

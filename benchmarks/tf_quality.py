@@ -1,0 +1,122 @@
+"""train_tf.py beside transformers' Trainer, with the same model, sequences, settings and scorer.
+
+    python benchmarks/tf_quality.py --config configs/tf_cpu.yaml --output_dir runs/mrpc \\
+        --train_file mrpc/train.tsv --eval_file mrpc/dev.tsv
+
+It takes train_tf.py's flags, and a bare --paired. Both sides are scored at their last step.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import torch
+import transformers
+
+from byolkit import tf as kit
+from byolkit.console import format_table
+from byolkit.options import option, parse_options
+from byolkit.tf.pretrained import HEAD_CLASSES
+from byolkit.tf.tasks.base import Window
+from byolkit.tf.workers import StrategyProcesses
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+sys.path.insert(0, str(SCRIPTS))
+import train_tf  # noqa: E402
+
+
+@dataclass
+class Options(train_tf.Options):
+    """The benchmark."""
+
+    paired: bool = option(False, "The Trainer gets our starting head and our batches: less noise.")
+
+
+def as_features(window: Window, task: str, is_regression: bool) -> dict[str, Any]:
+    features: dict[str, Any] = {"input_ids": window.ids, "token_type_ids": window.type_ids}
+    labels = [
+        int(label) if weight else -100
+        for label, weight in zip(window.labels, window.weights, strict=True)
+    ]
+    if task == "question-answering":
+        return features | {"start_positions": labels[0], "end_positions": labels[1]}
+    if task == "token-classification":
+        return features | {"labels": labels}
+    return features | {"labels": window.labels[0] if is_regression else labels[0]}
+
+
+def trainer_metrics(options: Options, folder: Path) -> dict[str, float]:
+    name = options.model_name_or_path
+    pretrained = kit.Pretrained(name)
+    data = kit.load_task_data(options, pretrained)
+    if options.paired:
+        name = str(folder / "start")
+        Path(name).mkdir(parents=True, exist_ok=True)
+        start = kit.load_task_model(pretrained, options.task, data.task.labels, options)
+        kit.export_model(Path(name), start, pretrained, options)
+    transformers.set_seed(options.seed)
+    auto_class = getattr(transformers, f"AutoModelFor{HEAD_CLASSES[options.task]}")
+    model = auto_class.from_pretrained(name, num_labels=len(data.task.labels))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout) and options.dropout is not None:
+            module.p = options.dropout
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    is_tagging = options.task == "token-classification"
+    collator: Any = (
+        transformers.DataCollatorForTokenClassification
+        if is_tagging
+        else transformers.DataCollatorWithPadding
+    )
+    shared = (
+        "learning_rate weight_decay num_train_epochs per_device_train_batch_size max_grad_norm seed"
+    )
+    arguments = transformers.TrainingArguments(
+        str(folder),
+        **{setting: getattr(options, setting) for setting in shared.split()},
+        warmup_steps=options.warmup_ratio,
+        train_sampling_strategy="group_by_length" if options.group_by_length else "random",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    train, held_out = (
+        [as_features(window, options.task, data.task.is_regression) for window in split.windows]
+        for split in (data.train, data.evaluation)
+    )
+    if options.paired:
+        alone = StrategyProcesses(tf.distribute.OneDeviceStrategy("CPU"))
+        order = kit.StepLoader(data.train, pretrained.pad_id, options, alone).order
+        train = [train[row] for _, _, rows in order.global_batches(0) for row in rows]
+        arguments.train_sampling_strategy, arguments.num_train_epochs = "sequential", 1
+    transformers.Trainer(model, arguments, collator(tokenizer), train).train()
+
+    logits = []
+    with torch.no_grad():
+        for first in range(0, len(held_out), 16):
+            output = model.eval()(
+                **collator(tokenizer)(held_out[first : first + 16]).to(model.device)
+            )
+            values = output.logits if "logits" in output else torch.stack(output[1:3], 1)
+            logits += [np.atleast_2d(row) for row in values.cpu().numpy()]
+    return data.task.metrics(data.evaluation.examples, data.evaluation.predictions(logits))
+
+
+if __name__ == "__main__":
+    OPTIONS = parse_options(Options, description=__doc__)
+    FOLDER = Path(OPTIONS.output_dir or "runs/tf_quality")
+    began = time.monotonic()
+    FLAGS = [word for word in sys.argv[1:] if word != "--paired"]
+    subprocess.run(
+        [sys.executable, SCRIPTS / "train_tf.py", *FLAGS, "--output_dir", FOLDER], check=True
+    )
+    halfway = time.monotonic()
+    theirs = trainer_metrics(OPTIONS, FOLDER / "trainer")
+    ours = json.loads((FOLDER / "results.json").read_text())
+    rows = [[name, f"{ours[f'eval_{name}']:.3f}", f"{value:.3f}"] for name, value in theirs.items()]
+    minutes = [f"{seconds / 60:.1f}" for seconds in (halfway - began, time.monotonic() - halfway)]
+    print(format_table([["", "train_tf.py", "Trainer"], *rows, ["minutes", *minutes]]))
