@@ -1,0 +1,111 @@
+"""The docs' examples run, and the docs name only flags and files that exist."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from support.models import sentences
+from support.scripts import ROOT, SCRIPTS, edited_copy, logged, read_log, run_here, toy_jobs
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EDITING = (ROOT / "docs/editing.md").read_text()
+EXAMPLES = re.findall(r"## ([^\n]+)\n\nIn `(\w+\.py)`.*?```diff\n(.*?)```", EDITING, re.S)
+OTHER_PROGRAMS_FLAGS = """
+    config config_file cpu help machine_rank main_process_ip main_process_port mixed_precision
+    multi_gpu num_machines num_processes quiet kills jobs contests turns text_batch_size paired
+    resolution data_dir no logdir nodes ntasks gpus a_b flag a
+"""
+
+
+def replacements(diff):
+    for hunk in diff.split("...\n"):
+        lines = hunk.splitlines(keepends=True)
+        yield tuple("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+
+
+def test_all_five_edits_are_found():
+    assert len(EXAMPLES) == 5
+
+
+@pytest.mark.parametrize(("title", "name", "diff"), EXAMPLES, ids=[e[0] for e in EXAMPLES])
+def test_an_edit_runs_and_changes_the_log(
+    title, name, diff, tiny_model, corpus, pictures, beir, labelled
+):
+    jobs = toy_jobs(tiny_model("bert"), corpus, pictures, beir, labelled).values()
+    options = dict(jobs)[SCRIPTS / name] | {"max_steps": 2}
+    assert run_here(SCRIPTS / name, **options | {"output_dir": "unedited"}) == 0
+    assert run_here(edited_copy(SCRIPTS / name, Path("mine"), *replacements(diff)), **options) == 0
+    assert list(logged("run", "loss")) == [1, 2]
+    assert read_log("run") != read_log("unedited")
+
+
+def commands_of(page):
+    for block in re.findall(r"```bash\n(.*?)```", (ROOT / page).read_text(), re.S):
+        for line in block.replace("\\\n", " ").splitlines():
+            if found := re.match(r"(?:accelerate launch|python) (scripts/.*)", line):
+                yield shlex.split(found[1], comments=True)
+
+
+@pytest.mark.parametrize(
+    ("page", "written"),
+    [
+        ("README.md", "vectors.npy"),
+        ("docs/text.md", "runs/a/model"),
+        ("docs/images.md", "vectors.npy"),
+        ("docs/retrieval.md", "index/shard-00000"),
+        ("docs/tensorflow.md", "runs/e/predictions.jsonl"),
+        ("docs/walkthrough.md", "runs/classifier/predictions.jsonl"),
+    ],
+)
+def test_a_pages_commands_run_at_toy_size(
+    page, written, tiny_model, corpus, pictures, beir, labelled
+):
+    for name in ("corpus.txt", "sentences.txt"):
+        shutil.copy(corpus, name)
+    for name in ("train.csv", "new.csv", "more.csv"):
+        shutil.copy(labelled / "texts.csv", name)
+    shutil.copytree(pictures, "photos")
+    shutil.copytree(ROOT / "configs", "configs")
+    rows = [f"{answer[:12]},{answer}\n" for answer in sentences(40, 5, 8, 25)]
+    Path("faq.csv").write_text("question,answer\n" + "".join(rows))
+    toys = dict(toy_jobs(tiny_model("bert"), corpus, pictures, beir, labelled).values())
+    for script, *words in commands_of(page):
+        toy = toys.get(ROOT / script, {}) if "--do_train" not in words else {}
+        sizes = {
+            name: value
+            for name, value in toy.items()
+            if f"--{name}" not in words and not name.endswith(("_file", "_dir"))
+        }
+        assert run_here(ROOT / script, *words, **sizes) == 0, words
+    assert Path(written).exists()
+    if Path("index").exists():
+        names = {}
+        exec(
+            re.search(r"```python\n(.*?)```", (ROOT / "docs/search.md").read_text(), re.S)[1], names
+        )
+        assert names["index"].text(names["hit"]) in Path("faq.csv").read_text()
+
+
+def test_the_plain_loop_learns_and_rotates():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", EDITING, re.S)[1], names)
+    assert names["history"][-1]["eval_loss"] < names["history"][0]["eval_loss"] / 2
+    assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-4", "checkpoint-5"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_page_names_only_flags_and_files_that_exist(page):
+    text = page.read_text()
+    surface = (ROOT / "tests/public_surface.txt").read_text()
+    known = {*re.findall(r"--(\w+)", surface), *OTHER_PROGRAMS_FLAGS.split()}
+    assert set(re.findall(r"(?<![\w-])--([a-z]\w*)", text)) - known == set()
+    paths = [
+        ROOT / name
+        for name in re.findall(
+            r"\b(?:scripts|configs|benchmarks|tests|notebooks)/[\w/]+\.\w+", text
+        )
+    ]
+    paths += [page.parent / link for link in re.findall(r"\w\]\((?!http)([^)#]+)", text)]
+    assert [path for path in paths if not path.exists()] == []
