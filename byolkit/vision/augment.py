@@ -114,8 +114,9 @@ def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Te
     centre, scale = on_device([mean, std], images).view(2, -1, 1, 1)
     result = torch.empty_like(images, memory_format=torch.channels_last)
     size = group_size(images)
-    for group, place in zip(images.split(size), result.split(size), strict=True):
-        place.copy_((group - centre).div_(scale))
+    for start in range(0, len(images), size):
+        part = slice(start, start + size)
+        result[part] = (images[part] - centre).div_(scale)
     return result
 
 

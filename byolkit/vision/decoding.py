@@ -18,6 +18,7 @@ MAX_PIXELS = 150_000_000
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".tif", ".tiff", ".bmp"}
 SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic"}
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "PPM", "AVIF")  # none runs a program
+_DEEP_COLOUR_FORMATS = ("PNG", "TIFF")
 _SENSOR_DEPTHS = (8, 10, 12, 14, 16)
 
 Encoded = Path | bytes | NDArray[np.uint8]
@@ -63,14 +64,13 @@ def _open(source: Encoded) -> Any:
 def _as_rgb(image: Image.Image, source: Encoded) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         return Image.fromarray(_eight_bits(np.asarray(image))).convert("RGB")
-    if image.mode == "RGB" and image.format == "JPEG":
-        return image
-    is_dark = image.mode == "RGB" and np.max(image.getextrema()) < 64
+    may_be_deep = image.mode == "RGB" and image.format in _DEEP_COLOUR_FORMATS
+    is_dark = may_be_deep and np.max(image.getextrema()) < 64
     if is_dark and (low_bytes := _low_bytes(source)) is not None:
         return Image.fromarray(_eight_bits(np.asarray(image).astype(np.uint16) << 8 | low_bytes))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _eight_bits(values: NDArray[Any]) -> NDArray[np.uint8]:

@@ -80,7 +80,7 @@ def _applied(
         group = images[rows[start], None] if size == 1 else images.index_select(0, index[part])
         changed = operation(group, *(values[part] for values in own))
         if size == 1:
-            group.copy_(changed)
+            group.copy_(changed.contiguous())  # an operation may return a view of its input
         else:
             images.index_copy_(0, index[part], changed)
     return images

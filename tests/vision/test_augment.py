@@ -74,6 +74,23 @@ def test_large_images_which_take_another_path_equal_torchvisions_too(size):
     torch.testing.assert_close(blurred, torch.stack(expected))
 
 
+@pytest.mark.parametrize("size", [32, 224])
+@pytest.mark.parametrize(
+    "operation", [lambda x: x, lambda x: x.mT, lambda x: x[:, 1:2].expand_as(x), torch.Tensor.neg_]
+)
+def test_a_users_operation_may_return_a_view_or_work_in_place(operation, size):
+    images = torch.rand(3, 3, size, size)
+    expected = operation(images.clone())
+    assert torch.equal(Draws(mix(np.arange(3)), 0).apply(1, operation, images), expected)
+
+
+@pytest.mark.parametrize("size", [32, 224])
+def test_normalisation_passes_gradients_on(size):
+    images = torch.rand(3, 3, size, size, requires_grad=True)
+    augment.normalize(images, [0.5] * 3, [0.25] * 3).sum().backward()
+    assert images.grad.unique().tolist() == [4]
+
+
 @pytest.mark.parametrize("size", [(300, 300), (375, 500), (100, 900)])
 def test_boxes_are_distributed_as_random_resized_crops(size):
     torch.manual_seed(0)
