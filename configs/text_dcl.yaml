@@ -12,3 +12,5 @@ projection_size: 128
 ema_decay: 0.996
 ema_schedule: constant
 byol_weight: 1
+contrastive_weight: 0
+noise_probability: 0

@@ -4,9 +4,9 @@
     accelerate launch scripts/pretrain_roberta_byol.py --train_file corpus.txt --output_dir runs/a
     accelerate launch --mixed_precision bf16 scripts/pretrain_roberta_byol.py --config my.yaml
 
-View 1 of an example is its masked text; view 2 is the text or its pair, with optional noise. The
-online network fills in the masks, and predicts from each view what a slowly moving copy of itself,
-the target, makes of the other. Run the same command again to resume.
+View 1 of an example is its masked text; view 2 is the text or its pair, with some noise. The online
+network fills in the masks, predicts from each view what a slowly moving copy of itself, the target,
+makes of the other, and picks each view's partner from the batch. Run the same command to resume.
 """
 
 import copy
@@ -44,15 +44,17 @@ class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
     tokenizer_name: str | None = option(None, "Default: the tokenizer of --model_name_or_path.")
 
     mlm_probability: float = option(0.15, "The share of tokens to mask.", above=0, at_most=1)
-    noise_probability: float = option(0.0, "View 2's share of noisy words.", at_least=0, at_most=1)
+    noise_probability: float = option(0.15, "View 2's share of noisy words.", at_least=0, at_most=1)
     noise_kinds: tuple[Literal["delete", "swap", "typo"], ...] = option(
         ("delete", "swap", "typo"), "What may happen to such a word."
     )
     contrastive_weight: float = option(
-        0.0, "Also pick each view's partner from the batch, for sentence embeddings.", at_least=0
+        10.0, "For picking each view's partner from the batch, which makes embeddings.", at_least=0
     )
     contrastive_temperature: float = option(0.05, "Divides that term's cosines.", above=0)
-    byol_weight: float = option(1.0, "0 leaves out BYOL and its target.", at_least=0)
+    byol_weight: float = option(
+        1.0, "0 is masked LM alone, unless you also give --contrastive_weight.", at_least=0
+    )
     pooling: Literal["mean", "first"] = option("mean", "How token states become one embedding.")
     ema_decay: float = option(
         0.99, "The target's inertia; 0.996 for long runs.", at_least=0, at_most=1
@@ -75,7 +77,8 @@ class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
     metric_for_best_model: tuple[str, ...] = ("eval_mlm_loss",)
 
     def fallbacks(self) -> dict[str, Any]:
-        return ({} if self.has_data else DEMO) | super().fallbacks()
+        masked_lm_alone = {} if self.byol_weight else {"contrastive_weight": 0.0}
+        return ({} if self.has_data else DEMO) | masked_lm_alone | super().fallbacks()
 
     def check(self) -> None:
         super().check()
@@ -158,9 +161,10 @@ def symmetric_byol_loss(predictions: list[Tensor], projections: list[Tensor]) ->
     return forward + byol_loss(predictions[1], projections[0], reduction="none")
 
 
-def contrastive_loss(embeddings: Tensor, temperature: float) -> Tensor:
-    """Each view must pick its partner from the other views of all processes' micro-batches."""
-    first, second = (pt.gather_with_gradients(normalize(view)) for view in embeddings.chunk(2))
+def contrastive_loss(embeddings: list[Tensor], temperature: float) -> Tensor:
+    """Each view must pick its partner from the other views of all micro-batches and processes."""
+    views = torch.cat([torch.stack(normalize(part).chunk(2), 1) for part in embeddings])
+    first, second = pt.gather_with_gradients(views).unbind(1)
     logits = first @ second.T / temperature
     partners = torch.arange(len(logits), device=logits.device)
     return (cross_entropy(logits, partners) + cross_entropy(logits.T, partners)) / 2
@@ -177,7 +181,11 @@ def backward_pass(
     """One step's gradient. Every masked token of the global batch weighs the same in it."""
     masked_tokens = torch.stack([batch.masks.counts.sum() for batch in batches]).sum()
     masked_tokens = pt.mean_over_processes(accelerator, masked_tokens).clamp(min=1e-6)
-    for batch in pt.accumulate(batches, online):
+    cached = []  # accumulated micro-batches are each other's negatives, for one more forward each
+    if options.contrastive_weight and len(batches) > 1:
+        with torch.no_grad():
+            cached = [online(batch, byol=False)[1] for batch in pt.accumulate(batches, online)]
+    for number, batch in enumerate(pt.accumulate(batches, online)):
         token_losses, embeddings, predictions = online(batch, byol=target is not None)
         loss = mlm_loss = token_losses.sum() / masked_tokens
         if target is not None:
@@ -187,7 +195,10 @@ def backward_pass(
             loss = mlm_loss + options.byol_weight * byol
             run.measure(byol_loss=byol)
         if options.contrastive_weight:
-            contrast = contrastive_loss(embeddings, options.contrastive_temperature) / len(batches)
+            everything = [*cached[:number], embeddings, *cached[number + 1 :]]
+            contrast = contrastive_loss(everything, options.contrastive_temperature)
+            # This is the whole step's loss: keep its gradient, but count only a share of its value.
+            contrast = contrast - contrast.detach() * (1 - 1 / len(batches))
             loss = loss + options.contrastive_weight * contrast
             run.measure(contrastive_loss=contrast)
         accelerator.backward(loss)

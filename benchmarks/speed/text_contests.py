@@ -62,6 +62,8 @@ def _options(settings: Settings, train_file: Path) -> dict[str, Any]:
         "model_name_or_path": settings.text_model,
         "train_file": train_file,
         "per_device_train_batch_size": settings.text_batch_size,
+        "noise_probability": 0,  # the plain step has neither
+        "contrastive_weight": 0,
     }
 
 

@@ -82,6 +82,23 @@ def test_with_no_data_it_runs_the_demo_and_says_so(tiny_model, capsys):
     assert "max_train_samples: 640" in (folder / "config.yaml").read_text()
 
 
+@pytest.mark.parametrize(
+    ("change", "terms"),
+    [
+        ({}, {"mlm": 1, "byol": 1, "contrastive": 10}),
+        ({"byol_weight": 0}, {"mlm": 1}),
+        ({"byol_weight": 0, "contrastive_weight": 2}, {"mlm": 1, "contrastive": 2}),
+        ({"config": ROOT / "configs/text_dcl.yaml"}, {"mlm": 1, "byol": 1}),
+    ],
+)
+def test_the_loss_is_the_sum_of_its_terms(toy, change, terms):
+    assert run_here(TEXT, **toy(max_steps=1, **change)) == 0
+    parts = {name: logged("run", f"{name}_loss") for name in ("mlm", "byol", "contrastive")}
+    assert {name for name in parts if parts[name]} == set(terms)
+    total = sum(weight * parts[name][1] for name, weight in terms.items())
+    assert logged("run", "loss")[1] == pytest.approx(total, rel=1e-5)
+
+
 def test_its_own_config_repeats_a_run(toy):
     assert run_here(TEXT, **toy(seed=7)) == 0
     assert "max_train_samples: null" in Path("run/config.yaml").read_text()
@@ -144,7 +161,7 @@ def test_forced_collapse_warns_and_a_healthy_run_does_not(toy, capsys):
     assert run_here(TEXT, **toy(output_dir="healthy", max_steps=30, max_eval_samples=8)) == 0
     assert not capsys.readouterr().err
     options = toy(learning_rate=0.2, max_steps=30, byol_weight=50, ema_decay=0, head_norm="layer")
-    assert run_here(TEXT, **options, max_eval_samples=8) == 0
+    assert run_here(TEXT, **options, contrastive_weight=0, max_eval_samples=8) == 0
     assert "the embeddings are collapsing" in capsys.readouterr().err
 
 

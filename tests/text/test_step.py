@@ -40,7 +40,7 @@ def build(kind="roberta", fixed_length=None, **settings):
 
 def fast_loss(examples, seeds, parts, options, online, target, masker, packer, accelerator):
     size = len(examples) // parts
-    two_views = options.byol_weight > 0
+    two_views = options.byol_weight > 0 or options.contrastive_weight > 0
     parts_of_a_batch = masker, WordNoise(None, 0, ()), packer, two_views
     batches = MicroBatches(
         script.make_batch(examples[i : i + size], seeds[i : i + size], *parts_of_a_batch)
@@ -49,7 +49,8 @@ def fast_loss(examples, seeds, parts, options, online, target, masker, packer, a
     batches = MicroBatches(send_to_device(list(batches), accelerator.device))
     losses = []
     run = SimpleNamespace(measure=lambda **parts: losses.append(parts.get("loss", 0)))
-    script.backward_pass(batches, online, target if two_views else None, accelerator, run, options)
+    target = target if options.byol_weight else None
+    script.backward_pass(batches, online, target, accelerator, run, options)
     return sum(losses)
 
 
@@ -76,10 +77,11 @@ def gradients(model):
         ("roberta", 1, True, {"pooling": "first", "byol_weight": 0.3}),
         ("roberta", 1, True, {"head_norm": "batch"}),
         ("roberta", 1, False, {"fixed_length": 110}),
-        ("roberta", 1, True, {"contrastive_weight": 0.5}),
+        ("roberta", 1, True, {"contrastive_weight": 0}),
         ("roberta", 2, True, {"head_norm": "layer"}),
         ("roberta", 8, False, {"head_norm": "layer"}),
-        ("roberta", 8, False, {"byol_weight": 0}),
+        ("roberta", 8, False, {"byol_weight": 0, "contrastive_weight": 0}),
+        ("roberta", 4, False, {"byol_weight": 0}),
     ],
 )
 def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, accelerator):
@@ -105,6 +107,15 @@ def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, 
     assert all(weight.grad is None for weight in target.parameters())
 
 
+def test_cached_embeddings_have_the_dropout_of_the_forward_that_follows(accelerator):
+    options, _, target, masker, packer = build()
+    online, seen = script.Online(tiny_masked_lm("roberta", dropout=0.3).train(), options), []
+    online.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs[1]))
+    parts = options, online, target, masker, packer, accelerator
+    fast_loss(examples_of(sentences(8)), mix(np.arange(8)), 2, *parts)
+    torch.testing.assert_close(seen[:2], seen[2:], rtol=0, atol=0)
+
+
 def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerator):
     _, online, target, _, _ = built = build()
     calls = []
@@ -125,7 +136,7 @@ def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerat
 @pytest.mark.parametrize("kind", ["roberta", "bert", "distilbert", "modernbert"])
 def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices(kind, accelerator):
     """A meta tensor has no values, so any hidden sync raises, as does a stray CPU tensor."""
-    options, online, target, *rest = build(kind, head_norm="batch", contrastive_weight=1)
+    options, online, target, *rest = build(kind, head_norm="batch")
     accelerator.state.device = torch.device("meta")
     online.to("meta"), target.to("meta")
     optimizer = pt.adamw(online, options)
