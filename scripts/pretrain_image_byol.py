@@ -38,6 +38,15 @@ DEMO = {
     "crop_min_area": 0.5,
     "max_eval_samples": 600,
 }
+# These apply with --init_from. The recipe for random weights would undo what the backbone knows.
+PRETRAINED = {
+    "freeze_batch_norm": True,
+    "backbone_rate_factor": 0.03,
+    "head_hidden_size": 1024,
+    "crop_min_area": 0.3,
+    "per_device_train_batch_size": 32,
+    "num_train_epochs": 10,
+}
 
 
 def chance(default: Any, help: str) -> Any:
@@ -53,16 +62,17 @@ class Options(ImageDataOptions, RunOptions, AdamOptions, TorchOptions):
     init_from: str | None = option(
         None, "An earlier run, a weights file, a Hub name, or DEFAULT for torchvision's weights."
     )
+    freeze_batch_norm: bool = option(False, "Keep the backbone's statistics, and use no dropout.")
     head_hidden_size: int = option(4096, "Inside the projector and the predictor.", at_least=1)
     projection_size: int = option(256, "Their output, where BYOL compares views.", at_least=1)
     ema_decay: float = chance(0.99, "The target's inertia: 0.9 for minutes, 0.996 for days.")
     ema_schedule: Literal["cosine", "constant"] = option("cosine", "cosine raises it to 1.")
-    optimizer: Literal["lars", "sgd", "adamw"] = option(
-        "lars", "lars and sgd scale --learning_rate by global batch / 256. Give adamw about 1e-3."
+    optimizer: Literal["lars", "sgd", "adamw"] | None = option(
+        None,
+        "Default: lars, or adamw with --init_from. lars and sgd scale the rate by batch / 256.",
     )
-    predictor_rate_factor: float = option(
-        1.0, "The predictor's rate over the rest's. 10 speeds up short runs.", above=0
-    )
+    backbone_rate_factor: float = option(1.0, "The backbone's rate over the projector's.", above=0)
+    predictor_rate_factor: float = option(1.0, "Likewise. 10 speeds up short runs.", above=0)
     momentum: float = option(0.9, "For lars and sgd.", at_least=0, below=1)
     lars_trust: float = option(1e-3, "A step's length beside its weight's, at rate 1.", above=0)
 
@@ -94,8 +104,10 @@ class Options(ImageDataOptions, RunOptions, AdamOptions, TorchOptions):
     max_grad_norm: float = 0.0
 
     def fallbacks(self) -> dict[str, Any]:
-        rate = {"lars": {}, "sgd": {"learning_rate": 0.1}, "adamw": {"learning_rate": 1e-3}}
-        return (rate[self.optimizer] if self.has_data else DEMO) | super().fallbacks()
+        optimizer = self.optimizer or ("adamw" if self.init_from else "lars")
+        rate = {"lars": 0.45, "sgd": 0.1, "adamw": 1e-3}[optimizer]
+        recipe = {"optimizer": optimizer, "learning_rate": rate} if self.has_data else DEMO
+        return recipe | (PRETRAINED if self.init_from else {}) | super().fallbacks()
 
     def check(self) -> None:
         super().check()
@@ -204,7 +216,10 @@ def predict(online: Online, batch: Batch, target: Target, options: Options) -> d
 
 
 def build_optimizer(model: Online, options: Options) -> torch.optim.Optimizer:
-    rates = {model.predictor: options.learning_rate * options.predictor_rate_factor}
+    rates = {
+        model.backbone: options.learning_rate * options.backbone_rate_factor,
+        model.predictor: options.learning_rate * options.predictor_rate_factor,
+    }
     if options.optimizer == "adamw":
         return pt.adamw(model, options, own_rates=rates)
     groups = pt.parameter_groups(model, options.learning_rate, options.weight_decay, rates)
@@ -218,7 +233,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         options.arch, options.image_size, small_stem=options.small_stem
     )
     vision.load_backbone_weights(backbone, run.checkpoint or options.init_from, options.arch)
-    model = Online(backbone, options)
+    model = Online(backbone.train(not options.freeze_batch_norm), options)
     model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
     target = Target(model)

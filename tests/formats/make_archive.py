@@ -42,7 +42,9 @@ with (
         save_file(backbone.state_dict(), "backbone.safetensors")
         for name, (script, options) in workspace.jobs_here().items():
             options |= {"output_dir": name, "max_steps": 2, "save_total_limit": 0}
-            options |= {"init_from": "backbone.safetensors"} if name == "image" else {}
+            if name == "image":
+                options |= {"init_from": "backbone.safetensors", "optimizer": "lars"}
+                options |= {"freeze_batch_norm": False, "backbone_rate_factor": 1}
             assert run_here(script, **options) == 0
             Path(name, script.name).unlink()
         index = {"model": "coil/model", "corpus_file": "beir/corpus.jsonl", "index_dir": "index"}

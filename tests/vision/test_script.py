@@ -16,6 +16,7 @@ from support.scripts import (
     assert_close_logs,
     assert_resumes_exactly,
     assert_same_run,
+    import_script,
     logged,
     refusal,
     results,
@@ -24,6 +25,7 @@ from support.scripts import (
     weights,
 )
 
+from byolkit.options import parse_options
 from byolkit.vision import build_backbone, feature_size
 
 
@@ -132,6 +134,34 @@ def test_the_cards_lines_give_what_embed_gives(toy, network, monkeypatch, capsys
 )
 def test_any_family_of_torchvision_loses_only_its_classifier(arch, size, features):
     assert feature_size(build_backbone(arch, size), size) == features
+
+
+def test_a_pretrained_backbone_keeps_its_statistics_and_moves_slowly(toy):
+    assert run_here(IMAGE, **toy(output_dir="start")) == 0
+    assert run_here(IMAGE, **toy(init_from="start", output_dir="step", max_steps=1)) == 0
+    before, after = weights("start/model"), weights("step/model")
+    # Adam's first step is as long as its rate.
+    assert np.abs(after["0.weight"] - before["0.weight"]).max() == pytest.approx(3e-5, rel=0.01)
+
+    assert_resumes_exactly(IMAGE, toy(init_from="start", eval_steps=1), stops=[2])
+    target = torch.load("run/checkpoint-4/training_state.pt", weights_only=True)["target"]
+    for kept in (weights("run/model")["1.running_var"], target["backbone.1.running_var"]):
+        np.testing.assert_array_equal(kept, before["1.running_var"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "optimizer", "rate"),
+    [
+        ("", "lars", 0.45),
+        ("--optimizer sgd", "sgd", 0.1),
+        ("--init_from DEFAULT", "adamw", 1e-3),
+        ("--init_from DEFAULT --optimizer lars", "lars", 0.45),
+    ],
+)
+def test_the_default_rate_follows_the_optimizer(flags, optimizer, rate, pictures):
+    words = ["--train_dir", str(pictures), *flags.split()]
+    options = parse_options(import_script(IMAGE).Options, words)
+    assert (options.optimizer, options.learning_rate) == (optimizer, rate)
 
 
 def test_init_from_takes_a_run_or_a_classifiers_weights(toy, capsys):
