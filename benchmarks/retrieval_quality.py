@@ -1,94 +1,160 @@
-"""Train COIL on a BEIR set, index and search it, and score its test split beside two baselines.
+"""COIL beside BM25 and a dense retriever, from the same encoder and queries, in the same time.
 
     python benchmarks/retrieval_quality.py --beir_dir scifact --output_dir runs/scifact
 
-The baselines are BM25, and the starting encoder's own dense score through sentence-transformers.
+Curves come from held-out training queries, which rerank BM25's best passages. The table is the
+last step's model on the test queries, searching the whole collection.
 """
 
-import subprocess
-import sys
-import time
+import random
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import sentence_peer
 import yaml
+from equal_time import ROOT, Contest, Job, Row, compare, run_script, sample
 from sentence_transformers import SentenceTransformer
+from transformers import set_seed
 
-from byolkit.console import format_table
-from byolkit.metrics.ranking import ranking_metrics
+from byolkit.atomic import whole_folder, write_whole
+from byolkit.errors import UserError, plain_errors
+from byolkit.metrics.ranking import Scores, ranking_metrics
 from byolkit.options import option, parse_options
 from byolkit.readers.trec import read_qrels, read_run
 from byolkit.retrieval.bm25 import BM25
 from byolkit.retrieval.texts import read_passages, read_queries
 
-ROOT = Path(__file__).parents[1]
-DEPTH = 100
+_VARIANTS: dict[str, Any] = {"cls-only": {"token_dim": 0}, "token-only": {"cls_dim": 0}, "full": {}}
+_DEPTH = 100
+_VALIDATION_QUERIES = 100
 
 
 @dataclass
-class Options:
-    """The benchmark."""
+class Options(Contest):
+    """The data."""
 
     beir_dir: Path = option(..., "With corpus.jsonl, queries.jsonl and qrels/{train,test}.tsv.")
-    output_dir: Path = option(..., "For the run, the index and the ranking.")
-    recipe: Path = option(ROOT / "configs/coil_cpu.yaml", "The training config.")
+    recipe: Path = option(ROOT / "configs/coil_cpu.yaml", "Ours. It names the starting encoder.")
+    minutes: float = 45.0
 
 
-def run_script(name: str, *words: object) -> None:
-    began = time.monotonic()
-    subprocess.run([sys.executable, ROOT / "scripts" / name, *map(str, words)], check=True)
-    print(f"{name} {words[0]} took {(time.monotonic() - began) / 60:.1f} minutes\n", flush=True)
-
-
-def compare(options: Options) -> None:
-    data, out = options.beir_dir, options.output_dir
-    corpus_file, queries_file = data / "corpus.jsonl", data / "queries.jsonl"
-    run_script(
-        "train_coil.py", "--config", options.recipe, "--beir_dir", data, "--output_dir", out / "run"
-    )
-    index = "--index_dir", out / "index"
-    run_script(
-        "search_coil.py",
-        "index",
-        *index,
-        "--model",
-        out / "run/model",
-        "--corpus_file",
-        corpus_file,
-    )
-    ranking = "--queries_file", queries_file, "--output", out / "run.trec", "--top_k", DEPTH
-    run_script("search_coil.py", "search", *index, *ranking)
-
-    qrels = read_qrels(str(data / "qrels/test.tsv"), "--beir_dir")
-    queries = {
-        name: text for name, text in read_queries(str(queries_file)).items() if name in qrels
-    }
-    names, passages = zip(*read_passages([corpus_file]), strict=True)
-    bm25 = BM25(passages)
-    encoder = SentenceTransformer(
-        yaml.safe_load((out / "run/config.yaml").read_text())["model_name_or_path"]
-    )
-    dense = encoder.similarity(
-        encoder.encode(list(queries.values())), encoder.encode(list(passages))
-    ).topk(DEPTH)
-    found = {
-        "BM25": [bm25.search(text, DEPTH) for text in queries.values()],
-        "starting encoder": list(zip(dense.indices.tolist(), dense.values.tolist(), strict=True)),
-    }
-    runs = {
-        system: {
-            query: {names[row]: score for row, score in zip(*hits, strict=True)}
-            for query, hits in zip(queries, rankings, strict=True)
+class Benchmark:
+    def __init__(self, options: Options) -> None:
+        self._config, self._recipe = options.recipe, yaml.safe_load(options.recipe.read_text())
+        self._files = {
+            "corpus_file": options.beir_dir / "corpus.jsonl",
+            "queries_file": options.beir_dir / "queries.jsonl",
+            "qrels_file": options.output_dir / "data/train.txt",
+            "eval_qrels_file": options.output_dir / "data/valid.txt",
         }
-        for system, rankings in found.items()
-    }
-    runs["COIL"] = read_run(str(out / "run.trec"), "--output")
-    metrics = {system: ranking_metrics(run, qrels) for system, run in runs.items()}
-    rows = [
-        [system, *(f"{value:.3f}" for value in own.values())] for system, own in metrics.items()
-    ]
-    print(format_table([["test", *metrics["COIL"]], *rows]))
+        self._passages = dict(read_passages([self._files["corpus_file"]]))
+        self._queries = read_queries(str(self._files["queries_file"]))
+        self._names, self._bm25 = list(self._passages), BM25(self._passages.values())
+        self._train, self._test = (
+            read_qrels(str(options.beir_dir / f"qrels/{split}.tsv"), "--beir_dir")
+            for split in ("train", "test")
+        )
+        held_out = sample(list(self._train), min(_VALIDATION_QUERIES, len(self._train) // 5))
+        self._valid = {query: self._train.pop(query) for query in held_out}
+        for flag, qrels in {"qrels_file": self._train, "eval_qrels_file": self._valid}.items():
+            lines = (f"{q} 0 {p} {grade:g}\n" for q in qrels for p, grade in qrels[q].items())
+            write_whole(self._files[flag], "".join(lines))
+
+    def rows(self) -> dict[str, Row]:
+        start = self._recipe["model_name_or_path"]
+        return {
+            "bm25": Row(lambda _: self._figures(self._bm25_run(self._test, _DEPTH))),
+            "starting-encoder": Row(lambda _: self._score_dense(start)),
+            "sentence-transformers": Row(
+                lambda folder: self._score_dense(folder / "model"), self._train_dense, trial_steps=5
+            ),
+            **{
+                name: Row(self._score_coil, partial(self._train_coil, changes), trial_steps=5)
+                for name, changes in _VARIANTS.items()
+            },
+            "second-round": Row(self._score_coil, self._train_second_round, trial_steps=5),
+        }
+
+    def _train_coil(self, changes: Mapping[str, Any], job: Job) -> None:
+        sizes = {"max_eval_samples": 1} if job.is_trial else {}
+        flags = self._files | dict(changes) | sizes | job.flags
+        run_script("train_coil.py", config=self._config, **flags)
+
+    def _train_second_round(self, job: Job) -> None:
+        """The full model anew, on the passages that the first one ranked highest."""
+        mined = job.folder.parents[1] / "full" / job.folder.name / "run.trec"
+        if not (job.is_trial or mined.exists()):
+            raise UserError("--rows: second-round takes its negatives from full. Put full first.")
+        self._train_coil({} if job.is_trial else {"negatives_file": mined}, job)
+
+    def _train_dense(self, job: Job) -> None:
+        """With in-batch negatives and one of BM25's for each query, as ours has."""
+        rng, triples = random.Random(job.seed), []
+        batch_size = self._recipe["per_device_train_batch_size"]
+        candidates = self._bm25_run(self._train, self._recipe["negative_depth"])
+        while len(triples) < job.steps * batch_size:
+            for query, grades in self._train.items():
+                positives = [passage for passage, grade in grades.items() if grade >= 1]
+                negatives = [passage for passage in candidates[query] if passage not in positives]
+                texts = (self._passages[rng.choice(side)] for side in (positives, negatives))
+                triples.append((self._queries[query], *texts))
+        to_rerank = self._bm25_run(self._valid, self._recipe["eval_depth"])
+
+        def validate(encoder: SentenceTransformer) -> dict[str, float]:
+            metrics = ranking_metrics(self._dense_run(encoder, to_rerank), self._valid)
+            return {"eval_ndcg@10": metrics["ndcg@10"]}
+
+        set_seed(job.seed)
+        encoder = SentenceTransformer(self._recipe["model_name_or_path"])
+        names = "anchor", "positive", "negative"
+        columns = dict(zip(names, zip(*triples, strict=True), strict=True))
+        settings = {"per_device_train_batch_size": batch_size, "batch_sampler": "no_duplicates"}
+        sentence_peer.fit(encoder, columns, job, validate, learning_rate=2e-5, **settings)
+        with whole_folder(job.folder / "model") as folder:
+            encoder.save(str(folder), create_model_card=False)
+
+    def _score_coil(self, folder: Path) -> dict[str, float]:
+        search = partial(run_script, "search_coil.py", index_dir=folder / "index")
+        search("index", model=folder / "model", corpus_file=self._files["corpus_file"])
+        run = folder / "run.trec"
+        search("search", queries_file=self._files["queries_file"], output=run, top_k=_DEPTH)
+        return self._figures(read_run(str(run), "--output"))
+
+    def _score_dense(self, model: str | Path) -> dict[str, float]:
+        everything = dict.fromkeys(self._test, self._names)
+        return self._figures(self._dense_run(SentenceTransformer(str(model)), everything))
+
+    def _figures(self, run: Scores) -> dict[str, float]:
+        """A query is new if none of its passages is relevant to a training query."""
+        seen = {passage for grades in self._train.values() for passage in grades}
+        new = {query: grades for query, grades in self._test.items() if seen.isdisjoint(grades)}
+        whole, on_new = ranking_metrics(run, self._test), ranking_metrics(run, new)
+        figures = {name: value for name, value in whole.items() if name != "recall@1000"}
+        return figures | ({f"ndcg@10, {len(new)} new": on_new["ndcg@10"]} if new else {})
+
+    def _bm25_run(self, queries: Iterable[str], depth: int) -> dict[str, dict[str, float]]:
+        found = {query: self._bm25.search(self._queries[query], depth) for query in queries}
+        return {
+            query: {self._names[row]: score for row, score in zip(*hits, strict=True)}
+            for query, hits in found.items()
+        }
+
+    def _dense_run(
+        self, encoder: SentenceTransformer, candidates: Mapping[str, Iterable[str]]
+    ) -> Scores:
+        def vectors(names: Sequence[str], texts: Mapping[str, str]) -> dict[str, Any]:
+            encoded = encoder.encode([texts[name] for name in names], normalize_embeddings=True)
+            return dict(zip(names, encoded, strict=True))
+
+        needed = sorted({passage for passages in candidates.values() for passage in passages})
+        queries, passages = vectors([*candidates], self._queries), vectors(needed, self._passages)
+        return {q: {p: float(queries[q] @ passages[p]) for p in candidates[q]} for q in candidates}
 
 
 if __name__ == "__main__":
-    compare(parse_options(Options, description=__doc__))
+    with plain_errors():
+        OPTIONS = parse_options(Options, description=__doc__)
+        compare(Benchmark(OPTIONS).rows(), OPTIONS, {"held-out nDCG@10": "eval_ndcg@10"})

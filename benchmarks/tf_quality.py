@@ -3,11 +3,10 @@
     python benchmarks/tf_quality.py --config configs/tf_cpu.yaml --output_dir runs/mrpc \\
         --train_file mrpc/train.tsv --eval_file mrpc/dev.tsv
 
-It takes train_tf.py's flags, and a bare --paired. Both sides are scored at their last step.
+It takes train_tf.py's flags, and --paired. Both sides are scored at their last step.
 """
 
 import json
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -18,17 +17,20 @@ import numpy as np
 import tensorflow as tf
 import torch
 import transformers
+from equal_time import ROOT, run_script
 
 from byolkit import tf as kit
+from byolkit.atomic import write_whole
 from byolkit.console import format_table
 from byolkit.options import option, parse_options
+from byolkit.options.config_file import dump_config
+from byolkit.options.fields import specs_of
 from byolkit.tf.pretrained import HEAD_CLASSES
 from byolkit.tf.tasks.base import Window
 from byolkit.tf.workers import StrategyProcesses
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
-sys.path.insert(0, str(SCRIPTS))
-import train_tf  # noqa: E402
+sys.path.insert(0, str(ROOT / "scripts"))
+import train_tf
 
 
 @dataclass
@@ -110,10 +112,10 @@ if __name__ == "__main__":
     OPTIONS = parse_options(Options, description=__doc__)
     FOLDER = Path(OPTIONS.output_dir or "runs/tf_quality")
     began = time.monotonic()
-    FLAGS = [word for word in sys.argv[1:] if word != "--paired"]
-    subprocess.run(
-        [sys.executable, SCRIPTS / "train_tf.py", *FLAGS, "--output_dir", FOLDER], check=True
-    )
+    SETTINGS = {name: getattr(OPTIONS, name) for name in specs_of(train_tf.Options)}
+    CONFIG = FOLDER.with_name(f"{FOLDER.name}.yaml")
+    write_whole(CONFIG, dump_config(SETTINGS))
+    run_script("train_tf.py", config=CONFIG, output_dir=FOLDER)
     halfway = time.monotonic()
     theirs = trainer_metrics(OPTIONS, FOLDER / "trainer")
     ours = json.loads((FOLDER / "results.json").read_text())

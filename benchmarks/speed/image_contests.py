@@ -1,7 +1,5 @@
 """Views and image training, beside lightly."""
 
-import copy
-import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -12,7 +10,6 @@ from turns import (
     ROOT,
     Clock,
     Contender,
-    best_device,
     run_script,
     script_options,
     take_turns,
@@ -109,65 +106,34 @@ def on_ready_views(options: Mapping[str, Any], clock: Clock) -> None:
 
 
 def their_training(flags: Mapping[str, Any], workers: int, clock: Clock) -> None:
-    """lightly's BYOL example, with our network, views and sizes, channels-last and fused AdamW."""
+    """With our network, views and sizes, and fused AdamW."""
     import pretrain_image_byol as script
     import torch
-    from lightly.loss import NegativeCosineSimilarity
-    from lightly.models.modules import BYOLPredictionHead, BYOLProjectionHead
-    from lightly.models.utils import deactivate_requires_grad, update_momentum
-
-    from byolkit import vision
+    from lightly_peer import Learner
 
     options = script_options(script, flags)
-    backbone = vision.build_backbone(options.arch, options.image_size)
     sizes = options.head_hidden_size, options.projection_size
-    projector = BYOLProjectionHead(vision.feature_size(backbone, options.image_size), *sizes)
-    online: Any = torch.nn.Sequential(backbone, projector)
-    online.to(best_device(), memory_format=torch.channels_last)
-    predictor = BYOLPredictionHead(options.projection_size, *sizes).to(best_device())
-    target, distance = copy.deepcopy(online), NegativeCosineSimilarity()
-    deactivate_requires_grad(target)
-    weights = [*online.parameters(), *predictor.parameters()]
+    learner = Learner(options.arch, options.image_size, *sizes)
+    weights = [weight for weight in learner.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, options.learning_rate, fused=True)
     for _, views in zip(clock.forever(), _lightly_batches(options, workers), strict=False):
-        update_momentum(online, target, options.ema_decay)
-        pairs = itertools.permutations(views)
-        first, second = (distance(predictor(online(one)), target(other)) for one, other in pairs)
-        (first + second).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        learner.step(views, optimizer, options.ema_decay)
 
 
 def _lightly_batches(options: Any, workers: int) -> Iterator[list[Any]]:
     """An epoch is a turn, so that no worker runs ahead during another contender's."""
-    import torch
-    from lightly import transforms
-    from torch.utils.data import DataLoader, RandomSampler
-    from torchvision.datasets import ImageFolder
+    from lightly_peer import view_batches
 
-    classes = transforms.BYOLView1Transform, transforms.BYOLView2Transform
-    chains: list[Any] = [
-        chain(
-            options.image_size,
-            min_scale=options.crop_min_area,
-            gaussian_blur=options.blur_probability[view],
-            solarization_prob=options.solarize_probability[view],
-        )
-        for view, chain in enumerate(classes)
+    chances = zip(options.blur_probability, options.solarize_probability, strict=True)
+    settings = [
+        {"min_scale": options.crop_min_area, "gaussian_blur": blur, "solarization_prob": solarize}
+        for blur, solarize in chances
     ]
-    pictures = ImageFolder(options.train_dir, transforms.BYOLTransform(*chains))
-    if options.image_size <= 64:  # small sets are held decoded, as torchvision's CIFAR is
-        decoded = {path: pictures.loader(path) for path, _ in pictures.samples}
-        pictures.loader = decoded.__getitem__
-    size = options.per_device_train_batch_size
-    loader = DataLoader(
-        pictures,
-        size,
-        sampler=RandomSampler(pictures, num_samples=size * _TRAINING_STEPS),
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        multiprocessing_context="fork" if workers else None,
+    return view_batches(
+        options.train_dir,
+        options.image_size,
+        settings,
+        options.per_device_train_batch_size,
+        workers=workers,
+        epoch_steps=_TRAINING_STEPS,
     )
-    while True:
-        for views, _ in loader:
-            yield [view.to(best_device(), memory_format=torch.channels_last) for view in views]

@@ -130,7 +130,7 @@ def _report(name: str, connection: Connection) -> Any:
 def _contend(contender: Contender, connection: Connection, steps: int, folder: str) -> None:
     os.chdir(folder)
     os.environ.update(OMP_NUM_THREADS=str(threads_per_process()), TF_CPP_MIN_LOG_LEVEL="3")
-    sys.path.append(str(ROOT / "scripts"))
+    sys.path += [str(ROOT / "scripts"), str(ROOT / "benchmarks")]
     with open("output.txt", "w", buffering=1) as output, contextlib.redirect_stdout(output):
         contender(Clock(connection, steps))
 
