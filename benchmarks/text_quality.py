@@ -33,7 +33,8 @@ from byolkit.vision.probes import linear_classes
 
 _SCRIPT = "pretrain_roberta_byol.py"
 _MASKED_LM = {"byol_weight": 0, "contrastive_weight": 0, "noise_probability": 0}
-_VARIANTS = {"masked-lm": _MASKED_LM, "masked-lm-byol": _MASKED_LM | {"byol_weight": 1}, "ours": {}}
+_BYOL = {"byol_weight": 1, "contrastive_weight": 0}
+_VARIANTS = {"masked-lm": _MASKED_LM, "masked-lm-byol": _BYOL, "ours": {}}
 _VALIDATION_SENTENCES, _TEST_SENTENCES = 100, 1000
 _VALIDATION_PAIRS = 500
 _PROBE_SENTENCES = 3000

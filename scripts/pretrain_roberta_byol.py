@@ -44,7 +44,7 @@ class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
     tokenizer_name: str | None = option(None, "Default: the tokenizer of --model_name_or_path.")
 
     mlm_probability: float = option(0.15, "The share of tokens to mask.", above=0, at_most=1)
-    noise_probability: float = option(0.15, "View 2's share of noisy words.", at_least=0, at_most=1)
+    noise_probability: float = option(0.3, "View 2's share of noisy words.", at_least=0, at_most=1)
     noise_kinds: tuple[Literal["delete", "swap", "typo"], ...] = option(
         ("delete", "swap", "typo"), "What may happen to such a word."
     )
