@@ -45,9 +45,9 @@ def main(options: Options) -> None:
         link_pictures(chosen, folder, options.output_dir / flag)
     anew = parse_options(script.Options, ["--train_dir", str(options.train_dir)])
     changed = {*script.PRETRAINED, "optimizer", "learning_rate"} - {"num_train_epochs"}
-    recipes = {"as-for-random-weights": {name: getattr(anew, name) for name in changed}}
+    undone = {name: getattr(anew, name) for name in changed}
     logs = {}
-    for name, recipe in (recipes | {"defaults": {}}).items():
+    for name, recipe in {"as-for-random-weights": undone, "defaults": {}}.items():
         folder = options.output_dir / name
         logging = {"logging_steps": 1, "eval_steps": 80, "save_steps": 80, "report_to": "none"}
         run_script(SCRIPT, output_dir=folder, **shared | recipe | logging)

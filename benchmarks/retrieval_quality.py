@@ -92,7 +92,8 @@ class Benchmark:
 
     def _train_dense(self, job: Job) -> None:
         """With in-batch negatives and one of BM25's for each query, as ours has."""
-        rng, triples = random.Random(job.seed), []
+        rng = random.Random(job.seed)
+        triples: list[tuple[str, ...]] = []
         batch_size = self._recipe["per_device_train_batch_size"]
         candidates = self._bm25_run(self._train, self._recipe["negative_depth"])
         while len(triples) < job.steps * batch_size:
