@@ -8,7 +8,7 @@ learning_rate: 5e-5
 
 # In so short a run BYOL adds nothing to the contrastive term, and its target costs time.
 byol_weight: 0
-contrastive_weight: 10
+contrastive_weight: 10 # too high for roberta-base
 noise_probability: 0.3
 
 eval_steps: 110

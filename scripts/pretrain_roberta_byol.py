@@ -4,9 +4,9 @@
     accelerate launch scripts/pretrain_roberta_byol.py --train_file corpus.txt --output_dir runs/a
     accelerate launch --mixed_precision bf16 scripts/pretrain_roberta_byol.py --config my.yaml
 
-View 1 of an example is its masked text; view 2 is the text or its pair, with some noise. The online
-network fills in the masks, predicts from each view what a slowly moving copy of itself, the target,
-makes of the other, and picks each view's partner from the batch. Run the same command to resume.
+View 1 of an example is its masked text; view 2 is the text or its pair, with optional noise. The
+online network fills in the masks, and predicts from each view what a slowly moving copy of itself,
+the target, makes of the other. Run the same command again to resume.
 """
 
 import copy
@@ -44,17 +44,15 @@ class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
     tokenizer_name: str | None = option(None, "Default: the tokenizer of --model_name_or_path.")
 
     mlm_probability: float = option(0.15, "The share of tokens to mask.", above=0, at_most=1)
-    noise_probability: float = option(0.3, "View 2's share of noisy words.", at_least=0, at_most=1)
+    noise_probability: float = option(0.0, "View 2's share of noisy words.", at_least=0, at_most=1)
     noise_kinds: tuple[Literal["delete", "swap", "typo"], ...] = option(
         ("delete", "swap", "typo"), "What may happen to such a word."
     )
     contrastive_weight: float = option(
-        10.0, "For picking each view's partner from the batch, which makes embeddings.", at_least=0
+        0.0, "For picking each view's partner from the batch, which makes embeddings.", at_least=0
     )
     contrastive_temperature: float = option(0.05, "Divides that term's cosines.", above=0)
-    byol_weight: float = option(
-        1.0, "0 is masked LM alone, unless you also give --contrastive_weight.", at_least=0
-    )
+    byol_weight: float = option(1.0, "0 leaves BYOL and its target out.", at_least=0)
     pooling: Literal["mean", "first"] = option("mean", "How token states become one embedding.")
     ema_decay: float = option(
         0.99, "The target's inertia; 0.996 for long runs.", at_least=0, at_most=1
@@ -77,8 +75,7 @@ class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
     metric_for_best_model: tuple[str, ...] = ("eval_mlm_loss",)
 
     def fallbacks(self) -> dict[str, Any]:
-        masked_lm_alone = {} if self.byol_weight else {"contrastive_weight": 0.0}
-        return ({} if self.has_data else DEMO) | masked_lm_alone | super().fallbacks()
+        return ({} if self.has_data else DEMO) | super().fallbacks()
 
     def check(self) -> None:
         super().check()
