@@ -43,7 +43,7 @@ def reached(step, folder="run"):
 @pytest.mark.parametrize(
     "change",
     [
-        {"head_norm": "batch"},
+        {"head_norm": "batch", "contrastive_weight": 0.5, "noise_probability": 0.2},
         {
             "head_norm": "layer",
             "pooling": "first",

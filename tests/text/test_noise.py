@@ -55,7 +55,6 @@ def test_a_copy_follows_from_its_own_seed_and_is_never_empty():
 
 def test_noise_reaches_view_2_and_leaves_the_robustness_test_alone(tiny_model, corpus):
     options = toy_options(tiny_model(), corpus, eval_file=corpus, max_steps=1)
-    options["noise_probability"] = 0
     assert run_here(TEXT, **options) == 0
     assert run_here(TEXT, **options | {"output_dir": "noisy", "noise_probability": 0.5}) == 0
     assert logged("noisy", "byol_loss") != logged("run", "byol_loss")

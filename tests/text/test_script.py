@@ -85,10 +85,10 @@ def test_with_no_data_it_runs_the_demo_and_says_so(tiny_model, capsys):
 @pytest.mark.parametrize(
     ("change", "terms"),
     [
-        ({}, {"mlm": 1, "byol": 1, "contrastive": 10}),
+        ({}, {"mlm": 1, "byol": 1}),
         ({"byol_weight": 0}, {"mlm": 1}),
         ({"byol_weight": 0, "contrastive_weight": 2}, {"mlm": 1, "contrastive": 2}),
-        ({"config": ROOT / "configs/text_dcl.yaml"}, {"mlm": 1, "byol": 1}),
+        ({"contrastive_weight": 10}, {"mlm": 1, "byol": 1, "contrastive": 10}),
     ],
 )
 def test_the_loss_is_the_sum_of_its_terms(toy, change, terms):
@@ -161,7 +161,7 @@ def test_forced_collapse_warns_and_a_healthy_run_does_not(toy, capsys):
     assert run_here(TEXT, **toy(output_dir="healthy", max_steps=30, max_eval_samples=8)) == 0
     assert not capsys.readouterr().err
     options = toy(learning_rate=0.2, max_steps=30, byol_weight=50, ema_decay=0, head_norm="layer")
-    assert run_here(TEXT, **options, contrastive_weight=0, max_eval_samples=8) == 0
+    assert run_here(TEXT, **options, max_eval_samples=8) == 0
     assert "the embeddings are collapsing" in capsys.readouterr().err
 
 

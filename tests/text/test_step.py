@@ -29,6 +29,7 @@ def accelerator():
 
 
 def build(kind="roberta", fixed_length=None, **settings):
+    settings = {"contrastive_weight": 10} | settings
     options = script.Options(head_hidden_size=16, projection_size=8, **settings)
     online = script.Online(tiny_masked_lm(kind, dropout=0.0), options)
     target = script.Target(online)
