@@ -15,8 +15,8 @@ EXAMPLES = re.findall(r"## ([^\n]+)\n\nIn `(\w+\.py)`.*?```diff\n(.*?)```", EDIT
 OTHER_PROGRAMS_FLAGS = """
     config config_file cpu help machine_rank main_process_ip main_process_port mixed_precision
     multi_gpu num_machines num_processes quiet kills jobs contests turns text_batch_size paired
-    resolution data_dir logdir nodes ntasks gpus a_b flag a minutes seeds rows sentences stsb_dir
-    sst2_dir test_dir recipe
+    resolution data_dir logdir nodes ntasks_per_node gpus_per_node no_deps a_b flag a minutes
+    seeds rows sentences stsb_dir sst2_dir test_dir recipe
 """
 
 
@@ -101,7 +101,8 @@ def test_a_page_names_only_flags_and_files_that_exist(page):
     text = page.read_text()
     surface = (ROOT / "tests/public_surface.txt").read_text()
     known = {*re.findall(r"--(\w+)", surface), *OTHER_PROGRAMS_FLAGS.split()}
-    assert set(re.findall(r"(?<![\w-])--([a-z]\w*)(?![\w-])", text)) - known == set()
+    named = {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)}
+    assert named - known == set()
     paths = [
         ROOT / name
         for name in re.findall(

@@ -50,9 +50,10 @@ def reached(step, folder="run"):
             "gradient_accumulation_steps": 2,
             "streaming": True,
         },
+        {"byol_weight": 0, "contrastive_weight": 0.5, "gradient_accumulation_steps": 2},
         {"byol_weight": 0},
     ],
-    ids=["batch-norm", "accumulated-stream", "masked-lm-alone"],
+    ids=["batch-norm", "accumulated-stream", "accumulated-contrast", "masked-lm-alone"],
 )
 def test_two_processes_stay_equal_and_log_what_one_logs(toy, tiny_model, change):
     Path("sts.csv").write_text("w1,w2,1\nw1 w4,w3,2\nw5,w5 w6,3\n")
