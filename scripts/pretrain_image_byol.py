@@ -47,6 +47,7 @@ PRETRAINED = {
     "per_device_train_batch_size": 32,
     "num_train_epochs": 10,
 }
+LEARNING_RATES = {"lars": 0.45, "sgd": 0.1, "adamw": 1e-3}
 
 
 def chance(default: Any, help: str) -> Any:
@@ -97,7 +98,7 @@ class Options(ImageDataOptions, RunOptions, AdamOptions, TorchOptions):
     num_train_epochs: float = 100.0
     per_device_train_batch_size: int = 128
     per_device_eval_batch_size: int = 128
-    learning_rate: float = 0.45
+    learning_rate: float = LEARNING_RATES["lars"]
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "cosine"
     warmup_ratio: float = 0.1
     weight_decay: float = 1e-6
@@ -105,7 +106,7 @@ class Options(ImageDataOptions, RunOptions, AdamOptions, TorchOptions):
 
     def fallbacks(self) -> dict[str, Any]:
         optimizer = self.optimizer or ("adamw" if self.init_from else "lars")
-        rate = {"lars": 0.45, "sgd": 0.1, "adamw": 1e-3}[optimizer]
+        rate = LEARNING_RATES[optimizer]
         recipe = {"optimizer": optimizer, "learning_rate": rate} if self.has_data else DEMO
         return recipe | (PRETRAINED if self.init_from else {}) | super().fallbacks()
 
