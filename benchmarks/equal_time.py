@@ -68,6 +68,7 @@ class Row(NamedTuple):
     score: Callable[[Path], dict[str, float]]  # the test figures of what a folder holds
     train: Callable[[Job], None] | None = None
     trial_steps: int = 15
+    steps_of: str | None = None  # a row whose steps cost the same, so that one trial serves both
 
 
 def run_script(name: str, *words: object, **options: Any) -> None:
@@ -109,26 +110,30 @@ def compare(rows: Mapping[str, Row], contest: Contest, curves: Mapping[str, str]
     if unknown := set(contest.rows) - set(rows):
         raise UserError(f"--rows: there is no {unknown.pop()}. Choose among {', '.join(rows)}.")
     figures: dict[str, list[dict[str, float]]] = {}
-    logs = {}
+    logs, place = {}, contest.output_dir / f"{contest.minutes:g}-minutes"
     for name in contest.rows or rows:
-        row, place = rows[name], contest.output_dir / f"{contest.minutes:g}-minutes" / name
+        row = rows[name]
         if row.train is None:
             figures[name] = [_scored(row, contest.output_dir / name)]
             continue
-        steps = _steps_that_fit(row.train, place, contest.minutes, row.trial_steps)
-        jobs = [Job(place / f"seed-{seed}", steps, seed, False) for seed in contest.seeds]
+        timed = row.steps_of or name
+        steps = _steps_that_fit(rows[timed], place / timed, contest.minutes)
+        jobs = [Job(place / name / f"seed-{seed}", steps, seed, False) for seed in contest.seeds]
         figures[name] = [_trained_and_scored(row, job) for job in jobs]
         logs[name] = read_log(jobs[0].folder)
     print(_table(figures))
     draw_curves(logs, curves, contest.output_dir / "curves.png")
 
 
-def _steps_that_fit(train: Callable[[Job], None], place: Path, minutes: float, trial: int) -> int:
+def _steps_that_fit(row: Row, place: Path, minutes: float) -> int:
     def step_seconds() -> float:
+        assert row.train is not None
         with tempfile.TemporaryDirectory() as scratch:
-            train(Job(Path(scratch, "trial"), trial, 0, True))
+            row.train(Job(Path(scratch, "trial"), row.trial_steps, 0, True))
             seconds = _step_seconds(read_log(Path(scratch, "trial")))
-        return statistics.fmean(seconds[max(1, trial // 5) :])  # the first steps are slower
+        return statistics.fmean(
+            seconds[max(1, row.trial_steps // 5) :]
+        )  # the first steps are slower
 
     return max(1, round(60 * minutes / kept(place / "step_seconds.json", step_seconds)))
 

@@ -53,6 +53,8 @@ def link_pictures(pictures: Iterable[Path], source: Path, destination: Path) -> 
 
 
 def split_data(options: Options) -> None:
+    if options.part("train").exists():
+        return
     pictures = picture_files(str(options.train_dir), "--train_dir")
     held_out = set(sample(pictures, min(_VALIDATION_PICTURES, len(pictures) // 5)))
     link_pictures(held_out, options.train_dir, options.part("valid"))

@@ -6,14 +6,16 @@ Curves come from held-out training queries, which rerank BM25's best passages. T
 last step's model on the test queries, searching the whole collection.
 """
 
+import os
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import sentence_peer
+import torch
 import yaml
 from equal_time import ROOT, Contest, Job, Row, compare, run_script, sample
 from sentence_transformers import SentenceTransformer
@@ -27,7 +29,7 @@ from byolkit.readers.trec import read_qrels, read_run
 from byolkit.retrieval.bm25 import BM25
 from byolkit.retrieval.texts import read_passages, read_queries
 
-_VARIANTS: dict[str, Any] = {"cls-only": {"token_dim": 0}, "token-only": {"cls_dim": 0}, "full": {}}
+_IN_BF16 = os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16"  # as the scripts then are
 _DEPTH = 100
 _VALIDATION_QUERIES = 100
 
@@ -65,30 +67,32 @@ class Benchmark:
 
     def rows(self) -> dict[str, Row]:
         start = self._recipe["model_name_or_path"]
+        coil = partial(Row, self._score_coil, trial_steps=10, steps_of="full")
         return {
             "bm25": Row(lambda _: self._figures(self._bm25_run(self._test, _DEPTH))),
             "starting-encoder": Row(lambda _: self._score_dense(start)),
             "sentence-transformers": Row(
-                lambda folder: self._score_dense(folder / "model"), self._train_dense, trial_steps=5
+                lambda folder: self._score_dense(folder / "model"),
+                self._train_dense,
+                trial_steps=10,
             ),
-            **{
-                name: Row(self._score_coil, partial(self._train_coil, changes), trial_steps=5)
-                for name, changes in _VARIANTS.items()
-            },
-            "second-round": Row(self._score_coil, self._train_second_round, trial_steps=5),
+            "cls-only": coil(partial(self._train_coil, token_dim=0)),
+            "token-only": coil(partial(self._train_coil, cls_dim=0)),
+            "full": coil(self._train_coil),
+            "second-round": coil(self._train_second_round),
         }
 
-    def _train_coil(self, changes: Mapping[str, Any], job: Job) -> None:
+    def _train_coil(self, job: Job, **changes: Any) -> None:
         sizes = {"max_eval_samples": 1} if job.is_trial else {}
-        flags = self._files | dict(changes) | sizes | job.flags
+        flags = self._files | changes | sizes | job.flags
         run_script("train_coil.py", config=self._config, **flags)
 
     def _train_second_round(self, job: Job) -> None:
         """The full model anew, on the passages that the first one ranked highest."""
         mined = job.folder.parents[1] / "full" / job.folder.name / "run.trec"
-        if not (job.is_trial or mined.exists()):
+        if not mined.exists():
             raise UserError("--rows: second-round takes its negatives from full. Put full first.")
-        self._train_coil({} if job.is_trial else {"negatives_file": mined}, job)
+        self._train_coil(job, negatives_file=mined)
 
     def _train_dense(self, job: Job) -> None:
         """With in-batch negatives and one of BM25's for each query, as ours has."""
@@ -146,13 +150,17 @@ class Benchmark:
     def _dense_run(
         self, encoder: SentenceTransformer, candidates: Mapping[str, Iterable[str]]
     ) -> Scores:
-        def vectors(names: Sequence[str], texts: Mapping[str, str]) -> dict[str, Any]:
-            encoded = encoder.encode([texts[name] for name in names], normalize_embeddings=True)
-            return dict(zip(names, encoded, strict=True))
+        def vectors(names: Iterable[str], texts: Mapping[str, str]) -> Any:
+            with torch.autocast(encoder.device.type, torch.bfloat16, enabled=_IN_BF16):
+                return encoder.encode([texts[name] for name in names], normalize_embeddings=True)
 
         needed = sorted({passage for passages in candidates.values() for passage in passages})
-        queries, passages = vectors([*candidates], self._queries), vectors(needed, self._passages)
-        return {q: {p: float(queries[q] @ passages[p]) for p in candidates[q]} for q in candidates}
+        cosines = vectors(candidates, self._queries) @ vectors(needed, self._passages).T
+        rows = (dict(zip(needed, row.tolist(), strict=True)) for row in cosines)
+        return {
+            query: {passage: row[passage] for passage in candidates[query]}
+            for query, row in zip(candidates, rows, strict=True)
+        }
 
 
 if __name__ == "__main__":
