@@ -18,13 +18,16 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 
 from byolkit.atomic import write_whole
-from byolkit.console import format_table
+from byolkit.console import format_table, warn
 from byolkit.data.examples import Listed, at_most
 from byolkit.errors import UserError
 from byolkit.options import option
 
 ROOT = Path(__file__).parents[1]
 _CURVE_POINTS = 4  # after the one at step 0
+_TOLERANCE = 0.1  # of a run's time
+
+Figures = Mapping[str, Sequence[Mapping[str, float]]]  # of each row, for each seed
 
 
 @dataclass
@@ -122,6 +125,7 @@ def compare(rows: Mapping[str, Row], contest: Contest, curves: Mapping[str, str]
         figures[name] = [_trained_and_scored(row, job) for job in jobs]
         logs[name] = read_log(jobs[0].folder)
     print(_table(figures))
+    _warn_of_unequal_times(figures, contest.minutes)
     draw_curves(logs, curves, contest.output_dir / "curves.png")
 
 
@@ -150,11 +154,22 @@ def _trained_and_scored(row: Row, job: Job) -> dict[str, float]:
     return _scored(row, job.folder) | {"steps": job.steps, "minutes": minutes}
 
 
+def _warn_of_unequal_times(figures: Figures, minutes: float) -> None:
+    """A trial misleads if the machine's speed changes after it."""
+    for name, runs in figures.items():
+        for run in runs:
+            if abs(run.get("minutes", minutes) / minutes - 1) > _TOLERANCE:
+                warn(
+                    f"{name} trained for {run['minutes']:.1f} minutes, not {minutes:g}. "
+                    "Delete its folder and run the command again on a quiet machine."
+                )
+
+
 def _step_seconds(log: Sequence[Mapping[str, Any]]) -> list[float]:
     return [record["step_seconds"] for record in log if "step_seconds" in record]
 
 
-def _table(figures: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
+def _table(figures: Figures) -> str:
     def cell(runs: Sequence[Mapping[str, float]], column: str) -> str:
         values = [run[column] for run in runs if column in run]
         if not values:

@@ -121,8 +121,8 @@ def main(options: Options) -> None:
     split_data(options)
     rows = {
         "untrained": Row(lambda _: accuracies(probed(options, options.test_dir))),
-        "lightly": Row(score, partial(train_lightly, options), trial_steps=50),
-        "ours": Row(score, partial(train_ours, options), trial_steps=150),
+        "lightly": Row(score, partial(train_lightly, options), trial_steps=200),
+        "ours": Row(score, partial(train_ours, options), trial_steps=800),
     }
     compare(rows, options, CURVES)
 

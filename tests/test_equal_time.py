@@ -36,6 +36,15 @@ def test_contenders_get_equal_time_and_a_second_launch_trains_nothing(capsys):
     assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_variant_takes_the_steps_of_another_row_and_a_wrong_time_is_told(capsys):
+    jobs = []
+    rows = {"variant": contender(4, jobs)._replace(steps_of="full"), "full": contender(6, jobs)}
+    equal_time.compare(rows, equal_time.Contest(Path("out"), minutes=3), {"x": "eval_x"})
+    assert [(job.is_trial, job.steps) for job in jobs] == [(True, 15), (False, 30), (False, 30)]
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "variant trained for 2.0 minutes, not 3." in warning
+
+
 def test_an_unknown_row_is_refused():
     with pytest.raises(equal_time.UserError, match="there is no fast"):
         equal_time.compare({"slow": None}, equal_time.Contest(Path("out"), rows=("fast",)), {})
