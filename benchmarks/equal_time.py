@@ -135,9 +135,8 @@ def _steps_that_fit(row: Row, place: Path, minutes: float) -> int:
         with tempfile.TemporaryDirectory() as scratch:
             row.train(Job(Path(scratch, "trial"), row.trial_steps, 0, True))
             seconds = _step_seconds(read_log(Path(scratch, "trial")))
-        return statistics.fmean(
-            seconds[max(1, row.trial_steps // 5) :]
-        )  # the first steps are slower
+        warm_up = max(1, row.trial_steps // 5)  # the first steps are slower
+        return statistics.fmean(seconds[warm_up:])
 
     return max(1, round(60 * minutes / kept(place / "step_seconds.json", step_seconds)))
 
