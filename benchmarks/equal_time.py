@@ -160,7 +160,7 @@ def _warn_of_unequal_times(figures: Figures, minutes: float) -> None:
             if abs(run.get("minutes", minutes) / minutes - 1) > _TOLERANCE:
                 warn(
                     f"{name} trained for {run['minutes']:.1f} minutes, not {minutes:g}. "
-                    "Delete its folder and run the command again on a quiet machine."
+                    "If the machine was busy, delete its folder and run the command again."
                 )
 
 
