@@ -12,9 +12,29 @@ from torch import Tensor
 from byolkit.hardware import describe_precision, faster_precision
 from byolkit.runs.processes import Processes
 
+_LAST_BARRIERS: list[Any] = []
+
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def leave_process_group(*other_groups: Any) -> None:
+    """Wait for all processes, and make it safe for Python to end.
+
+    A gloo thread that frees a finished exchange needs the GIL, and aborts the process if Python
+    ends meanwhile. `destroy_process_group` does not stop those threads while a model refers to the
+    group. A barrier holds the exchanges before it, so while we hold it the threads free nothing.
+    """
+    if world_size() == 1:
+        return
+    for group in (*other_groups, None):
+        if dist.get_backend(group) == "gloo":
+            _LAST_BARRIERS.append(dist.barrier(group, async_op=True))
+            _LAST_BARRIERS[-1].wait()
+        else:
+            dist.barrier(group)
+    dist.destroy_process_group()
 
 
 def mean_over_processes(accelerator: Accelerator, value: Tensor) -> Tensor:
@@ -51,9 +71,9 @@ class TorchProcesses(Processes):
         self.rank, self.count = accelerator.process_index, accelerator.num_processes
         # Waiting for the main process to tokenize a corpus must not time out as a lost peer does.
         # Gloo still notices at once when a peer has died.
-        self._patient_group: Any = None
+        self.patient_group: Any = None
         if world_size() > 1:
-            self._patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+            self.patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
     def describe(self) -> dict[str, str]:
         accelerator, threads = self._accelerator, torch.get_num_threads()
@@ -70,13 +90,13 @@ class TorchProcesses(Processes):
         if self.count == 1:
             return value
         box = [value]
-        dist.broadcast_object_list(box, src=0, group=self._patient_group)
+        dist.broadcast_object_list(box, src=0, group=self.patient_group)
         return box[0]
 
     def gather(self, value: Any) -> list[Any]:
         gathered = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(gathered, value, group=self._patient_group)
+            dist.all_gather_object(gathered, value, group=self.patient_group)
         return gathered
 
     def mean(self, values: Sequence[Any]) -> list[float]:

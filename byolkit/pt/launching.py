@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import is_torch_xla_available
 
@@ -15,10 +14,10 @@ from byolkit.console import warn
 from byolkit.errors import MEMORY_ADVICE, UserError, plain_errors
 from byolkit.hardware import keep_freed_memory, threads_per_process
 from byolkit.options import RunOptions
-from byolkit.pt.collectives import TorchProcesses, world_size
+from byolkit.pt.collectives import TorchProcesses, leave_process_group, world_size
 from byolkit.pt.tracking import check_trackers, open_trackers, record_trace
 from byolkit.runs import Run
-from byolkit.runs.lifetime import end_with_launcher
+from byolkit.runs.lifetime import EarlyExit, end_with_launcher
 
 _SUPPORTED = ("NO", "MULTI_", "XLA")
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
@@ -32,10 +31,14 @@ def launch(options: RunOptions, script: str) -> Iterator[tuple[Accelerator, Run]
         check_trackers(options.report_to)
         trackers = partial(open_trackers, accelerator)
         processes = TorchProcesses(accelerator)
-        with closing(Run(options, Path(script), processes, trackers, record_trace)) as run:
-            torch.manual_seed(options.seed)
-            yield accelerator, run
-        leave_process_group()
+        try:
+            with closing(Run(options, Path(script), processes, trackers, record_trace)) as run:
+                torch.manual_seed(options.seed)
+                yield accelerator, run
+        except EarlyExit:
+            leave_process_group(processes.patient_group)
+            raise
+        leave_process_group(processes.patient_group)
 
 
 def start_accelerator(num_threads: int | None) -> Accelerator:
@@ -61,12 +64,6 @@ def launch_job(*, several_processes: bool = False) -> Iterator[Accelerator]:
             raise UserError("this command runs as one process. Start it with plain `python`.")
         yield accelerator
         leave_process_group()
-
-
-def leave_process_group() -> None:
-    if world_size() > 1:
-        dist.barrier()
-        dist.destroy_process_group()
 
 
 def _check_launch(accelerator: Accelerator) -> None:

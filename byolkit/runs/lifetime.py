@@ -17,6 +17,10 @@ _LAUNCHERS = {"accelerate", "accelerate-launch", "torchrun", "torch.distributed.
 _LAUNCHERS |= {"accelerate.commands.launch", "accelerate.commands.accelerate_cli"}
 
 
+class EarlyExit(SystemExit):
+    """An exit that all processes take together, so they can still part in good order."""
+
+
 class StopRequest:
     """Notes SIGTERM and Ctrl-C, so that the loop can end at a step's edge.
 

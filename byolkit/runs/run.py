@@ -22,7 +22,7 @@ from byolkit.runs import checkpoints, compatibility
 from byolkit.runs.checkpoints import Writer
 from byolkit.runs.environment import describe_environment
 from byolkit.runs.folder import RunFolder, default_folder
-from byolkit.runs.lifetime import StopRequest, resume_command
+from byolkit.runs.lifetime import EarlyExit, StopRequest, resume_command
 from byolkit.runs.log import RunLog, Tracker, comparison_table, strict_json
 from byolkit.runs.outputs import write_evaluation, write_model
 from byolkit.runs.processes import Processes
@@ -110,7 +110,7 @@ class Run:
             compatibility.check_data(self.checkpoint, self._progress, now, self.total_steps)
         if self._has_results and (self.step == self.total_steps or not self.checkpoint):
             say(f"This run has finished; its results are in {self.folder}. Nothing was changed.")
-            raise SystemExit(0)
+            raise EarlyExit(0)
         self._progress = now
         if default_metric and not options.metric_for_best_model:
             self._monitor = Monitor([default_metric])
@@ -138,7 +138,7 @@ class Run:
             if self._stopping:
                 command = resume_command(self.folder, names_folder=bool(self.options.output_dir))
                 say(f"Stopped after step {step}. To resume:\n  {command}")
-                raise SystemExit(128 + (self._stop.signal or 15))
+                raise EarlyExit(128 + (self._stop.signal or 15))
             self._step_began = time.monotonic()
         self._stop.close()
 

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from byolkit import Evaluator, SequentialDistributedSampler
 from byolkit.pt import share_batch_norm
-from byolkit.pt.launching import leave_process_group, start_accelerator
+from byolkit.pt.collectives import leave_process_group
+from byolkit.pt.launching import start_accelerator
 
 accelerator = start_accelerator(1)
 rank, world = accelerator.process_index, accelerator.num_processes
