@@ -33,7 +33,8 @@ def delay_gloo_threads():
 with pt.launch(RunOptions(output_dir="run"), __file__) as (accelerator, run):
     replica = accelerator.prepare(torch.nn.Linear(2, 2))
     delay_gloo_threads()
-    replica(torch.ones(2)).sum().backward()
+    pt.gather_with_gradients(replica(torch.ones(2))).sum().backward()
+    run.processes.mean([1.0])
     if sys.argv[1] == "early":
         run.processes.broadcast("finished already")
         raise EarlyExit(0)
