@@ -1,4 +1,4 @@
-"""Writes the archive for a new format version: `python tests/formats/make_archive.py`.
+"""Writes the archive of a release or format version: `python tests/formats/make_archive.py NAME`.
 
 It holds toy data, a run of each script that stopped after two steps, an index, and what this
 version made of them. An archive that was released is never written again.
@@ -18,12 +18,11 @@ sys.path.insert(0, str(HERE.parent))
 
 from safetensors.torch import save_file  # noqa: E402
 from support import formats, workspace  # noqa: E402
-from support.scripts import SEARCH, run_here  # noqa: E402
+from support.scripts import SCRIPTS, SEARCH, run_here  # noqa: E402
 
-from byolkit.stamps import FORMAT_VERSION  # noqa: E402
 from byolkit.vision import build_backbone  # noqa: E402
 
-archive = HERE.resolve() / f"v{FORMAT_VERSION}.tar.xz"
+archive = HERE.resolve() / f"{sys.argv[1]}.tar.xz"
 with (
     tempfile.TemporaryDirectory() as scratch,
     tempfile.TemporaryDirectory() as cache,
@@ -51,7 +50,7 @@ with (
         assert run_here(SEARCH, "index", shard_size=25, **index) == 0
     shutil.copytree("stored", "used")
     with contextlib.chdir("used"):
-        expected = {name: use() for name, use in formats.USES.items()}
+        expected = {name: use(SCRIPTS) for name, use in formats.USES.items()}
     Path("stored/expected.json").write_text(json.dumps(expected))
     with tarfile.open(archive, "x:xz") as file:
         file.add("stored", ".")

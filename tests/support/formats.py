@@ -1,4 +1,7 @@
-"""Each use that a user makes of stored runs, models and indexes, as numbers to compare."""
+"""Each use that a user makes of stored runs, models and indexes, as numbers to compare.
+
+A use takes the folder of the scripts to run.
+"""
 
 import json
 from functools import partial
@@ -9,37 +12,37 @@ import numpy as np
 from support.scripts import COIL, EMBED, IMAGE, SEARCH, TEXT, TF, logged, run_here
 
 
-def continued(script, name):
+def continued(script, name, scripts):
     """The second new step's loss depends on the optimizer's and the target's state too."""
-    assert run_here(script, config=f"{name}/config.yaml", output_dir=name, max_steps=4) == 0
+    options = {"config": f"{name}/config.yaml", "output_dir": name, "max_steps": 4}
+    assert run_here(scripts / script.name, **options) == 0
     assert "2" in {path.name.partition("-")[2] for path in Path(name).glob("checkpoint-*")}
     return list(logged(name, "loss").values())
 
 
-def embedded(name, source):
-    assert run_here(EMBED, model=f"{name}/model", input=source, output="vectors.npy") == 0
+def embedded(name, source, scripts):
+    options = {"model": f"{name}/model", "input": source, "output": "vectors.npy"}
+    assert run_here(scripts / EMBED.name, **options) == 0
     return np.load("vectors.npy")[:3, :4].flatten().tolist()
 
 
-def searched():
+def searched(scripts):
     from byolkit.retrieval import Index
 
     return [value for hit in Index("index").search("w1 w5 w9") for value in (hit.row, hit.score)]
 
 
-def reranked():
+def reranked(scripts):
     Path("in.trec").write_text("q1 Q0 001 1 2 x\nq1 Q0 007 2 1 x\n")
     files = {"corpus_file": "beir/corpus.jsonl", "queries_file": "beir/queries.jsonl"}
-    assert (
-        run_here(SEARCH, "rerank", model="coil/model", run_file="in.trec", output="out", **files)
-        == 0
-    )
+    files |= {"model": "coil/model", "run_file": "in.trec", "output": "out"}
+    assert run_here(scripts / SEARCH.name, "rerank", **files) == 0
     return [float(line.split()[4]) for line in Path("out").read_text().splitlines()]
 
 
-def predicted():
+def predicted(scripts):
     options = {"model_name_or_path": "tf/model", "predict_file": "texts.csv", "output_dir": "new"}
-    assert run_here(TF, do_train=False, **options) == 0
+    assert run_here(scripts / TF.name, do_train=False, **options) == 0
     return [
         json.loads(line)["score"] for line in Path("new/predictions.jsonl").read_text().splitlines()
     ]

@@ -18,6 +18,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "scripts"
+RELEASED = ROOT / "tests" / "released"  # b447080's scripts, and its configs in configs/
 TEXT = SCRIPTS / "pretrain_roberta_byol.py"
 IMAGE = SCRIPTS / "pretrain_image_byol.py"
 COIL = SCRIPTS / "train_coil.py"
@@ -45,8 +46,9 @@ def flags(options):
 
 @cache
 def import_script(script):
-    spec = importlib.util.spec_from_file_location(script.stem, script)
-    module = sys.modules[script.stem] = importlib.util.module_from_spec(spec)
+    name = f"released_{script.stem}" if script.parent == RELEASED else script.stem
+    spec = importlib.util.spec_from_file_location(name, script)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 

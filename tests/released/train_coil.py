@@ -1,0 +1,211 @@
+"""Train a COIL retriever: exact token matches, weighed in context, plus a dense score.
+
+    accelerate launch scripts/train_coil.py                               # a short demo
+    accelerate launch scripts/train_coil.py --train_file faq.csv --output_dir runs/c
+    accelerate launch scripts/train_coil.py --config configs/coil_cpu.yaml --output_dir runs/d \\
+        --corpus_file corpus.jsonl --queries_file queries.jsonl --qrels_file qrels/train.tsv
+
+Each query must pick its positive from among its hard negatives and all other passages of the
+step. Run the same command again to resume. search_coil.py then indexes and searches.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from byolkit.errors import UserError
+from byolkit.options import (
+    AdamOptions,
+    RetrievalDataOptions,
+    RunOptions,
+    TorchOptions,
+    option,
+    parse_options,
+)
+
+# Sized for two CPU cores. These apply only when no data is given.
+DEMO = {"num_train_epochs": 1, "train_group_size": 4, "eval_depth": 20, "max_eval_samples": 60}
+
+
+@dataclass
+class Options(RetrievalDataOptions, RunOptions, AdamOptions, TorchOptions):
+    """COIL."""
+
+    model_name_or_path: str = option(
+        "sentence-transformers/all-MiniLM-L6-v2", "Any encoder, or a trained retriever."
+    )
+    token_dim: int = option(32, "The size of a token's vector; 0 turns tokens off.", at_least=0)
+    cls_dim: int = option(768, "The size of a text's pooled vector; 0 turns it off.", at_least=0)
+    pooling: Literal["first", "mean"] | None = option(
+        None, "Default: a sentence encoder's own, else first."
+    )
+    token_layer_norm: bool = option(False, "LayerNorm on token vectors.")
+    cls_layer_norm: bool = option(True, "LayerNorm on pooled vectors, which makes a cosine.")
+    token_relu: bool = option(False, "With --token_dim 1 and --cls_dim 0 this is uniCOIL.")
+    score_separator: bool = option(False, "Let the separator token match too.")
+    head_init: Literal["encoder", "random"] = option(
+        "encoder", "encoder starts from the scores that the encoder already gives."
+    )
+    head_learning_rate: float = option(2e-4, "The heads are new, so they learn faster.", above=0)
+    dropout: float | None = option(None, "Default: the model's. 0 is faster.", at_least=0, below=1)
+    max_query_length: int = option(64, "In tokens; longer queries are cut.", at_least=3)
+    max_passage_length: int = option(256, "In tokens; longer passages are cut.", at_least=3)
+
+    train_group_size: int = option(8, "A query's positive and hard negatives.", at_least=1)
+    negatives_across_devices: bool = option(True, "Other processes' passages are negatives too.")
+    gradient_caching: bool = option(
+        True, "Accumulated micro-batches share their negatives, for one more forward each."
+    )
+    gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
+
+    per_device_train_batch_size: int = 8
+    learning_rate: float = 1e-5
+    warmup_ratio: float = 0.1
+    metric_for_best_model: tuple[str, ...] = ("eval_ndcg@10",)
+
+    def fallbacks(self) -> dict[str, Any]:
+        return ({} if self.has_data else DEMO) | self.beir_files() | super().fallbacks()
+
+    def check(self) -> None:
+        super().check()
+        if not (self.token_dim or self.cls_dim):
+            raise UserError("--token_dim and --cls_dim are both 0, so nothing scores. Raise one.")
+        for name, norm in (("token", self.token_layer_norm), ("cls", self.cls_layer_norm)):
+            if norm and getattr(self, f"{name}_dim") == 1:
+                raise UserError(f"LayerNorm erases a lone number. Give --{name}_layer_norm false.")
+
+
+if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
+    OPTIONS = parse_options(Options, description=__doc__)
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from byolkit import pt, retrieval
+from byolkit.metrics.ranking import ranking_metrics
+from byolkit.pt import encoders
+from byolkit.retrieval import Encoded, TrainingBatch
+from byolkit.runs import Run
+from byolkit.schedules import learning_rate_schedule
+
+
+def score(queries: Encoded, passages: Encoded) -> Tensor:
+    """Every query against every passage.
+
+    Each query token adds its largest dot product with a passage token of the same id, floored at
+    0. An index computes just this, so it refuses a model that was trained with another score.
+    """
+    matches = retrieval.equal_tokens(queries, passages)
+    query_vectors = queries.tokens.index_select(0, matches.query_tokens)
+    passage_vectors = passages.tokens.index_select(0, matches.passage_tokens)
+    token_scores = matches.total(matches.best((query_vectors * passage_vectors).sum(1)))
+    return token_scores + queries.pooled @ passages.pooled.T
+
+
+def contrastive_loss(
+    batches: Sequence[TrainingBatch], outputs: Sequence[Any], run: Run, options: Options
+) -> Tensor:
+    """Cross-entropy of each query's positive among all the passages of `batches`."""
+    processes = run.processes if options.negatives_across_devices else None
+    sides = [batch.inputs.split(*output) for batch, output in zip(batches, outputs, strict=True)]
+    queries = retrieval.join([queries for queries, _ in sides])
+    passages = retrieval.join([passages for _, passages in sides], processes)
+    scores = score(queries, passages)
+    targets, also_positive = retrieval.contrastive_targets(batches, scores.device, processes)
+    return cross_entropy(scores.masked_fill(also_positive, -torch.inf), targets)
+
+
+def backward_pass(
+    batches: Any, model: nn.Module, accelerator: Accelerator, run: Run, options: Options
+) -> None:
+    if len(batches) == 1 or not options.gradient_caching:
+        for batch in pt.accumulate(batches, model):
+            loss = contrastive_loss([batch], [model(batch.inputs)], run, options) / len(batches)
+            accelerator.backward(loss)
+            run.measure(loss=loss)
+        return
+    # Gradient caching (Gao et al. 2021, arXiv 2101.06983): find the loss's gradient for all the
+    # vectors without keeping activations, then encode each micro-batch again to carry it back.
+    with torch.no_grad():
+        outputs = [model(batch.inputs) for batch in pt.accumulate(batches, model)]
+    outputs = [[vectors.detach().requires_grad_() for vectors in output] for output in outputs]
+    loss = contrastive_loss(batches, outputs, run, options)
+    accelerator.backward(loss)
+    run.measure(loss=loss)
+    for batch, cached in zip(pt.accumulate(batches, model), outputs, strict=True):  # same dropout
+        torch.autograd.backward(model(batch.inputs), [vectors.grad for vectors in cached])
+
+
+def train(options: Options, accelerator: Accelerator, run: Run) -> None:
+    retriever = retrieval.start_retriever(options, run.checkpoint)
+    data = run.processes.main_first(lambda: retrieval.load_training_data(options, retriever))
+    groups = retrieval.GroupSampler(data.collection, retriever.preprocess, options.train_group_size)
+    loader = pt.StepLoader(data.train, groups, options, accelerator)
+    held_out = data.evaluation
+    reranker = retrieval.Reranker(
+        held_out.queries, held_out.candidates, data.collection, retriever, options, accelerator
+    )
+
+    retriever.to(accelerator.device)
+    if options.gradient_checkpointing:
+        encoders.enable_gradient_checkpointing(retriever.encoder)
+    if options.torch_compile:
+        encoders.compile_layers(retriever)
+    head_rates = {retriever.heads: options.head_learning_rate}
+    model, optimizer = accelerator.prepare(
+        retriever, pt.adamw(retriever, options, own_rates=head_rates)
+    )
+    state = pt.TrainingState(
+        accelerator, exported=retriever.encoder, model=model, optimizer=optimizer
+    )
+    state.load(run.checkpoint)
+    export = partial(
+        retrieval.export_retriever,
+        retriever=retriever,
+        score=score,
+        started_from=options.model_name_or_path,
+    )
+
+    def compute_metrics(scores: dict[str, dict[str, float]]) -> dict[str, float]:
+        return ranking_metrics(scores, held_out.qrels) | held_out.bm25_metrics
+
+    def evaluate(step: int) -> None:
+        if run.log_evaluation(step, reranker.evaluate(score, compute_metrics)):
+            run.save_best(export)
+
+    shape = f"tokens {options.token_dim}, {retriever.settings.pooling}-pooled {options.cls_dim}"
+    run.start(
+        loader,
+        summary={"model": f"{options.model_name_or_path} ({shape})", **data.summary},
+        evaluation_data=held_out.fingerprint,
+        checkpoint_bytes=state.size_in_bytes(),
+    )
+    learning_rate = learning_rate_schedule(options, run.total_steps)
+
+    if run.should_evaluate(run.step):
+        evaluate(run.step)
+    for step, batches in run.steps(loader):
+        state.mark()
+        backward_pass(batches, model, accelerator, run, options)
+        grad_norm = pt.clip_gradients(accelerator, model, options.max_grad_norm)
+        if run.agree(grad_norm=grad_norm):  # finite, on every process
+            pt.set_learning_rate(optimizer, learning_rate(step))
+            optimizer.step()
+        else:
+            state.roll_back()
+        optimizer.zero_grad()
+
+        run.log(step, learning_rate=learning_rate(step))
+        if run.should_save(step):
+            run.save_checkpoint(step, export, state.save)
+        if run.should_evaluate(step):
+            evaluate(step)
+    run.finish(export)
+
+
+if __name__ == "__main__":
+    with pt.launch(OPTIONS, __file__) as (accelerator, run):
+        train(OPTIONS, accelerator, run)

@@ -1,0 +1,200 @@
+"""Fine-tune BERT, RoBERTa or DistilBERT in TensorFlow: for texts, for tokens or for answers.
+
+    python scripts/train_tf.py                                            # a short demo
+    python scripts/train_tf.py --train_file train.csv --predict_file new.csv --output_dir runs/e
+    python scripts/train_tf.py --task token-classification --train_file train.conll
+    accelerate launch --mixed_precision bf16 scripts/train_tf.py --task question-answering ...
+
+The model may come from the Hub or from pretrain_roberta_byol.py. Run the same command again to
+resume. This script imports no torch.
+"""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from byolkit.console import muted_stderr
+from byolkit.errors import UserError
+from byolkit.options import AdamOptions, LabelledDataOptions, RunOptions, option, parse_options
+from byolkit.stamps import read_stamp
+
+TaskName = Literal["text-classification", "token-classification", "question-answering"]
+
+# Sized for two CPU cores. These apply only when no data is given.
+DEMO = {"model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2", "max_eval_samples": 150}
+
+
+@dataclass
+class Options(LabelledDataOptions, RunOptions, AdamOptions):
+    """Fine-tuning in TensorFlow."""
+
+    model_name_or_path: str = option("distilbert-base-uncased", "On the Hub or in a folder.")
+    task: TaskName = option("text-classification", "What to learn.")
+    regression: bool | None = option(None, "Default: if the labels have fractions.")
+    max_seq_length: int = option(128, "Tokens in a sequence; 384 for answers.", at_least=16)
+    doc_stride: int = option(
+        128, "Tokens that a context's windows share; half at most.", at_least=0
+    )
+    max_answer_length: int = option(30, "In tokens.", at_least=1, may_change=True)
+    group_by_length: bool = option(True, "Batch sequences of like length, which is faster.")
+    dropout: float | None = option(None, "Default: the model's.", at_least=0, below=1)
+
+    optimizer: str = option("adamw", "Any Keras optimizer.")
+    loss: str | None = option(None, "Any Keras loss. Default: cross-entropy, or squared error.")
+    end_learning_rate: float = option(0.0, "The rate falls towards this.", at_least=0)
+    max_grad_value: float = option(0.0, "Clip each element to this; 0 does not.", at_least=0)
+
+    xla: bool = option(False, "Compile with XLA, for a few padded lengths.", may_change=True)
+    logical_cpus: int = option(1, "Split the CPU, to try mirroring.", at_least=1, may_change=True)
+    tpu: str | None = option(None, "A TPU's name, or local. Untested.", may_change=True)
+    trace_graph: bool = option(False, "Show the step's graph in TensorBoard.", may_change=True)
+
+    per_device_train_batch_size: int = 16
+    per_device_eval_batch_size: int = 32
+
+    def fallbacks(self) -> dict[str, Any]:
+        defaults: dict[str, Any] = {} if self.has_data else dict(DEMO)
+        if Path(self.train_file or "").suffix.lower() in (".conll", ".iob", ".bio"):
+            defaults["task"] = "token-classification"
+        if self.task == "question-answering":
+            defaults["max_seq_length"] = 384
+        stamp = {} if self.do_train else read_stamp(Path(self.model_name_or_path))
+        if stamp.get("kind") in get_args(TaskName):  # a fine-tuned model knows its own task
+            defaults |= {"task": stamp["kind"], "max_seq_length": stamp["max_seq_length"]}
+        return defaults | super().fallbacks()
+
+    def check(self) -> None:
+        super().check()
+        if not self.has_data and self.task != "text-classification":
+            raise UserError(f"the demo classifies texts, so --task {self.task} needs --train_file.")
+        if importlib.util.find_spec("tensorflow") is None:
+            raise UserError("TensorFlow is not installed. Run: pip install tensorflow")
+
+
+if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
+    OPTIONS = parse_options(Options, description=__doc__)
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+with muted_stderr():  # its notices at import heed no log level
+    import tensorflow as tf
+
+from byolkit import tf as kit
+from byolkit.runs import Run
+from byolkit.schedules import learning_rate_schedule
+
+Batch = dict[str, tf.Tensor]
+
+
+def compute_metrics(split: kit.Split, predictions: list[dict[str, Any]]) -> dict[str, float]:
+    """There is one prediction for each of `split.examples`, whose `label` is the truth."""
+    return split.task.metrics(split.examples, predictions)
+
+
+def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
+    pretrained = kit.Pretrained(run.checkpoint or options.model_name_or_path)
+    data = kit.load_task_data(options, pretrained)
+    loss_of = kit.loss_function(options.loss, data.task.is_regression)
+    with strategy.scope():
+        model = kit.load_task_model(pretrained, options.task, data.task.labels, options)
+        optimizer = kit.build_optimizer(model, options)
+        gradients = kit.Gradients(model.trainable_variables)
+    state = kit.TrainingState(model, optimizer, gradients)
+    state.load(run.checkpoint)
+    export = partial(kit.export_model, model=model, pretrained=pretrained, options=options)
+    compiled = (
+        partial(tf.function, jit_compile=True, autograph=False) if options.xla else lambda f: f
+    )
+
+    def forward(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        """The logits, and the loss of each choice. Only training batches have a dropout seed."""
+        logits = model(batch, seed=batch.get("seed"))
+        return logits, loss_of(batch["labels"], logits)
+
+    @compiled
+    def loss_and_gradients(batch: Batch) -> tuple[tf.Tensor, list[Any]]:
+        with tf.GradientTape() as tape:
+            _, losses = forward(batch)
+            # The weights add up to 1 over the whole step, so these parts add up to its mean.
+            loss = tf.reduce_sum(losses * batch["weights"]) + batch["share"] * sum(model.losses)
+            scaled = loss * gradients.loss_scale
+        return loss, tape.gradient(scaled, model.trainable_variables)
+
+    def accumulate(batch: Batch) -> tf.Tensor:
+        loss, own = loss_and_gradients(batch)
+        gradients.add(own)
+        return loss
+
+    def update(summed: list[tf.Tensor], norm: tf.Tensor) -> None:
+        if options.max_grad_norm:
+            summed, _ = tf.clip_by_global_norm(summed, options.max_grad_norm, norm)
+        if limit := options.max_grad_value:
+            summed = [tf.clip_by_value(gradient, -limit, limit) for gradient in summed]
+        replicas = strategy.num_replicas_in_sync  # Keras sums over them once more
+        optimizer.apply([gradient / replicas for gradient in summed], model.trainable_variables)
+
+    reduce_step = tf.function(lambda: strategy.run(gradients.reduce), autograph=False)
+    update_step = tf.function(lambda *reduced: strategy.run(update, reduced), autograph=False)
+    predictor = kit.Predictor(compiled(forward), pretrained.pad_id, options, run.processes)
+    loader = kit.StepLoader(data.train, pretrained.pad_id, options, run.processes)
+    accumulate_step = loader.on_replicas(accumulate)
+
+    def predict(split: kit.Split, prefix: str) -> tuple[list[dict[str, Any]], dict[str, float]]:
+        logits, loss = predictor(split)
+        predictions = split.predictions(logits)
+        metrics = {"loss": loss, **compute_metrics(split, predictions)} if split.is_labelled else {}
+        return predictions, {prefix + name: value for name, value in metrics.items()}
+
+    def evaluate(step: int) -> None:
+        if run.log_evaluation(step, predict(data.evaluation, "eval_")[1]):
+            run.save_best(export)
+
+    leading = "accuracy" if options.task == "text-classification" else "f1"
+    run.start(
+        loader,
+        summary={
+            "model": f"{options.model_name_or_path} ({model.count_params() / 1e6:.1f}M weights)",
+            **data.summary,
+        },
+        evaluation_data=data.evaluation.fingerprint,
+        checkpoint_bytes=state.size_in_bytes(),
+        default_metric="spearman" if data.task.is_regression else leading,
+    )
+    learning_rate = learning_rate_schedule(options, run.total_steps, end=options.end_learning_rate)
+    if options.trace_graph:
+        kit.trace_graph(run, accumulate_step)
+
+    if run.should_evaluate(run.step):
+        evaluate(run.step)
+    for step, batches in run.steps(loader):
+        for batch in batches:
+            run.measure(loss=sum(accumulate_step(batch)) * run.processes.count)
+        summed, norm = reduce_step()
+        finite = run.agree(grad_norm=strategy.experimental_local_results(norm)[0])
+        if finite:  # on every worker
+            optimizer.learning_rate = learning_rate(step)
+            update_step(summed, norm)
+        gradients.adjust_loss_scale(step, finite=finite)
+
+        run.log(step, learning_rate=learning_rate(step))
+        if run.should_save(step):
+            run.save_checkpoint(step, export, state.save)
+        if run.should_evaluate(step):
+            evaluate(step)
+
+    scores: dict[str, float] = {}
+    if data.to_predict:
+        predictions, scores = predict(data.to_predict, "predict_")
+        write = partial(kit.write_predictions, run.folder, predictions, overwrite=options.do_train)
+        run.processes.on_main(write)
+    run.finish(
+        export, partial(kit.export_saved_model, model=model, pretrained=pretrained), **scores
+    )
+
+
+if __name__ == "__main__":
+    with kit.launch(OPTIONS, __file__) as (strategy, run):
+        train(OPTIONS, strategy, run)
