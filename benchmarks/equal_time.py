@@ -72,12 +72,20 @@ class Row(NamedTuple):
     train: Callable[[Job], None] | None = None
     trial_steps: int = 15
     steps_of: str | None = None  # a row whose steps cost the same, so that one trial serves both
+    steps: int | None = None  # for a recipe that has its own length
+    set_up_seconds: Callable[[Path], float] = lambda folder: 0  # work of its own before step 1
+
+
+def script_words(*words: object, **options: Any) -> list[str]:
+    for flag, value in options.items():
+        if value is not None:
+            words += (f"--{flag}", *(value if isinstance(value, tuple) else [value]))
+    return list(map(str, words))
 
 
 def run_script(name: str, *words: object, **options: Any) -> None:
-    for flag, value in options.items():
-        words += (f"--{flag}", *(value if isinstance(value, tuple) else [value]))
-    subprocess.run([sys.executable, ROOT / "scripts" / name, *map(str, words)], check=True)
+    command = [sys.executable, str(ROOT / "scripts" / name), *script_words(*words, **options)]
+    subprocess.run(command, check=True)
 
 
 def evaluated(script: str, **options: Any) -> dict[str, float]:
@@ -120,13 +128,14 @@ def compare(rows: Mapping[str, Row], contest: Contest, curves: Mapping[str, str]
             figures[name] = [_scored(row, contest.output_dir / name)]
             continue
         timed = row.steps_of or name
-        steps = _steps_that_fit(rows[timed], place / timed, contest.minutes)
+        steps = row.steps or _steps_that_fit(rows[timed], place / timed, contest.minutes)
         jobs = [Job(place / name / f"seed-{seed}", steps, seed, False) for seed in contest.seeds]
         figures[name] = [_trained_and_scored(row, job) for job in jobs]
         logs[name] = read_log(jobs[0].folder)
     print(_table(figures))
     _warn_of_unequal_times(figures, contest.minutes)
-    draw_curves(logs, curves, contest.output_dir / "curves.png")
+    if curves:
+        draw_curves(logs, curves, contest.output_dir / "curves.png")
 
 
 def _steps_that_fit(row: Row, place: Path, minutes: float) -> int:
@@ -149,7 +158,7 @@ def _trained_and_scored(row: Row, job: Job) -> dict[str, float]:
     assert row.train is not None
     if not (job.folder / "model").exists():
         row.train(job)
-    minutes = sum(_step_seconds(read_log(job.folder))) / 60
+    minutes = (row.set_up_seconds(job.folder) + sum(_step_seconds(read_log(job.folder)))) / 60
     return _scored(row, job.folder) | {"steps": job.steps, "minutes": minutes}
 
 

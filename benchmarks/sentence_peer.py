@@ -1,4 +1,4 @@
-"""sentence-transformers' own trainer, with in-batch negatives, as a contender."""
+"""sentence-transformers' own trainer, by default with in-batch negatives, as a contender."""
 
 import tempfile
 import time
@@ -46,6 +46,7 @@ def fit(
     columns: Mapping[str, Sequence[str]],
     job: Job,
     validate: Validate,
+    loss: Any = None,
     **settings: Any,
 ) -> None:
     """`columns` are anchors, positives and any negatives. `settings` are training arguments."""
@@ -62,7 +63,7 @@ def fit(
             report_to="none",
             **settings,
         )
-        loss, data = MultipleNegativesRankingLoss(encoder), Dataset.from_dict(dict(columns))
+        loss, data = loss or MultipleNegativesRankingLoss(encoder), Dataset.from_dict(dict(columns))
         SentenceTransformerTrainer(
             encoder, arguments, train_dataset=data, loss=loss, callbacks=[stopwatch]
         ).train()

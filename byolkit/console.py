@@ -51,6 +51,12 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
+def listing(names: Sequence[str], most: int = 8) -> str:
+    """The first few of a user's names, each cut short."""
+    shown = ", ".join(printable(name[:30]) for name in names[:most]) or "none"
+    return shown + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def format_number(value: float | None) -> str:
     if value is None:
         return "-"
@@ -69,5 +75,5 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     lines = []
     for name, *cells in rows:
         aligned = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
-        lines.append("  ".join(["", name.ljust(widths[0]), *aligned]))
+        lines.append("  ".join(["", name.ljust(widths[0]), *aligned]).rstrip())
     return "\n".join(lines)

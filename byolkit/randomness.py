@@ -21,6 +21,8 @@ class Purpose(IntEnum):
     HOLD_OUT = 4
     EVALUATION = 5
     GROUPING = 6
+    SHOTS = 7
+    BOOTSTRAP = 8
 
 
 def mix(*keys: ArrayLike) -> Seeds:

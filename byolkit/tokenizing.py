@@ -29,24 +29,39 @@ class TextTokenizer:
         words = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self.prefix: list[int] = probe.ids[: words[0]]
         self.suffix: list[int] = probe.ids[words[-1] + 1 :]
-        self.max_length = max_length
-        self.room = max_length - len(self.prefix) - len(self.suffix)
+        self.max_length, self._flag = max_length, flag
+        self._opening = self.prefix
+        self.prepare_texts("", lower_case=False)
+
+    def prepare_texts(self, prompt: str, *, lower_case: bool) -> None:
+        """From now on `prompt` stands before every text. Its tokens join the `prefix`."""
+        self._prompt, self._lower_case = "", lower_case
+        # In a byte-level vocabulary, the prompt's last space belongs to the text's first word.
+        self.prefix = self._opening + self._encoded([prompt.rstrip(" ")])[0]
+        self._prompt = prompt
+        self.room = self.max_length - len(self.prefix) - len(self.suffix)
         if self.room < 1:
+            taken = "the special tokens" + " and the prompt" * bool(prompt)
             raise UserError(
-                f"{flag} {max_length} leaves no room beside the special tokens. "
-                f"Give at least {max_length - self.room + 1}."
+                f"{self._flag} {self.max_length} leaves no room beside {taken}. "
+                f"Give at least {self.max_length - self.room + 1}."
             )
 
     @property
     def fingerprint(self) -> str:
         rules = json.loads(self._tokenizer.to_str())
         parts = [rules[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+        if self._prompt or self._lower_case:
+            parts += [self._prompt, self._lower_case]
         return digest(parts, self.prefix, self.suffix, self.max_length)
 
     def words(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each whole text, without special tokens."""
-        encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        """The ids of each whole text, without special tokens or the prompt."""
+        skipped, encoded = len(self.prefix) - len(self._opening), self._encoded(texts)
+        return [ids[skipped:] if text else [] for text, ids in zip(texts, encoded, strict=True)]
+
+    def unframed(self, sequence: Sequence[int]) -> list[int]:
+        return list(sequence[len(self.prefix) : len(sequence) - len(self.suffix)])
 
     def cut(self, words: list[int]) -> list[int]:
         return [*self.prefix, *words[: self.room], *self.suffix]
@@ -59,12 +74,19 @@ class TextTokenizer:
 
     def text(self, sequence: Sequence[int]) -> str:
         """A sequence's text again, as far as the tokenizer keeps it."""
-        words = sequence[len(self.prefix) : len(sequence) - len(self.suffix)]
-        return self._tokenizer.decode(words, skip_special_tokens=False)
+        return self._tokenizer.decode(self.unframed(sequence), skip_special_tokens=False)
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         """One sequence for each text, cut if it is too long."""
-        return [self.cut(words) for words in self.words(texts)]
+        room = self.max_length - len(self._opening) - len(self.suffix)
+        return [[*self._opening, *ids[:room], *self.suffix] for ids in self._encoded(texts)]
+
+    def _encoded(self, texts: Sequence[str]) -> list[list[int]]:
+        prepared = [self._prompt + text for text in texts]
+        if self._lower_case:
+            prepared = [text.lower() for text in prepared]
+        encodings = self._tokenizer.encode_batch_fast(prepared, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
 
 def bounded_batches(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:

@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.errors import UserError
-from byolkit.options import check_files, option, parse_options
+from byolkit.options import OptionGroup, check_files, option, parse_options
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Embedding."""
 
-    model: str = option(..., "model/, best/ or a checkpoint.", alias="model_name_or_path")
+    model: str = option(
+        ..., "model/, best/, a checkpoint, or a Hub text encoder.", alias="model_name_or_path"
+    )
     input: str = option(..., "A file, folder or glob of texts or of images.")
     output: str = option(..., "The .npy file to write.")
     text_column: str | None = option(None, "In a table: by name or number. Default: text.")
+    prompt: str = option("", "Put before each text, as 'query: '. Default: the model's own.")
     batch_size: int = option(64, "Inputs in one forward.", at_least=1)
     normalize: bool = option(False, "Scale each vector to length 1.")
 
@@ -53,7 +56,8 @@ def embed(options: Options, device: torch.device) -> None:
     else:
         from byolkit import text
 
-        encoder = text.load_text_embedder(options.model, device)
+        prompt = options.prompt if "prompt" in options.settled else None
+        encoder = text.load_text_embedder(options.model, device, prompt)
         inputs = text.texts_to_embed(options.input, options.text_column)
 
     def vectors_of(batch: list[Any]) -> torch.Tensor:

@@ -1,12 +1,13 @@
-"""Teach a text encoder from your own text, with masked LM + BYOL.
+"""Make a text encoder better on your own unlabelled texts, with masked LM + BYOL.
 
     accelerate launch scripts/pretrain_roberta_byol.py                    # a short demo
-    accelerate launch scripts/pretrain_roberta_byol.py --train_file corpus.txt --output_dir runs/a
-    accelerate launch --mixed_precision bf16 scripts/pretrain_roberta_byol.py --config my.yaml
+    accelerate launch scripts/pretrain_roberta_byol.py --config configs/text_adapt.yaml \\
+        --train_file corpus.txt --labels_file labelled.csv --output_dir runs/a
 
-View 1 of an example is its masked text; view 2 is the text or its pair, with optional noise. The
-online network fills in the masks, and predicts from each view what a slowly moving copy of itself,
-the target, makes of the other. Run the same command again to resume.
+The target, a slowly moving copy of the encoder, keeps a bank of the training texts' embeddings.
+The online network sees a damaged text. It fills in the masks, and must pick that text's nearest
+neighbours out of the bank. With --num_neighbors 0 it predicts instead, from each of two views,
+what the target makes of the other. Labels are only scored. Run the same command again to resume.
 """
 
 import copy
@@ -14,18 +15,39 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from byolkit.errors import UserError
 from byolkit.options import (
     AdamOptions,
     RunOptions,
     TextDataOptions,
     TorchOptions,
     check_files,
+    method_fallbacks,
     option,
     parse_options,
 )
 
+# Defaults that suit the start. A sentence encoder's neighbours are good. A masked LM's are poor, so
+# its bank is whitened and shared words help to choose them. Long documents are for searching, and
+# must stay apart: their only neighbour is their own other crop.
+SUITED = {  # to: a sentence encoder, the same on long documents, a masked LM
+    "learning_rate": (3e-4, 3e-5, 3e-4),  # less for a model of more than 8 layers of 384
+    "num_neighbors": (50, 1, 50),  # fewer for less than 10,000 texts
+    "neighbor_temperature": (0.12, 0.04, 0.1),
+    "ema_decay": (0.995, 0.995, 0.9),
+    "dropout": (0.0, 0.0, 0.0),
+    "bank_whitening": (0.0, 0.0, 0.5),
+    "bank_word_weight": (0.0, 0.0, 0.5),
+}
+
 # Sized for two CPU cores. These apply only when no data is given.
 DEMO = {
+    "model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2",
+    "max_eval_samples": 400,
+    "per_device_train_batch_size": 64,
+    "save_total_limit": 1,
+}
+TWO_VIEW_DEMO = {
     "max_train_samples": 640,
     "max_eval_samples": 96,
     "num_train_epochs": 1,
@@ -39,47 +61,85 @@ DEMO = {
 class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
     """Masked LM + BYOL."""
 
-    model_name_or_path: str = option("roberta-base", "A masked LM on the Hub or in a folder.")
+    model_name_or_path: str = option("roberta-base", "An encoder on the Hub or in a folder.")
     config_name: str | None = option(None, "A config.json: start from random weights of its shape.")
     tokenizer_name: str | None = option(None, "Default: the tokenizer of --model_name_or_path.")
+    max_seq_length: int = option(
+        128, "Longer texts are split. Default: a sentence encoder's own, else 128.", at_least=3
+    )
+    pooling: Literal["mean", "first"] | None = option(None, "Default: the model's own, else mean.")
+    prompt: str = option("", "Put before each text, as 'query: '. Default: the model's own.")
+    dropout: float | None = option(None, "Default: suits the model.", at_least=0, below=1)
 
-    mlm_probability: float = option(0.15, "The share of tokens to mask.", above=0, at_most=1)
-    noise_probability: float = option(0.0, "View 2's share of noisy words.", at_least=0, at_most=1)
+    labels_file: str | None = option(
+        None, "Texts with labels, to prove the gain. Never trained on.", may_change=True
+    )
+    label_column: str | None = option(None, "In it. Default: a usual name.", may_change=True)
+    sts_file: str | None = option(
+        None, "Sentence pairs with similarity scores, for eval_sts_spearman.", may_change=True
+    )
+
+    mlm_weight: float = option(1.0, "Default: 1, or 0 for a model without that head.", at_least=0)
+    mlm_probability: float = option(
+        0.15, "The share of tokens to mask, or without masked LM to delete.", above=0, at_most=1
+    )
+    noise_probability: float = option(0.0, "A view's share of noisy words.", at_least=0, at_most=1)
     noise_kinds: tuple[Literal["delete", "swap", "typo"], ...] = option(
         ("delete", "swap", "typo"), "What may happen to such a word."
     )
-    contrastive_weight: float = option(
-        0.0, "For picking each view's partner from the batch, which makes embeddings.", at_least=0
-    )
-    contrastive_temperature: float = option(0.05, "Divides that term's cosines.", above=0)
     byol_weight: float = option(1.0, "0 leaves BYOL and its target out.", at_least=0)
-    pooling: Literal["mean", "first"] = option("mean", "How token states become one embedding.")
     ema_decay: float = option(
-        0.99, "The target's inertia; 0.996 for long runs.", at_least=0, at_most=1
+        0.99, "The target's inertia. Default: suits the model.", at_least=0, at_most=1
     )
     ema_schedule: Literal["cosine", "constant"] = option("cosine", "cosine raises it to 1.")
-    head_hidden_size: int = option(1024, "Inside the projector and the predictor.", at_least=1)
+
+    num_neighbors: int = option(
+        50,
+        "Keep it under the size of a small class. 0 is BYOL between two views. Default: follows "
+        "the corpus's size; 0 if you give --byol_weight, a contrastive option or a head's.",
+        at_least=0,
+    )
+    neighbor_temperature: float = option(
+        0.15, "Lower keeps finer differences. Default: suits the model.", above=0
+    )
+    crop_length: int = option(64, "The views of a longer text are two crops.", at_least=1)
+    bank_size: int = option(16_384, "The most texts in the bank.", at_least=2)
+    bank_whitening: float = option(
+        0.0, "Evens out the bank's directions. Default: suits the model.", at_least=0, at_most=1
+    )
+    bank_word_weight: float = option(
+        0.0, "TF-IDF's say in the neighbours. Default: suits the model.", at_least=0, at_most=1
+    )
+
+    contrastive_weight: float = option(
+        0.0, "For picking each view's partner from the batch.", at_least=0
+    )
+    contrastive_temperature: float = option(0.05, "Divides that term's cosines.", above=0)
+    head_hidden_size: int = option(1024, "Inside two views' projector and predictor.", at_least=1)
     projection_size: int = option(256, "Their output, where BYOL compares views.", at_least=1)
     head_norm: Literal["layer", "batch"] = option(
         "layer", "With batch, accumulation no longer equals one large batch."
     )
     head_learning_rate: float = option(1e-3, "The heads are new, so they learn faster.", above=0)
 
-    sts_file: str | None = option(
-        None, "Sentence pairs with similarity scores, for eval_sts_spearman.", may_change=True
-    )
+    learning_rate: float = option(3e-5, "The peak rate. Default: suits the model.", above=0)
     gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
     pad_to_max_length: bool = option(False, "Fixed shapes, as TPUs need. Slow.", may_change=True)
 
-    learning_rate: float = 3e-5
-    metric_for_best_model: tuple[str, ...] = ("eval_mlm_loss",)
-
     def fallbacks(self) -> dict[str, Any]:
-        return ({} if self.has_data else DEMO) | super().fallbacks()
+        method = method_fallbacks(self, SUITED)
+        if self.has_data or self.labels_file:
+            return method
+        source = vars(self) if "num_neighbors" in self.settled else vars(self) | method
+        return (DEMO if source["num_neighbors"] else TWO_VIEW_DEMO) | method
 
     def check(self) -> None:
         super().check()
-        check_files(self, "sts_file")
+        check_files(self, "sts_file", "labels_file")
+        if self.labels_file and self.do_train and not self.has_data:
+            raise UserError("--labels_file is only scored. Add --train_file or --do_train false.")
+        if self.do_train and not (self.mlm_weight or self.byol_weight or self.contrastive_weight):
+            raise UserError("every loss has weight 0. Raise --mlm_weight or --byol_weight.")
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
@@ -98,42 +158,56 @@ from byolkit.schedules import ema_schedule, learning_rate_schedule
 
 
 class Batch(NamedTuple):
-    texts: encoders.PackedTexts  # every example's view 1, then every example's view 2
+    texts: encoders.PackedTexts  # every example's view 1, then any view 2
     masks: text.Masks
+    clean: text.CleanTexts | None  # view 2, for the bank
 
 
 def make_batch(
     examples: list[dict[str, Any]],
     seeds: Any,
-    masker: text.Masker,
-    noise: text.WordNoise,
-    packer: encoders.Packer,
+    start: text.TextEncoder,
+    bank: text.TextBank | None,
+    options: Options,
     two_views: bool = True,
 ) -> Batch:
-    views, masks = masker([example["first"] for example in examples], seeds)
-    if two_views:
-        views += noise([example["second"] or example["first"] for example in examples], seeds)
-    return Batch(packer(views), masks)
+    first = [example["first"] for example in examples]
+    second = [example["second"] or example["first"] for example in examples]
+    noise = text.WordNoise(start.tokenize, options.noise_probability, options.noise_kinds)
+    if bank is None:
+        clean, second = None, noise(second, seeds)
+    else:
+        crop = partial(text.crop, seeds=seeds, tokenizer=start.tokenize, length=options.crop_length)
+        clean = bank.clean_texts(second, seeds)
+        first, second = noise(crop(first, view=1), seeds), crop(second, view=2)
+    first, masks = start.damage(first, seeds)
+    return Batch(start.packer(first + second if two_views else first), masks, clean)
 
 
 class Online(nn.Module):
-    def __init__(self, masked_lm: Any, options: Options) -> None:
+    def __init__(self, start: text.TextEncoder, options: Options) -> None:
         super().__init__()
-        self.masked_lm, self.encoder = masked_lm, masked_lm.base_model
-        self.pooling = options.pooling
-        sizes = options.head_hidden_size, options.projection_size, options.head_norm
-        self.projector = pt.mlp_head(masked_lm.config.hidden_size, *sizes)
-        self.predictor = pt.mlp_head(options.projection_size, *sizes)
+        self.masked_lm = start.model if options.mlm_weight else None
+        self.encoder, self.pooler = start.encoder, start.pooler
+        self.projector, self.predictor = nn.Sequential(), nn.Sequential()
+        if not options.num_neighbors:
+            sizes = options.head_hidden_size, options.projection_size, options.head_norm
+            self.projector = pt.mlp_head(start.pooler.size, *sizes)
+            self.predictor = pt.mlp_head(options.projection_size, *sizes)
         for head in (self.projector, self.predictor):
             head.requires_grad_(options.byol_weight > 0)
 
-    def forward(self, batch: Batch, byol: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def forward(self, batch: Batch, heads: bool = False) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Each masked token's loss, each text's embedding, and each view's predictions."""
-        positions = batch.texts.starts[batch.masks.texts] + batch.masks.offsets
-        states, logits = text.predict_masked(self.masked_lm, batch.texts, positions)
-        token_losses = cross_entropy(logits.float(), batch.masks.labels, reduction="none")
-        embeddings = encoders.pool(states, batch.texts, self.pooling)
-        views = embeddings.chunk(2) if byol else ()  # apart, in case the heads use BatchNorm
+        if self.masked_lm is None:
+            states = encoders.encode(self.encoder, batch.texts)
+            token_losses = states.new_zeros(0)
+        else:
+            positions = batch.texts.starts[batch.masks.texts] + batch.masks.offsets
+            states, logits = text.predict_masked(self.masked_lm, batch.texts, positions)
+            token_losses = cross_entropy(logits.float(), batch.masks.labels, reduction="none")
+        embeddings = self.pooler(states, batch.texts)
+        views = embeddings.chunk(2) if heads else ()  # apart, in case the heads use BatchNorm
         return token_losses, embeddings, [self.predictor(self.projector(view)) for view in views]
 
 
@@ -142,18 +216,28 @@ class Target(nn.Module):
 
     def __init__(self, online: Online) -> None:
         super().__init__()
-        self.encoder = copy.deepcopy(online.encoder).eval()
+        self.encoder, self.pooler = (
+            copy.deepcopy(online.encoder).eval(),
+            copy.deepcopy(online.pooler),
+        )
         self.projector = copy.deepcopy(online.projector)
-        self.pooling = online.pooling
         self.requires_grad_(False)
 
-    def forward(self, texts: encoders.PackedTexts) -> list[Tensor]:
-        embeddings = encoders.pool(encoders.encode(self.encoder, texts), texts, self.pooling)
-        return [self.projector(view) for view in embeddings.chunk(2)]
+    def forward(self, texts: encoders.PackedTexts) -> Tensor:
+        return self.pooler(encoders.encode(self.encoder, texts), texts)
 
 
-def symmetric_byol_loss(predictions: list[Tensor], projections: list[Tensor]) -> Tensor:
+def neighbor_loss(embeddings: Tensor, wanted: Any, bank: text.TextBank, options: Options) -> Tensor:
+    """For each example: view 1 must pick the target's neighbours, the nearer the more surely."""
+    neighbors = bank.neighbors(wanted, options.num_neighbors)
+    logits = normalize(embeddings[: len(neighbors)]) @ bank.vectors.T / options.neighbor_temperature
+    weights = torch.arange(1, neighbors.shape[1] + 1, device=logits.device) ** -0.7
+    return -(logits.float().log_softmax(1).gather(1, neighbors) * weights).sum(1) / weights.sum()
+
+
+def two_view_loss(predictions: list[Tensor], embeddings: Tensor, target: Target) -> Tensor:
     """For each example: each view's prediction against the target's projection of the other."""
+    projections = [target.projector(view) for view in embeddings.chunk(2)]
     forward = byol_loss(predictions[0], projections[1], reduction="none")
     return forward + byol_loss(predictions[1], projections[0], reduction="none")
 
@@ -171,6 +255,7 @@ def backward_pass(
     batches: Any,
     online: nn.Module,
     target: Target | None,
+    bank: text.TextBank | None,
     accelerator: Accelerator,
     run: Run,
     options: Options,
@@ -178,122 +263,133 @@ def backward_pass(
     """One step's gradient. Every masked token of the global batch weighs the same in it."""
     masked_tokens = torch.stack([batch.masks.counts.sum() for batch in batches]).sum()
     masked_tokens = pt.mean_over_processes(accelerator, masked_tokens).clamp(min=1e-6)
+    if bank is not None:  # first, so that accumulation equals one large batch
+        with accelerator.autocast():
+            wanted = [batch.clean.entries(target) for batch in batches]
+        bank.refresh(wanted, run.step)
     cached = []  # accumulated micro-batches are each other's negatives, for one more forward each
     if options.contrastive_weight and len(batches) > 1:
         with torch.no_grad():
-            cached = [online(batch, byol=False)[1] for batch in pt.accumulate(batches, online)]
+            cached = [online(batch)[1] for batch in pt.accumulate(batches, online)]
+
     for number, batch in enumerate(pt.accumulate(batches, online)):
-        token_losses, embeddings, predictions = online(batch, byol=target is not None)
-        loss = mlm_loss = token_losses.sum() / masked_tokens
-        if target is not None:
-            with torch.no_grad(), accelerator.autocast():
-                projections = target(batch.texts)
-            byol = symmetric_byol_loss(predictions, projections).mean() / len(batches)
-            loss = mlm_loss + options.byol_weight * byol
-            run.measure(byol_loss=byol)
+        heads = target is not None and bank is None
+        token_losses, embeddings, predictions = online(batch, heads)
+        terms = {}
+        if options.mlm_weight:
+            terms["mlm"] = token_losses.sum() / masked_tokens
+        if bank is not None:
+            losses = neighbor_loss(embeddings, wanted[number], bank, options)
+            terms["byol"] = losses.mean() / len(batches)
+        elif target is not None:
+            with accelerator.autocast():
+                losses = two_view_loss(predictions, target(batch.texts), target)
+            terms["byol"] = losses.mean() / len(batches)
         if options.contrastive_weight:
             everything = [*cached[:number], embeddings, *cached[number + 1 :]]
             contrast = contrastive_loss(everything, options.contrastive_temperature)
             # This is the whole step's loss: keep its gradient, but count only a share of its value.
-            contrast = contrast - contrast.detach() * (1 - 1 / len(batches))
-            loss = loss + options.contrastive_weight * contrast
-            run.measure(contrastive_loss=contrast)
+            terms["contrastive"] = contrast - contrast.detach() * (1 - 1 / len(batches))
+        loss = sum(getattr(options, f"{name}_weight") * term for name, term in terms.items())
         accelerator.backward(loss)
-        run.measure(loss=loss, mlm_loss=mlm_loss, tokens=batch.texts.lengths.sum())
+        run.measure(loss=loss, tokens=batch.texts.lengths.sum())
+        run.measure(**{f"{name}_loss": term for name, term in terms.items()})
 
 
-def predict(online: nn.Module, batch: Batch, target: Target | None) -> dict[str, Tensor]:
+def predict(
+    online: nn.Module,
+    batch: Batch,
+    target: Target | None,
+    bank: text.TextBank | None,
+    options: Options,
+) -> dict[str, Tensor]:
     """What the evaluator gathers, with one row for each held-out example."""
-    token_losses, embeddings, predictions = online(batch, byol=target is not None)
-    counts = batch.masks.counts
-    sums = token_losses.new_zeros(len(counts)).index_add(0, batch.masks.texts, token_losses)
-    outputs = {"mlm_loss": sums / counts.clamp(min=1), "mlm_loss_weight": counts}
-    outputs["view_1"], outputs["view_2"] = embeddings.chunk(2)
-    if target is not None:
+    token_losses, embeddings, predictions = online(batch, target is not None and bank is None)
+    outputs = dict(zip(("view_1", "view_2"), embeddings.chunk(2), strict=True))
+    if options.mlm_weight:
+        counts = batch.masks.counts
+        sums = token_losses.new_zeros(len(counts)).index_add(0, batch.masks.texts, token_losses)
+        outputs |= {"mlm_loss": sums / counts.clamp(min=1), "mlm_loss_weight": counts}
+    if target and bank and batch.clean:
+        outputs["byol_loss"] = neighbor_loss(embeddings, batch.clean.entries(target), bank, options)
+    elif target:
         with pt.evaluation_mode(target):
-            outputs["byol_loss"] = symmetric_byol_loss(predictions, target(batch.texts))
+            outputs["byol_loss"] = two_view_loss(predictions, target(batch.texts), target)
     return outputs
 
 
 def compute_metrics(outputs: dict[str, Tensor]) -> dict[str, float]:
-    weights = outputs["mlm_loss_weight"]
-    return {
-        "perplexity": float(((outputs["mlm_loss"] * weights).sum() / weights.sum()).exp()),
-        "view_accuracy": match_accuracy(outputs["view_1"], outputs["view_2"]),
-        **collapse_metrics(outputs["view_2"]),
-    }
+    metrics = {}
+    if (weights := outputs.get("mlm_loss_weight")) is not None:
+        metrics["perplexity"] = float(((outputs["mlm_loss"] * weights).sum() / weights.sum()).exp())
+    metrics["view_accuracy"] = match_accuracy(outputs["view_1"], outputs["view_2"])
+    return metrics | collapse_metrics(outputs["view_2"])
+
+
+def suited_defaults(start: text.TextEncoder, bank: text.TextBank) -> dict[str, Any]:
+    column = int(bank.holds_long_texts) if start.embeds_sentences else 2
+    suited: dict[str, Any] = {name: choices[column] for name, choices in SUITED.items()}
+    size = start.model.config.hidden_size * start.model.config.num_hidden_layers
+    suited["learning_rate"] *= min(1, 8 * 384 / size)
+    suited["num_neighbors"] = min(suited["num_neighbors"], max(2, round(bank.rows / 200)))
+    return suited
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    masked_lm, tokenizer = text.load_masked_lm(
-        options.model_name_or_path,
-        config_name=options.config_name,
-        tokenizer_name=options.tokenizer_name,
-        checkpoint=run.checkpoint,
-    )
-    encoder = masked_lm.base_model
-    tokenize = encoders.text_tokenizer(tokenizer, encoder, options.max_seq_length)
-    data = run.processes.main_first(lambda: text.load_texts(options, tokenize))
+    start = text.load_encoder(options, run.checkpoint)
+    data = run.processes.main_first(lambda: text.load_texts(options, start.tokenize))
+    bank = None
+    if options.num_neighbors and options.byol_weight:
+        bank = text.TextBank(data.train, start, options, accelerator)
+        options.settle(**suited_defaults(start, bank))
 
-    fixed_length = options.max_seq_length if options.pad_to_max_length else None
-    packer = encoders.Packer.for_encoder(encoder, tokenizer.pad_token_id, fixed_width=fixed_length)
-    masker = text.Masker(tokenizer, options.mlm_probability, fixed_length)
-    noise = text.WordNoise(tokenize, options.noise_probability, options.noise_kinds)
-    make_views = partial(make_batch, masker=masker, noise=noise, packer=packer)
-    paired = options.byol_weight > 0 or options.contrastive_weight > 0
+    make_views = partial(make_batch, start=start, bank=bank, options=options)
+    paired = options.contrastive_weight > 0 or (options.byol_weight > 0 and bank is None)
     loader = pt.StepLoader(data.train, partial(make_views, two_views=paired), options, accelerator)
     held_out = pt.evaluation_loader(data.evaluation, make_views, options, accelerator)
     evaluator = Evaluator(held_out, compute_metrics=compute_metrics, accelerator=accelerator)
-    robustness = text.RobustnessEvaluator(data.evaluation, tokenize, packer, options, accelerator)
-    similarity = options.sts_file and text.SimilarityEvaluator(
-        options.sts_file, tokenize, packer, options, accelerator
-    )
+    scores = text.EncoderScores(data, start, options, accelerator)
 
-    model = Online(masked_lm, options).to(accelerator.device)
+    model = Online(start, options).to(accelerator.device)
+    encoders.set_dropout(model, options.dropout)
     pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
     target = Target(model) if options.byol_weight > 0 else None
     if options.gradient_checkpointing:
-        encoders.enable_gradient_checkpointing(masked_lm)
+        encoders.enable_gradient_checkpointing(start.model)
     if options.torch_compile:
         encoders.compile_layers(model, target)
     head_rates = dict.fromkeys([model.projector, model.predictor], options.head_learning_rate)
     online, optimizer = accelerator.prepare(model, pt.adamw(model, options, own_rates=head_rates))
-    state = pt.TrainingState(
-        accelerator, exported=masked_lm, online=online, target=target, optimizer=optimizer
-    )
+    parts = {"online": online, "target": target, "optimizer": optimizer, "bank": bank}
+    state = pt.TrainingState(accelerator, exported=start.model, scores=scores.state, **parts)
     state.load(run.checkpoint)
-
-    export = partial(
-        text.export_text_model, masked_lm=masked_lm, tokenizer=tokenizer, options=options
-    )
+    export = partial(text.export_encoder, encoder=start, run=run)
 
     def evaluate(step: int) -> None:
-        metrics = evaluator.evaluate(online, partial(predict, target=target))
-        metrics |= robustness.evaluate(encoder, options.pooling)
-        if similarity:
-            metrics |= similarity.evaluate(encoder, options.pooling)
+        predictor = partial(predict, target=target, bank=bank, options=options)
+        metrics = evaluator.evaluate(online, predictor)
+        metrics |= scores.evaluate(step)
         if run.log_evaluation(step, metrics):
             run.save_best(export)
         warn_of_collapse(metrics, run.first_evaluation)
 
-    weights = f"{masked_lm.config.model_type}, {masked_lm.num_parameters() / 1e6:.1f}M weights"
     run.start(
         loader,
-        summary={
-            "model": f"{options.config_name or options.model_name_or_path} ({weights})",
-            **data.summary,
-        },
-        evaluation_data=data.evaluation.fingerprint,
+        summary=start.summary(options) | scores.summary,
+        evaluation_data=scores.fingerprint,
         checkpoint_bytes=state.size_in_bytes(),
+        default_metric=scores.default_metric,
     )
     learning_rate = learning_rate_schedule(options, run.total_steps)
     ema_decay = ema_schedule(options.ema_decay, run.total_steps, options.ema_schedule)
+    if bank and target and not run.checkpoint:
+        bank.fill_with(target)
 
     if run.should_evaluate(run.step):
         evaluate(run.step)
     for step, batches in run.steps(loader):
         state.mark()
-        backward_pass(batches, online, target, accelerator, run, options)
+        backward_pass(batches, online, target, bank, accelerator, run, options)
         grad_norm = pt.clip_gradients(accelerator, online, options.max_grad_norm)
         if run.agree(grad_norm=grad_norm):  # finite, on every process
             pt.set_learning_rate(optimizer, learning_rate(step))
@@ -309,6 +405,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
             run.save_checkpoint(step, export, state.save)
         if run.should_evaluate(step):
             evaluate(step)
+    run.conclude(scores.conclusion())
     run.finish(export)
 
 

@@ -111,26 +111,20 @@ def plain_step(flags: Mapping[str, Any], clock: Clock) -> None:
     import pretrain_roberta_byol as script
     import torch
     from accelerate import Accelerator
-    from transformers import AutoModelForMaskedLM, AutoTokenizer
+    from transformers import AutoModelForMaskedLM
 
     from byolkit import byol_loss, pt, text
-    from byolkit.pt import encoders
 
     options, accelerator = script_options(script, flags), Accelerator()
-    masked_lm = AutoModelForMaskedLM.from_pretrained(options.model_name_or_path)
-    tokenizer = AutoTokenizer.from_pretrained(options.model_name_or_path)
-    tokenize = encoders.text_tokenizer(tokenizer, masked_lm.base_model, options.max_seq_length)
-    pad_id = tokenizer.pad_token_id
-    make_batch = partial(
-        script.make_batch,
-        masker=text.Masker(tokenizer, options.mlm_probability),
-        noise=text.WordNoise(tokenize, 0, ()),
-        packer=encoders.Packer.for_encoder(masked_lm.base_model, pad_id),
-    )
+    start = text.load_encoder(options, None)
+    pad_id = start.tokenizer.pad_token_id
+    make_batch = partial(script.make_batch, start=start, bank=None, options=options)
     loader = pt.StepLoader(
-        text.load_texts(options, tokenize).train, make_batch, options, accelerator
+        text.load_texts(options, start.tokenize).train, make_batch, options, accelerator
     )
-    online = script.Online(masked_lm, options).to(accelerator.device).train()
+    start.model = AutoModelForMaskedLM.from_pretrained(options.model_name_or_path)  # unpatched
+    start.encoder = start.model.base_model
+    online = script.Online(start, options).to(accelerator.device).train()
     target = copy.deepcopy(online).eval()
     optimizer = torch.optim.AdamW(online.parameters(), options.learning_rate)
 

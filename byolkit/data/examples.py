@@ -113,6 +113,18 @@ def at_most(examples: Examples, limit: int | None) -> Examples:
     return examples if limit is None or limit >= len(examples) else Part(examples, 0, limit)
 
 
+def shuffled(examples: Examples) -> Examples:
+    return Part(examples, 0, len(examples))
+
+
+def iterate(examples: Examples | Stream) -> Iterator[Any]:
+    if isinstance(examples, Stream):
+        yield from examples.read()
+        return
+    for start in range(0, len(examples), 1000):
+        yield from examples.take(range(start, min(start + 1000, len(examples))))
+
+
 def hold_out(
     examples: Examples, *, max_train: int | None = None, max_eval: int | None = None
 ) -> tuple[Examples, Examples]:

@@ -26,6 +26,17 @@ def reference_paragraphs() -> dict[str, list[str]]:
     return paragraphs
 
 
+def sentence_sections() -> dict[str, str]:
+    """Each sentence of six words or more, and the topic in which it first stands."""
+    sections: dict[str, str] = {}
+    for topic, paragraphs in reference_paragraphs().items():
+        for paragraph in paragraphs:
+            for sentence in split_sentences(paragraph):
+                if len(sentence.split()) >= 6:
+                    sections.setdefault(sentence, topic)
+    return sections
+
+
 def split_sentences(paragraph: str) -> list[str]:
     return re.split(r"(?<=[a-z)\"]{2}\.) (?=[A-Z])", paragraph)
 

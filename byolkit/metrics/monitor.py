@@ -9,7 +9,7 @@ from byolkit.errors import UserError, suggestion
 
 _LOWER_IS_BETTER = re.compile(r"(loss|perplexity|error|mse|mae)$")
 _HIGHER_IS_BETTER = re.compile(
-    r"(accuracy|f1|exact_match|spearman|pearson|precision|recall|matthews|@\d+)$"
+    r"(accuracy|f1|exact_match|spearman|pearson|precision|recall|matthews|_map|@\d+)$"
 )
 
 

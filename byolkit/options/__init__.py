@@ -8,18 +8,21 @@ from byolkit.options.data_groups import (
     check_files,
 )
 from byolkit.options.fields import option
-from byolkit.options.groups import AdamOptions, RunOptions, TorchOptions
+from byolkit.options.groups import AdamOptions, OptionGroup, RunOptions, TorchOptions
 from byolkit.options.parsing import parse_command, parse_options
+from byolkit.options.text_methods import method_fallbacks
 
 __all__ = [
     "AdamOptions",
     "ImageDataOptions",
     "LabelledDataOptions",
+    "OptionGroup",
     "RetrievalDataOptions",
     "RunOptions",
     "TextDataOptions",
     "TorchOptions",
     "check_files",
+    "method_fallbacks",
     "option",
     "parse_command",
     "parse_options",

@@ -1,4 +1,4 @@
-"""`--do_train false`: which checkpoint is meant, and the options that come with it."""
+"""Which checkpoint a command means to evaluate or resume, and the options that come with it."""
 
 from pathlib import Path
 from typing import Any
@@ -40,3 +40,15 @@ def options_for_evaluating(options: Any) -> dict[str, Any]:
     ):
         saved = {name: value for name, value in saved.items() if name not in _TRAINING_SOURCES}
     return saved | {"resume_from_checkpoint": str(checkpoint)}
+
+
+def options_for_resuming(options: Any) -> dict[str, Any]:
+    """The options of the run that this command would resume; nothing for a new run."""
+    from byolkit.runs.rotation import list_checkpoints
+
+    for named in filter(None, (options.resume_from_checkpoint, options.output_dir)):
+        folder = Path(named).expanduser()
+        is_resumable = list_checkpoints(folder) or named == options.resume_from_checkpoint
+        if is_resumable and (folder / "config.yaml").is_file():
+            return read_config(folder / "config.yaml", specs_of(type(options)), strict=False)
+    return {}

@@ -1,7 +1,7 @@
 """Options that several scripts share. A script inherits from the groups that it honours."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from byolkit.metrics.monitor import parse_monitored
 from byolkit.options.evaluating import options_for_evaluating
@@ -10,6 +10,13 @@ from byolkit.options.fields import option
 
 @dataclass
 class OptionGroup:
+    settled: ClassVar[frozenset[str]] = frozenset()  # names that were given, or set by a fallback
+
+    def settle(self, **defaults: Any) -> None:
+        """Defaults that only the model or the data can tell. Settled options stay as they are."""
+        vars(self).update({name: defaults[name] for name in defaults.keys() - self.settled})
+        vars(self)["settled"] = self.settled | defaults.keys()
+
     def check(self) -> None:
         """Raise UserError for values that do not go together. Overrides call super()."""
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 from byolkit.errors import UserError, plain_errors, suggestion
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import Spec, specs_of
+from byolkit.options.groups import OptionGroup
 
 T = TypeVar("T")
 
@@ -40,12 +41,19 @@ def parse_options(
         for spec in specs.values():
             if spec.default is ... and spec.name not in given:
                 raise UserError(f"--{spec.name} is missing: {spec.help}")
-        options = options_class(**given)
+        options: Any = _filled(options_class, given)
         if hasattr(options, "fallbacks"):
-            options = options_class(**options.fallbacks() | given)
+            options = _filled(options_class, options.fallbacks() | given)
         if hasattr(options, "check"):
             options.check()
         return options
+
+
+def _filled(options_class: type[T], values: Mapping[str, Any]) -> T:
+    options = options_class(**values)
+    if isinstance(options, OptionGroup):
+        vars(options)["settled"] = frozenset(values)
+    return options
 
 
 def parse_command(
@@ -120,7 +128,7 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
 
 def _argument(spec: Spec) -> dict[str, Any]:
     text = spec.help
-    if spec.default not in (None, ..., ()):
+    if spec.default not in (None, ..., (), "") and "Default:" not in text:
         shown = " ".join(map(str, spec.default)) if spec.many else str(spec.default)
         text += f" Default: {shown.lower() if spec.kind is bool else shown}."
     metavar = "|".join(spec.choices) or {int: "N", float: "X", bool: "BOOL"}.get(spec.kind, "TEXT")

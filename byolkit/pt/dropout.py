@@ -21,6 +21,13 @@ def use_quick_dropout(model: Any) -> None:
         model.set_attn_implementation(_ATTENTION)
 
 
+def set_dropout(model: nn.Module, probability: float | None) -> None:
+    """None leaves the model's own."""
+    for module in model.modules():
+        if probability is not None and isinstance(module, nn.Dropout):
+            module.p = probability
+
+
 class _QuickDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         is_quick = self.training and _is_quicker(input, self.p)

@@ -1,5 +1,6 @@
 """Hugging Face encoders on packed texts. Importing this loads transformers."""
 
+from byolkit.pt.dropout import set_dropout
 from byolkit.pt.packed import PackedTexts, Packer, encode, pool
 from byolkit.pt.pretrained import compile_layers, enable_gradient_checkpointing, text_tokenizer
 
@@ -10,5 +11,6 @@ __all__ = [
     "enable_gradient_checkpointing",
     "encode",
     "pool",
+    "set_dropout",
     "text_tokenizer",
 ]

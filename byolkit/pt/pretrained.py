@@ -50,19 +50,38 @@ def load_tokenizer(name: str | Path, flag: str) -> Any:
 
 
 def load_weights(auto_class: Any, name: str | Path, flag: str) -> Any:
+    model, missing = load_with_report(auto_class, name, flag)
+    if missing:
+        warn(f"{name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
+    return model
+
+
+def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files lack."""
     if Path(name).is_file():
         raise UserError(f"{flag}: {name} is a file. Name the model's folder.")
     with loading(name, flag):
         model, report = auto_class.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        warn(f"{name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
     for parameter in model.parameters():
         # Off the memory-mapped file, which rotation may remove, and aligned like fresh weights.
         parameter.data = parameter.data.clone()
     use_quick_dropout(model)
-    return model.train()
+    return model.train(), sorted(key for key in report["missing_keys"] if "pooler" not in key)
+
+
+def model_file(name: str | Path, file: str) -> str | None:
+    """Where one file of a model in a folder or on the Hub is; None if it has none."""
+    try:
+        return transformers.utils.cached_file(name, file)
+    except OSError:
+        return None
+
+
+def model_json(name: str | Path, file: str) -> Any:
+    path = model_file(name, file)
+    return json.loads(Path(path).read_bytes()) if path else {}
 
 
 def first_position(encoder: Any) -> int:
@@ -110,10 +129,8 @@ def compile_layers(*models: nn.Module | None) -> None:
 
 def stored_pooling(name: str | Path) -> str | None:
     """How a sentence encoder pools, "mean" or "first"; None for a model that does not say."""
-    try:
-        path = transformers.utils.cached_file(name, "1_Pooling/config.json")
-        settings = json.loads(Path(path or "").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
+    settings = model_json(name, "1_Pooling/config.json")
+    if not settings:
         return None
     is_first = settings.get("pooling_mode_cls_token") or settings.get("pooling_mode") == "cls"
     return "first" if is_first else "mean"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from byolkit.errors import UserError
+from byolkit.pt.dropout import set_dropout
 from byolkit.pt.evaluator import evaluation_mode
 from byolkit.pt.pretrained import load_tokenizer, load_weights, stored_pooling
 from byolkit.retrieval.export import HEADS_FILE, PROBE_TEXTS, check_score
@@ -35,10 +36,7 @@ def start_retriever(options: Any, checkpoint: Path | None) -> Retriever:
         _load_heads(retriever, name, _FLAG)
     elif options.head_init == "encoder":
         _start_heads_from_the_encoder(retriever)
-    if options.dropout is not None:
-        for module in retriever.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = options.dropout
+    set_dropout(retriever, options.dropout)
     return retriever
 
 

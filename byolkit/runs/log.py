@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from byolkit.atomic import disk_errors, write_whole
-from byolkit.console import format_number, format_table, say
+from byolkit.console import format_number, say
 
 
 class Tracker(Protocol):
@@ -131,10 +131,3 @@ class RunLog:
                 file.write(strict_json({"step": step, **values}))
             for tracker in self._trackers:
                 tracker.scalars(step, values)
-
-
-def comparison_table(columns: Mapping[str, Mapping[str, float]]) -> str:
-    """Metrics down the side; a column for each evaluation, such as before and after."""
-    names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
-    rows = [[name, *(format_number(m.get(name)) for m in columns.values())] for name in names]
-    return format_table([["", *columns], *rows])

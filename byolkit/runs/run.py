@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from byolkit.atomic import write_whole
-from byolkit.console import say
+from byolkit.console import format_number, say
 from byolkit.data.examples import Stream
 from byolkit.data.order import DataOrder
 from byolkit.errors import UserError
@@ -20,10 +20,11 @@ from byolkit.options import RunOptions
 from byolkit.options.config_file import dump_config
 from byolkit.runs import checkpoints, compatibility
 from byolkit.runs.checkpoints import Writer
+from byolkit.runs.closing import Conclusion, comparison_table
 from byolkit.runs.environment import describe_environment
 from byolkit.runs.folder import RunFolder, default_folder
 from byolkit.runs.lifetime import EarlyExit, StopRequest, resume_command
-from byolkit.runs.log import RunLog, Tracker, comparison_table, strict_json
+from byolkit.runs.log import RunLog, Tracker, strict_json
 from byolkit.runs.outputs import write_evaluation, write_model
 from byolkit.runs.processes import Processes
 from byolkit.runs.profiling import Tracer, traced
@@ -65,6 +66,8 @@ class Run:
         self._monitor = Monitor(options.metric_for_best_model)
         self._measured: list[tuple[str, Any]] = []
         self._latest_evaluation: dict[str, float] = {}
+        self._evaluated_step = -1
+        self._conclusion = Conclusion("")
         self.folder, self.checkpoint, self._progress, self._has_results = processes.on_main(
             self._open
         )
@@ -205,10 +208,10 @@ class Run:
 
     def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> bool:
         """Record an evaluation. True if `best/` should be this model."""
-        self._latest_evaluation = dict(metrics)
+        self._latest_evaluation, self._evaluated_step = dict(metrics), step
         if not self.options.do_train:
             return False
-        improved = self._monitor.improved(metrics, step)
+        improved = self._monitor.improved({**metrics, "eval_step": step}, step)
         if step == 0:
             self._progress.first_evaluation = dict(metrics)
         if self._log:
@@ -221,16 +224,35 @@ class Run:
         facts = {"step": self.step, "metric": metric, "value": self._monitor.records[metric].value}
         self.processes.on_main(lambda: write_model(self.folder / "best", [export], **facts))
 
+    def conclude(self, conclusion: Conclusion) -> None:
+        """What the scores mean, for `finish` to show and store."""
+        self._conclusion = conclusion
+
+    def report(self) -> dict[str, object]:
+        """For a model's card: its step and, if that step has been evaluated, the result."""
+        facts: dict[str, object] = {"Steps": f"{self.step:,} of {self.total_steps:,}"}
+        if self._evaluated_step == self.step:
+            for name, value in self._latest_evaluation.items():
+                before = format_number(self.first_evaluation.get(name))
+                facts[name] = f"{format_number(value)} (at the start: {before})"
+        conclusion = self._conclusion
+        return facts | {"Result": conclusion.verdict and f"{conclusion.sentence} {conclusion.note}"}
+
     def finish(self, *writers: Writer, **more_results: float) -> None:
         """Write `model/`, then `results.json`, and show how the model changed."""
         final = self._latest_evaluation | more_results
         results: dict[str, Any] = {"step": self.step, **final}
+        conclusion = self._conclusion
         if not self.options.do_train:
             path = self.processes.on_main(lambda: write_evaluation(self.folder, results))
-            say(f"\n{comparison_table({'value': final})}\n\nWritten to {path}")
+            table = comparison_table({"value": final})
+            say(
+                "\n" + "\n\n".join(filter(None, [table, conclusion.sentence, f"Written to {path}"]))
+            )
             return
         results["train_loss"] = self._progress.train_loss
         results |= {"skipped_steps": self._progress.skipped_steps, **self._monitor.results()}
+        results |= conclusion.results()
 
         def write() -> None:
             write_model(self.folder / "model", writers, step=self.step)
@@ -238,8 +260,17 @@ class Run:
 
         self.processes.on_main(write)
         self.close()
-        table = comparison_table({"before": self.first_evaluation, "after": final})
-        say(f"\n{table}\n\nThe model is in {self.folder / 'model'}")
+        columns = {"before": self.first_evaluation, "after": final}
+        where = f"The model is in {self.folder / 'model'}"
+        best = self._monitor.records.get(self._monitor.leading or "")
+        if conclusion.verdict and best and best.step != self.step:
+            untrained = " (the starting model)" * (best.step == 0)
+            where += (
+                f"\nStep {best.step:,}{untrained} had a better {self._monitor.leading}, "
+                f"{format_number(best.value)}, and is in {self.folder / 'best'}"
+            )
+        table = comparison_table(columns, conclusion.intervals)
+        say("\n" + "\n\n".join(filter(None, [table, conclusion.note, conclusion.sentence, where])))
 
     def close(self) -> None:
         self._stop.close()

@@ -25,6 +25,7 @@ from byolkit.errors import UserError
 from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix, find_data_files
 from byolkit.readers.hub import load_splits, split_files, split_rows
+from byolkit.readers.labels import read_labelled
 from byolkit.readers.tables import Row, read_rows
 from byolkit.tokenizing import TextTokenizer, bounded_batches
 from byolkit.vectors import Input
@@ -117,6 +118,8 @@ def _sources(options: Any) -> tuple[_Source | None, _Source | None]:
         evaluation = None if splits[1] is None else from_split(splits[1], f"{name} (validation)")
     elif options.train_file:
         training = from_files(options.train_file, "--train_file")
+    elif getattr(options, "labels_file", None) and not options.eval_file:  # only evaluating
+        evaluation = _labelled_source(options)
     elif not options.eval_file:
         training = _demo_source()
     if options.eval_file:
@@ -124,10 +127,14 @@ def _sources(options: Any) -> tuple[_Source | None, _Source | None]:
     return training, evaluation
 
 
+def _labelled_source(options: Any) -> _Source:
+    texts = [text for text, _ in read_labelled(options)[0]]
+    name = options.labels_file
+    return _Source(name, lambda: (Row(name, (text,)) for text in texts), lambda: digest(texts))
+
+
 def _demo_source() -> _Source:
-    paragraphs = itertools.chain.from_iterable(python_reference.reference_paragraphs().values())
-    sentences = [s for paragraph in paragraphs for s in python_reference.split_sentences(paragraph)]
-    texts = [sentence for sentence in dict.fromkeys(sentences) if len(sentence.split()) >= 6]
+    texts = list(python_reference.sentence_sections())
     name = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own text)"
     return _Source(name, lambda: (Row(name, (text,)) for text in texts), lambda: digest(texts))
 

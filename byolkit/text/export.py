@@ -1,80 +1,69 @@
 """A text model's folder, which transformers and sentence-transformers load without byolkit."""
 
-import json
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate.utils import send_to_device
-from torch import Tensor
-from transformers import AutoModel
-
 from byolkit.cards import write_card
-from byolkit.pt.packed import Packer, encode, pool
-from byolkit.pt.pretrained import (
-    load_tokenizer,
-    load_weights,
-    max_positions,
-    stored_pooling,
-    text_tokenizer,
-)
-from byolkit.stamps import read_stamp, write_stamp
+from byolkit.runs import Run
+from byolkit.stamps import write_stamp
+from byolkit.text.encoder import TextEncoder, describe_losses
+from byolkit.text.sentence_modules import SentenceModules
 
 _USAGE = """
-    from sentence_transformers import SentenceTransformer
-    from transformers import AutoModelForMaskedLM
+from sentence_transformers import SentenceTransformer
 
-    vectors = SentenceTransformer("path/to/this/folder").encode(["A sentence to embed."])
-    masked_lm = AutoModelForMaskedLM.from_pretrained("path/to/this/folder")
+vectors = SentenceTransformer("path/to/this/folder").encode(["A sentence to embed."])
 """
+_MASKED_LM_USAGE = """
+from transformers import AutoModelForMaskedLM
+
+masked_lm = AutoModelForMaskedLM.from_pretrained("path/to/this/folder")
+"""
+
+
+def export_encoder(folder: Path, encoder: TextEncoder, run: Run) -> None:
+    """With a card that has the run's data, step and scores."""
+    options: Any = run.options
+    data = options.train_file or options.dataset_name or "the Python language reference"
+    facts = {"Trained on": data, "Scored on": options.labels_file, **run.report()}
+    _export(folder, encoder.model, encoder.tokenizer, encoder.modules, options, facts)
 
 
 def export_text_model(folder: Path, masked_lm: Any, tokenizer: Any, options: Any) -> None:
     """`options` gives `pooling`, `max_seq_length`, and the model that training started from."""
-    pooling, max_seq_length = options.pooling, options.max_seq_length
-    started_from = "random weights" if options.config_name else options.model_name_or_path
-    masked_lm.save_pretrained(folder)
+    modes = ("cls" if options.pooling == "first" else "mean",)
+    modules = SentenceModules(modes, max_seq_length=options.max_seq_length)
+    _export(folder, masked_lm, tokenizer, modules, options, {})
+
+
+def _export(
+    folder: Path,
+    model: Any,
+    tokenizer: Any,
+    modules: SentenceModules,
+    options: Any,
+    results: Mapping[str, object],
+) -> None:
+    model.save_pretrained(folder)
+    modules.save(folder, model.config.hidden_size)
+    tokenizer = copy.deepcopy(tokenizer)  # whoever loads it must cut where training did
+    tokenizer.model_max_length, tokenizer.truncation_side = modules.max_seq_length, "right"
+    tokenizer.init_kwargs.pop("max_length", None)
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.backend_tokenizer.enable_truncation(modules.max_seq_length)
     tokenizer.save_pretrained(folder)
-    files = {
-        "modules.json": [
-            {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
-            {
-                "idx": 1,
-                "name": "1",
-                "path": "1_Pooling",
-                "type": "sentence_transformers.models.Pooling",
-            },
-        ],
-        "sentence_bert_config.json": {"max_seq_length": max_seq_length, "do_lower_case": False},
-        "1_Pooling/config.json": {
-            "word_embedding_dimension": masked_lm.config.hidden_size,
-            "pooling_mode_cls_token": pooling == "first",
-            "pooling_mode_mean_tokens": pooling == "mean",
-        },
+
+    facts = {
+        "Started from": "random weights" if options.config_name else options.model_name_or_path,
+        "Pooling": ", ".join([*modules.modes, *modules.layer_kinds]),
+        "Tokens per text": modules.max_seq_length,
+        "Prompt": modules.prompt,
+        **results,
     }
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
-    facts = {"Started from": started_from, "Pooling": pooling, "Tokens per text": max_seq_length}
-    tags = ["fill-mask", "sentence-transformers", "sentence-similarity"]
-    write_card(folder, "A text encoder trained with masked LM + BYOL", facts, _USAGE, tags)
-    write_stamp(folder, "text", pooling=pooling, max_seq_length=max_seq_length)
-
-
-def load_text_embedder(name: str, device: torch.device) -> Callable[[Sequence[str]], Tensor]:
-    """A function from texts to their vectors, pooled and cut as the model was trained."""
-    encoder = load_weights(AutoModel, name, "--model").eval()
-    tokenizer = load_tokenizer(name, "--model")
-    length = read_stamp(Path(name)).get("max_seq_length", min(max_positions(encoder), 512))
-    tokenize = text_tokenizer(tokenizer, encoder, length)
-    packer = Packer.for_encoder(encoder, tokenizer.pad_token_id)
-    pooling = stored_pooling(name) or "mean"
-    encoder.to(device)
-
-    @torch.no_grad()
-    def embed(texts: Sequence[str]) -> Tensor:
-        packed = send_to_device(packer(tokenize(texts)), device)
-        return pool(encode(encoder, packed), packed, pooling)
-
-    return embed
+    has_head = model is not model.base_model
+    tags = ["fill-mask"] * has_head + ["sentence-transformers", "sentence-similarity"]
+    title = f"A text encoder trained with {describe_losses(options)}"
+    write_card(folder, title, facts, _USAGE + _MASKED_LM_USAGE * has_head, tags)
+    write_stamp(folder, "text", pooling=options.pooling, max_seq_length=modules.max_seq_length)

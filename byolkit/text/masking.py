@@ -27,11 +27,14 @@ class Masker:
     """Chooses `probability` of each text's tokens, at least one, and never a special token.
 
     Of those, 80% become the mask token, 10% a random token, and 10% stay. With `fixed_length`, the
-    result is filled up with ignored labels to one size for all batches of texts that long.
+    result is filled up with ignored labels to one size for all batches of texts that long. The
+    first `spared` tokens, a prompt's, are never chosen.
     """
 
-    def __init__(self, tokenizer: Any, probability: float, fixed_length: int | None = None) -> None:
-        self._probability = probability
+    def __init__(
+        self, tokenizer: Any, probability: float, fixed_length: int | None = None, spared: int = 0
+    ) -> None:
+        self._probability, self._spared = probability, spared
         self._mask_id = tokenizer.mask_token_id
         self._is_ordinary = np.ones(len(tokenizer), dtype=bool)
         self._is_ordinary[tokenizer.all_special_ids] = False
@@ -48,7 +51,7 @@ class Masker:
         texts = np.repeat(np.arange(len(sequences)), lengths)
         offsets = np.arange(len(tokens)) - starts[texts]
 
-        is_ordinary = self._is_ordinary[tokens]
+        is_ordinary = self._is_ordinary[tokens] & (offsets >= self._spared)
         available = np.bincount(texts[is_ordinary], minlength=len(sequences))
         # Rounding at random keeps the mean share exact.
         counts = np.floor(self._probability * available + uniform(seeds, _ROUNDING))

@@ -10,7 +10,7 @@ from byolkit.metrics.embeddings import match_accuracy
 from byolkit.options import RunOptions
 from byolkit.pt.evaluator import Evaluator
 from byolkit.pt.loaders import evaluation_loader
-from byolkit.pt.packed import PackedTexts, Packer, encode, pool
+from byolkit.pt.packed import PackedTexts, Packer, Pooling, encode, pool
 from byolkit.randomness import Seeds
 from byolkit.text.noise import WordNoise
 from byolkit.tokenizing import TextTokenizer
@@ -33,7 +33,7 @@ class RobustnessEvaluator:
         loader = evaluation_loader(examples, self._batch, options, accelerator)
         self._evaluator = Evaluator(loader, compute_metrics=_found, accelerator=accelerator)
 
-    def evaluate(self, encoder: nn.Module, pooling: str) -> dict[str, float]:
+    def evaluate(self, encoder: nn.Module, pooling: Pooling) -> dict[str, float]:
         def predict(encoder: nn.Module, texts: PackedTexts) -> dict[str, Tensor]:
             copies, originals = pool(encode(encoder, texts), texts, pooling).chunk(2)
             return {"copies": copies, "originals": originals}

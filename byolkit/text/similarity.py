@@ -13,7 +13,7 @@ from byolkit.metrics.correlation import spearman
 from byolkit.options import RunOptions
 from byolkit.pt.evaluator import Evaluator
 from byolkit.pt.loaders import evaluation_loader
-from byolkit.pt.packed import PackedTexts, Packer, encode, pool
+from byolkit.pt.packed import PackedTexts, Packer, Pooling, encode, pool
 from byolkit.readers.columns import Column
 from byolkit.readers.files import find_data_files
 from byolkit.readers.tables import read_rows
@@ -58,7 +58,7 @@ class SimilarityEvaluator:
         loader = evaluation_loader(Listed(pairs, digest(pairs)), self._batch, options, accelerator)
         self._evaluator = Evaluator(loader, compute_metrics=_correlation, accelerator=accelerator)
 
-    def evaluate(self, encoder: nn.Module, pooling: str) -> dict[str, float]:
+    def evaluate(self, encoder: nn.Module, pooling: Pooling) -> dict[str, float]:
         def predict(encoder: nn.Module, batch: tuple[PackedTexts, Tensor]) -> dict[str, Tensor]:
             texts, scores = batch
             first, second = pool(encode(encoder, texts), texts, pooling).chunk(2)

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_NEIGHBOURS = 20
-_TEMPERATURE = 0.07
-_FOLDS = 5
+from byolkit.metrics.labelled import folds, vote
+
 _PENALTY = 1e-3  # on the squared weights, beside the mean loss
 
 
@@ -22,8 +21,7 @@ def probe_metrics(
     if fitting is not None:
         trials = [(fitting["features"].float(), fitting["labels"], features, labels)]
     else:
-        folds = labels.argsort(stable=True).argsort() % _FOLDS  # each class is spread over all
-        parts = (folds == fold for fold in folds.unique())
+        parts = map(torch.from_numpy, folds(labels.numpy()))
         trials = [(features[~p], labels[~p], features[p], labels[p]) for p in parts]
     metrics = {}
     for name, classify in {"knn": nearest_neighbour_classes, "linear": linear_classes}.items():
@@ -33,15 +31,8 @@ def probe_metrics(
 
 
 def nearest_neighbour_classes(known: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-    """The 20 nearest by cosine vote, each with weight exp(cosine / 0.07), as in Wu et al. 2018."""
-    known, classes = functional.normalize(known), []
-    for chunk in functional.normalize(queries).split(1024):
-        cosines, neighbours = (chunk @ known.T).topk(min(_NEIGHBOURS, len(known)))
-        votes = torch.zeros(len(chunk), int(labels.max()) + 1)
-        classes.append(
-            votes.scatter_add_(1, labels[neighbours], (cosines / _TEMPERATURE).exp()).argmax(1)
-        )
-    return torch.cat(classes)
+    known, queries = functional.normalize(known), functional.normalize(queries)
+    return torch.from_numpy(vote(known.numpy(), labels.numpy(), queries.numpy()))
 
 
 @torch.enable_grad()

@@ -265,7 +265,7 @@ def test_a_run_of_such_steps_stops_with_advice(toy, capsys):
 
 def test_weights_that_are_not_finite_are_never_saved(toy, capsys):
     line = "        optimizer.zero_grad()\n"
-    poison = "        if step == 6:\n            masked_lm.lm_head.bias.data[0] = torch.nan\n"
+    poison = "        if step == 6:\n            start.model.lm_head.bias.data[0] = torch.nan\n"
     script = edited_copy(TEXT, Path("poisoned"), (line, line + poison))
     assert "no longer finite" in refusal(capsys, script, **toy())
     assert checkpoints() == [3]

@@ -210,7 +210,7 @@ def toy_jobs(model, corpus, pictures, beir, labelled):
     from support import labelled as labelled_data
 
     return {
-        "text": (TEXT, text.toy_options(model, corpus)),
+        "text": (TEXT, text.neighbor_options(model, corpus, num_neighbors=3)),
         "image": (IMAGE, images.toy_options(pictures)),
         "coil": (COIL, retrieval.toy_options(model, beir)),
         "tf": (TF, labelled_data.toy_options(model, labelled)),

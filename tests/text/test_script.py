@@ -79,7 +79,15 @@ def test_with_no_data_it_runs_the_demo_and_says_so(tiny_model, capsys):
     assert run_here(TEXT, model_name_or_path=tiny_model(), max_steps=2, report_to="none") == 0
     assert "a demo on the Python language reference" in capsys.readouterr().out
     [folder] = Path("runs/pretrain_roberta_byol").iterdir()
-    assert "max_train_samples: 640" in (folder / "config.yaml").read_text()
+    assert results(folder)["verdict"] == "no clear change"
+
+    assert (
+        run_here(
+            TEXT, model_name_or_path=tiny_model(), max_steps=1, byol_weight=0, output_dir="old"
+        )
+        == 0
+    )
+    assert "max_train_samples: 640" in Path("old/config.yaml").read_text()
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,17 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.utils import send_to_device
-from support.models import sentences, tiny_masked_lm, tiny_tokenizer
-from support.scripts import TEXT, import_script, reset_accelerate
+from support.models import save_tiny_model, sentences, tiny_tokenizer
+from support.scripts import TEXT, flags, import_script, reset_accelerate
 from support.text import plain_loss
+from torch.nn.functional import normalize
 
 from byolkit import pt, update_ema
-from byolkit.pt.encoders import Packer
+from byolkit.data.examples import Listed
+from byolkit.options import parse_options
 from byolkit.pt.loaders import MicroBatches
 from byolkit.randomness import mix
-from byolkit.text import Masker, WordNoise
+from byolkit.text import Masker, TextBank, load_encoder
 
 script = import_script(TEXT)
 TOKENIZER = tiny_tokenizer()
@@ -28,31 +30,40 @@ def accelerator():
     reset_accelerate()
 
 
-def build(kind="roberta", fixed_length=None, **settings):
-    settings = {"contrastive_weight": 10} | settings
-    options = script.Options(head_hidden_size=16, projection_size=8, **settings)
-    online = script.Online(tiny_masked_lm(kind, dropout=0.0), options)
+def build(kind="roberta", fixed_length=None, dropout=0.0, **settings):
+    settings = {"contrastive_weight": 10, "num_neighbors": 0, "pooling": "mean"} | settings
+    save_tiny_model("start", kind, dropout)
+    shapes = {"pad_to_max_length": bool(fixed_length), "max_seq_length": fixed_length or 128}
+    sizes = {"head_hidden_size": 16, "projection_size": 8, "model_name_or_path": "start"}
+    options = parse_options(script.Options, flags(sizes | shapes | settings))
+    start = load_encoder(options, None)
+    online = script.Online(start, options)
     target = script.Target(online)
     for weight in target.parameters():  # a target that differs, as it does after a few steps
         weight += 0.05 * torch.randn_like(weight)
-    packer = Packer.for_encoder(online.encoder, 1, fixed_width=fixed_length)
-    return options, online, target, Masker(TOKENIZER, 0.15, fixed_length), packer
+    return options, online, target, start
 
 
-def fast_loss(examples, seeds, parts, options, online, target, masker, packer, accelerator):
+def fast_loss(examples, seeds, parts, options, online, target, start, accelerator, bank=None):
     size = len(examples) // parts
-    two_views = options.byol_weight > 0 or options.contrastive_weight > 0
-    parts_of_a_batch = masker, WordNoise(None, 0, ()), packer, two_views
+    two_views = options.contrastive_weight > 0 or (options.byol_weight > 0 and bank is None)
+    parts_of_a_batch = start, bank, options, two_views
     batches = MicroBatches(
         script.make_batch(examples[i : i + size], seeds[i : i + size], *parts_of_a_batch)
         for i in range(0, len(examples), size)
     )
     batches = MicroBatches(send_to_device(list(batches), accelerator.device))
     losses = []
-    run = SimpleNamespace(measure=lambda **parts: losses.append(parts.get("loss", 0)))
+    run = SimpleNamespace(step=1, measure=lambda **parts: losses.append(parts.get("loss", 0)))
     target = target if options.byol_weight else None
-    script.backward_pass(batches, online, target, accelerator, run, options)
+    script.backward_pass(batches, online, target, bank, accelerator, run, options)
     return sum(losses)
+
+
+def filled_bank(examples, options, target, start, accelerator):
+    bank = TextBank(Listed(examples, ""), start, options, accelerator)
+    bank.fill_with(target)
+    return bank
 
 
 def examples_of(first, second=None):
@@ -86,7 +97,7 @@ def gradients(model):
     ],
 )
 def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, accelerator):
-    options, online, target, _, _ = built = build(kind, **settings)
+    options, online, target, _ = built = build(kind, **settings)
     texts = sentences(6) + sentences(1, 1, 9, 9) + sentences(1, 2, 99, 99)
     examples = examples_of(texts, sentences(8, seed=3) if pairs else None)
     seeds = mix(np.arange(8))
@@ -98,9 +109,7 @@ def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, 
     for text, offset, label in zip(*(part.tolist() for part in masks[:3]), strict=True):
         labels[text][offset] = label
     clean = [example["second"] or example["first"] for example in examples]
-    expected = plain_loss(
-        online, target, masked, clean, labels, options.byol_weight, options.contrastive_weight
-    )
+    expected = plain_loss(online, target, masked, clean, labels, options)
     expected.backward()
 
     torch.testing.assert_close(loss, expected)
@@ -109,16 +118,15 @@ def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, 
 
 
 def test_cached_embeddings_have_the_dropout_of_the_forward_that_follows(accelerator):
-    options, _, target, masker, packer = build()
-    online, seen = script.Online(tiny_masked_lm("roberta", dropout=0.3).train(), options), []
+    _, online, _, _ = parts = build(dropout=0.3)
+    seen = []
     online.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs[1]))
-    parts = options, online, target, masker, packer, accelerator
-    fast_loss(examples_of(sentences(8)), mix(np.arange(8)), 2, *parts)
+    fast_loss(examples_of(sentences(8)), mix(np.arange(8)), 2, *parts, accelerator)
     torch.testing.assert_close(seen[:2], seen[2:], rtol=0, atol=0)
 
 
 def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerator):
-    _, online, target, _, _ = built = build()
+    _, online, target, _ = built = build()
     calls = []
     for name, module in [
         ("head", online.masked_lm.lm_head),
@@ -132,6 +140,59 @@ def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerat
     assert [name for name, _ in calls] == ["online", "head", "target"]
     assert calls[1][1][0].shape == (1, 4 * 3, 16)
     assert not any("lm_head" in name for name in target.state_dict())
+
+
+@pytest.mark.parametrize("parts", [1, 4])
+def test_the_neighbour_loss_and_its_gradient_equal_the_formulas(parts, accelerator):
+    settings = {"num_neighbors": 5, "contrastive_weight": 0, "mlm_weight": 0}
+    options, online, target, start = built = build(mlm_probability=1e-9, **settings)
+    texts = sentences(30, 0, 6, 20)
+    examples = examples_of(texts)
+    bank = filled_bank(examples, options, target, start, accelerator)
+    loss = fast_loss(examples[:8], mix(np.arange(8)), parts, *built, accelerator, bank)
+    fast = gradients(online)
+
+    def embedded(encoder, texts):
+        rows = [encoder(**TOKENIZER(text, return_tensors="pt"))[0][0].mean(0) for text in texts]
+        return normalize(torch.stack(rows))
+
+    rows = embedded(target.encoder, texts)
+    rows = normalize(rows - rows.mean(0))
+    expected, weights = 0, torch.tensor([rank**-0.7 for rank in range(1, 6)])
+    for own, embedding in enumerate(embedded(online.encoder, texts[:8])):
+        nearest = (rows @ rows[own]).argsort(descending=True)[:5]
+        assert nearest[0] == own
+        surprises = -(rows @ embedding / options.neighbor_temperature).softmax(0).log()
+        expected += surprises[nearest] @ weights / weights.sum() / 8
+    expected.backward()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(fast, gradients(online), atol=2e-5, rtol=1e-3)
+
+
+def test_a_long_text_gives_two_crops_and_one_row(accelerator):
+    options, _, _, start = build(num_neighbors=2, mlm_weight=0, mlm_probability=1e-9, crop_length=9)
+    examples = examples_of([" ".join(f"w{number}" for number in range(100))] * 6)
+    bank = TextBank(Listed(examples, ""), start, options, accelerator)
+    batch = script.make_batch(examples, mix(np.arange(6)), start, bank, options, two_views=False)
+    views = [
+        texts.input_ids.flatten()[texts.starts[:, None] + torch.arange(1, 10)]
+        for texts in (batch.texts, batch.clean.texts)
+    ]
+    assert batch.texts.lengths.tolist() == batch.clean.texts.lengths.tolist() == [11] * 6
+    assert all((view.diff() == 1).all() for view in views)  # unbroken stretches
+    assert len(torch.cat(views)[:, 0].unique()) > 8
+    assert (bank.rows, len(batch.clean.keys.unique())) == (1, 1)
+
+
+def test_a_step_with_neighbours_on_the_meta_device_reads_no_value(accelerator):
+    options, online, target, start = built = build(num_neighbors=3, bank_word_weight=0.5)
+    examples = examples_of(sentences(8))
+    state = filled_bank(examples, options, target, start, accelerator).state_dict()
+    accelerator.state.device = torch.device("meta")
+    online.to("meta"), target.to("meta")
+    bank = TextBank(Listed(examples, ""), start, options, accelerator)
+    bank.load_state_dict(state)
+    assert fast_loss(examples, mix(np.arange(8)), 2, *built, accelerator, bank).is_meta
 
 
 @pytest.mark.parametrize("kind", ["roberta", "bert", "distilbert", "modernbert"])

@@ -1,6 +1,5 @@
 """Text classification: one text or a pair, to a class or a number."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -10,21 +9,10 @@ from byolkit.metrics.classification import classification_metrics
 from byolkit.metrics.correlation import pearson, spearman
 from byolkit.readers.columns import Column, as_number, parse_number
 from byolkit.readers.files import data_suffix
+from byolkit.readers.labels import LABEL_NAMES, TEXT_NAMES, class_name
 from byolkit.readers.tables import Row, sample_rows
 from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window, softmax
 
-_TEXTS = (
-    "text",
-    "sentence",
-    "sentence1",
-    "#1 String",
-    "premise",
-    "question1",
-    "text1",
-    "text_a",
-    "review",
-    "question",
-)
 _PAIRS = (
     "sentence2",
     "#2 String",
@@ -34,18 +22,6 @@ _PAIRS = (
     "text_b",
     "text_pair",
     "question",
-)
-_LABELS = (
-    "label",
-    "labels",
-    "gold_label",
-    "Quality",
-    "class",
-    "category",
-    "target",
-    "sentiment",
-    "is_duplicate",
-    "score",
 )
 _REGRESSION = ["score"]
 
@@ -68,8 +44,7 @@ class TextClassification(Task):
 
     def read(self, source: Source) -> Iterable[Example]:
         for place, (text, pair, label) in self._rows(source):
-            if re.fullmatch(r"-?\d+[.,]0+", label or ""):  # a spreadsheet's 1.0 is the class 1
-                label = str(int(parse_number(label, place)))
+            label = class_name(label or "")
             if label and not (text or pair):
                 raise UserError(f"{place}: a label without a text. Mend or remove the row.")
             if text or pair:
@@ -77,9 +52,9 @@ class TextClassification(Task):
 
     def _rows(self, source: Source) -> Iterable[Row]:
         options = self.options
-        text = Column(_TEXTS, "--text_column", options.text_column)
+        text = Column(TEXT_NAMES, "--text_column", options.text_column)
         pair = Column(_PAIRS, "--pair_column", options.pair_column, required=False)
-        label = Column(_LABELS, "--label_column", options.label_column, required=False)
+        label = Column(LABEL_NAMES, "--label_column", options.label_column, required=False)
         needed_pair, needed_label = (replace(column, required=True) for column in (pair, label))
         layouts = [
             ((text, pair, needed_label), False),

@@ -1,0 +1,148 @@
+"""How well embeddings keep labelled rows with their class, and whether that has changed."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from byolkit.metrics.embeddings import unit_length
+from byolkit.randomness import Purpose, uniform
+
+LEADING = "eval_map"
+
+_DRAWS = 20
+_VOTERS, _VOTE_TEMPERATURE, _FOLDS = 20, 0.07, 5
+_ROWS_AT_ONCE = 512
+_TIE = 1e-6  # cosines closer than this differ by rounding alone
+
+_RESAMPLES = 1000
+_SMALLEST_CLEAR_CHANGE = 0.01
+_FEWEST_ROWS_TO_JUDGE = 10
+
+Labels = NDArray[np.int64]
+Marks = NDArray[np.float32]  # (draws, rows), from 0 to 1; NaN where a row is not asked
+
+
+def mark_rows(embeddings: ArrayLike, labels: Labels) -> dict[str, Marks]:
+    """Each score's mark for each row. `labels` count from 0, without gaps."""
+    vectors = unit_length(np.nan_to_num(embeddings)).astype(np.float32)
+    marks = {f"eval_{shots}shot_accuracy": _few_shot(vectors, labels, shots) for shots in (1, 5)}
+    marks[LEADING], marks["eval_1nn_accuracy"] = _rankings(vectors, labels)
+    voted = np.zeros((1, len(labels)), np.float32)
+    for asked in folds(labels):
+        voted[0, asked] = vote(vectors[~asked], labels[~asked], vectors[asked]) == labels[asked]
+    marks["eval_knn_accuracy"] = voted
+    return {name: rows for name, rows in marks.items() if not np.isnan(rows).all()}
+
+
+def scores(marks: Mapping[str, Marks]) -> dict[str, float]:
+    return {name: float(np.nanmean(rows, dtype=np.float64)) for name, rows in marks.items()}
+
+
+def folds(labels: Labels) -> list[NDArray[np.bool_]]:
+    """Five parts, with each class spread over all."""
+    parts = labels.argsort(kind="stable").argsort() % _FOLDS
+    return [parts == part for part in np.unique(parts)]
+
+
+def vote(known: NDArray[np.float32], labels: Labels, queries: NDArray[np.float32]) -> Labels:
+    """The 20 nearest unit vectors vote, with weight exp(cosine / 0.07) (Wu et al. 2018)."""
+    voters, classes = min(_VOTERS, len(known)), []
+    for start in range(0, len(queries), _ROWS_AT_ONCE):
+        cosines = queries[start : start + _ROWS_AT_ONCE] @ known.T
+        nearest = np.argpartition(cosines, -voters)[:, -voters:]
+        weights = np.exp(np.take_along_axis(cosines, nearest, 1) / _VOTE_TEMPERATURE)
+        votes = np.zeros((len(cosines), labels.max() + 1))
+        np.add.at(votes, (np.arange(len(cosines))[:, None], labels[nearest]), weights)
+        classes.append(votes.argmax(1))
+    return np.concatenate(classes)
+
+
+def _few_shot(vectors: NDArray[np.float32], labels: Labels, shots: int) -> Marks:
+    """Nearest class mean. A class that has no more rows than `shots` is a rival, but not asked."""
+    marks = np.full((_DRAWS, len(labels)), np.nan, np.float32)
+    rows = np.arange(len(labels))
+    for draw in range(_DRAWS):
+        order = np.lexsort((uniform(Purpose.SHOTS, shots, draw, rows), labels))
+        is_shot = rows - np.searchsorted(labels[order], labels[order]) < shots
+        given, asked = order[is_shot], order[~is_shot]
+        sums = np.zeros((labels.max() + 1, vectors.shape[1]))
+        np.add.at(sums, labels[given], vectors[given])
+        means = unit_length(sums).astype(np.float32)
+        for start in range(0, len(asked), _ROWS_AT_ONCE):
+            some = asked[start : start + _ROWS_AT_ONCE]
+            marks[draw, some] = (vectors[some] @ means.T).argmax(1) == labels[some]
+    return marks
+
+
+def _rankings(vectors: NDArray[np.float32], labels: Labels) -> tuple[Marks, Marks]:
+    """Each row's average precision, and whether its nearest is of its class.
+
+    Tied rows share their place, so a collapsed encoder gains nothing from a file sorted by label.
+    """
+    precisions, nearest = np.full((2, 1, len(labels)), np.nan, np.float32)
+    for start in range(0, len(labels), _ROWS_AT_ONCE):
+        for row, cosines in enumerate(vectors[start : start + _ROWS_AT_ONCE] @ vectors.T, start):
+            cosines[row] = -np.inf
+            everyone, own = np.sort(cosines)[1:], np.sort(cosines[labels == labels[row]])[1:]
+            nearest[0, row] = (labels[cosines >= everyone[-1] - _TIE] == labels[row]).mean()
+            if len(own):
+                found, passed = (len(r) - r.searchsorted(own - _TIE) for r in (own, everyone))
+                precisions[0, row] = (found / passed).mean()
+    return precisions, nearest
+
+
+class Change(NamedTuple):
+    before: float
+    after: float
+    low: float  # of the 95% interval of after - before
+    high: float
+
+    @property
+    def direction(self) -> int:
+        """1 for a clear rise, -1 for a clear fall, else 0."""
+        is_large = abs(self.after - self.before) >= _SMALLEST_CLEAR_CHANGE
+        return is_large * ((self.low > 0) - (self.high < 0))
+
+
+def changes(before: Mapping[str, Marks], after: Mapping[str, Marks]) -> dict[str, Change]:
+    """A paired bootstrap: rows and draws are resampled, the same ones for both encoders."""
+    found, old, new = {}, scores(before), scores(after)
+    for name in after:
+        gains, is_asked = np.nan_to_num(after[name] - before[name]), ~np.isnan(after[name])
+        means = []
+        for resample in range(_RESAMPLES):
+            draws, rows = (
+                _resampled(size, resample, axis) for axis, size in enumerate(gains.shape)
+            )
+            if asked := draws @ is_asked @ rows:
+                means.append(draws @ gains @ rows / asked)
+        found[name] = Change(old[name], new[name], *np.quantile(means, [0.025, 0.975]).tolist())
+    return found
+
+
+def _resampled(size: int, *keys: int) -> NDArray[np.float32]:
+    """How often each of `size` things comes up in as many draws."""
+    picks = uniform(Purpose.BOOTSTRAP, *keys, np.arange(size)) * size
+    return np.bincount(picks.astype(np.int64), minlength=size).astype(np.float32)
+
+
+def judge(found: Mapping[str, Change], rows: int) -> tuple[str, str]:
+    """ "better", "no clear change" or "worse", and the sentence that says so."""
+    leading = found[LEADING]
+    moved = f"{LEADING} went from {leading.before:.3f} to {leading.after:.3f}"
+    if rows < _FEWEST_ROWS_TO_JUDGE:
+        return "no clear change", f"No clear change: {moved}, but {rows} rows are too few to tell."
+    rose, fell = ([name for name in found if found[name].direction == way] for way in (1, -1))
+    if LEADING in fell or (fell and not rose):
+        verdict, opening = "worse", "The encoder is worse on these rows"
+    elif LEADING in rose:
+        verdict, opening = "better", "The encoder is better on these rows"
+    else:
+        verdict, opening = "no clear change", "There is no clear change on these rows"
+    remarks = [moved]
+    for names, verb in ((rose * (verdict != "better"), "rose"), (fell, "fell")):
+        if others := [name for name in names if name != LEADING]:
+            remarks.append(f"{' and '.join(others)} clearly {verb}")
+    return verdict, f"{opening}: {'; '.join(remarks)}."

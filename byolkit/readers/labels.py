@@ -1,0 +1,67 @@
+"""Tables of labelled texts: their columns, and how their labels are spelled."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from byolkit.console import listing
+from byolkit.data.examples import Listed, at_most, iterate
+from byolkit.errors import UserError
+from byolkit.readers.columns import Column
+from byolkit.readers.files import find_data_files
+from byolkit.readers.tables import read_rows
+
+MAX_ROWS = 20_000  # to score, since every row is compared with every other
+
+Rows = list[tuple[str, str]]  # text and label
+
+TEXT_NAMES = (
+    *("text", "sentence", "sentence1", "#1 String", "premise", "question1", "text1", "text_a"),
+    *("review", "question"),
+)
+LABEL_NAMES = (
+    *("label", "labels", "gold_label", "Quality", "class", "category", "target", "sentiment"),
+    *("is_duplicate", "score", "intent", "topic"),
+)
+
+
+def class_name(label: str) -> str:
+    """A spreadsheet's 1.0 is the class 1."""
+    whole = re.fullmatch(r"([-\N{MINUS SIGN}]?\d+)[.,]0+|(\N{MINUS SIGN}\d+)", label)
+    return str(int((whole[1] or whole[2]).replace("\N{MINUS SIGN}", "-"))) if whole else label
+
+
+def read_labelled(options: Any) -> tuple[Rows, str]:
+    """The rows of `--labels_file` to score, and what the summary says of them."""
+    name, columns = options.labels_file, _columns(options.text_column, options.label_column)
+    table = read_rows(find_data_files(name, "--labels_file"), columns, by_position=True)
+    cells = [row.values for row in table]
+    usable = [(text, class_name(label)) for text, label in cells if text and label]
+    rows = list(iterate(at_most(Listed(usable, ""), MAX_ROWS)))
+    classes = Counter(label for _, label in rows)
+    if len(classes) < 2 or max(classes.values()) < 2:
+        raise UserError(
+            f"--labels_file: {name} has {len(rows):,} labelled texts in {len(classes):,} classes "
+            f"({listing(sorted(classes))}). Scoring needs two classes, and one with two rows. "
+            "Add rows, or check --label_column."
+        )
+    count = f"{len(rows):,}" + f" of {len(usable):,}" * (len(rows) < len(usable))
+    notes = [f"{name}: {count} rows in {len(classes):,} classes ({listing(sorted(classes))})"]
+    if skipped := len(cells) - len(usable):
+        notes.append(f"{skipped:,} without a text or a label skipped")
+    if repeats := len(rows) - len({text for text, _ in rows}):
+        notes.append(f"{repeats:,} repeat another row's text, which flatters every score")
+    return rows, "; ".join(notes)
+
+
+def _columns(text_column: str | None, label_column: str | None) -> tuple[Column, Column]:
+    """`--text_column` is also the training file's, so here a name is only the first choice."""
+    text, label = (
+        Column(TEXT_NAMES, "--text_column"),
+        Column(LABEL_NAMES, "--label_column", label_column),
+    )
+    if text_column and not text_column.isdecimal():
+        text = Column((text_column, *TEXT_NAMES), text.flag)
+    elif label.position is not None:
+        text = Column(TEXT_NAMES, text.flag, text_column)
+    return text, label

@@ -1,0 +1,36 @@
+"""What a run says about itself after its last step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from byolkit.console import format_number, format_table
+
+Metrics = Mapping[str, float]
+
+
+@dataclass
+class Conclusion:
+    sentence: str
+    verdict: str | None = None  # better, no clear change, or worse
+    intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of each change
+    note: str = ""
+
+    def results(self) -> dict[str, Any]:
+        results: dict[str, Any] = {"verdict": self.verdict} if self.verdict else {}
+        for name, (low, high) in self.intervals.items():
+            results |= {f"change_{name}_low": low, f"change_{name}_high": high}
+        return results
+
+
+def comparison_table(
+    columns: Mapping[str, Metrics], intervals: Mapping[str, tuple[float, float]] | None = None
+) -> str:
+    """Metrics down the side; a column for each evaluation, such as before and after."""
+    names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
+    rows = [[name, *(format_number(m.get(name)) for m in columns.values())] for name in names]
+    if not intervals:
+        return format_table([["", *columns], *rows])
+    for row in rows:
+        row.append("{:+.3f} to {:+.3f}".format(*intervals[row[0]]) if row[0] in intervals else "")
+    return format_table([["", *columns, "change, 95% interval"], *rows])

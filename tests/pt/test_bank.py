@@ -1,0 +1,69 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from scipy.linalg import fractional_matrix_power
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.preprocessing import normalize
+
+from byolkit.pt.bank import Bank, Entries
+
+
+def entries(keys, seed=0):
+    rng = np.random.default_rng(seed)
+    embeddings = rng.normal(1, np.linspace(0.1, 2, 6), (len(keys), 6)).astype(np.float32)
+    words = np.stack([rng.choice(np.arange(1, 30), 5, replace=False) for _ in keys])
+    words[::2, 3:] = 0
+    return Entries(torch.tensor(list(keys)), torch.tensor(embeddings), torch.tensor(words))
+
+
+def filled(rows, whitening=0, word_weight=0):
+    settings = SimpleNamespace(bank_whitening=whitening, bank_word_weight=word_weight)
+    bank = Bank(torch.device("cpu"), 30, settings)
+    bank.fill(entries(range(100, 100 + rows)))
+    return bank
+
+
+@pytest.mark.parametrize(("whitening", "word_weight"), [(0, 0), (0.5, 0.4), (1, 1)])
+def test_neighbours_follow_whitened_cosines_and_tf_idf(whitening, word_weight):
+    bank, own = filled(50, whitening=whitening, word_weight=word_weight), entries(range(100, 150))
+    centred = normalize(own.embeddings) - normalize(own.embeddings).mean(0)
+    scatter = centred.T @ centred
+    scatter += 0.01 * np.trace(scatter) / 6 * np.eye(6)
+    vectors = normalize(centred @ fractional_matrix_power(scatter, -whitening / 2))
+    np.testing.assert_allclose(bank.vectors, vectors, atol=1e-4)
+
+    documents = [[word for word in row if word] for row in own.words.tolist()]
+    tfidf = TfidfVectorizer(analyzer=list, norm=None).fit(documents)
+    tfidf.idf_ = tfidf.idf_ - 1
+    words = normalize(tfidf.transform(documents)).toarray()
+    similarity = (1 - word_weight) * vectors @ vectors.T + word_weight * words @ words.T
+    chosen = np.take_along_axis(similarity, bank.neighbors(own, 4).numpy(), 1)
+    np.testing.assert_allclose(chosen, -np.sort(-similarity)[:, :4], atol=1e-4)
+
+
+def test_known_texts_keep_their_rows_and_new_ones_never_grow_the_bank():
+    bank = filled(10)
+    before = bank.vectors.clone()
+    bank.refresh([entries([103], 1), entries([107], 2)], step=1)
+    assert (bank.vectors != before).any(1).nonzero().flatten().tolist() == [3, 7]
+    for step in range(2, 50):
+        newcomers = entries([1000 * step, 1000 * step + 1], step)
+        bank.refresh([newcomers], step)
+        assert bank.neighbors(newcomers, 99)[:, 0].tolist() == [0, 1]
+    assert bank.neighbors(newcomers, 99).shape == (2, 10)
+
+
+def test_the_order_of_a_steps_entries_changes_nothing():
+    parts = [entries([key], key) for key in (5, 15, 25, 105)]  # all want row 5
+    first, second = filled(10), filled(10)
+    first.refresh(parts, 1), second.refresh(parts[::-1], 1)
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def test_an_overflow_does_not_stay():
+    bank, bad = filled(10, whitening=0.5), entries([100, 101])
+    bad.embeddings[0, 0], bad.embeddings[1] = torch.inf, torch.nan
+    bank.refresh([bad], step=20)
+    assert bank.vectors.isfinite().all()

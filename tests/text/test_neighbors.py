@@ -1,0 +1,206 @@
+"""BYOL towards neighbours, and the proof on labelled rows, as a user runs them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from sklearn.metrics import average_precision_score
+from sklearn.metrics.pairwise import cosine_similarity
+from support.scripts import (
+    RELEASED,
+    TEXT,
+    assert_close_logs,
+    assert_resumes_exactly,
+    assert_same_run,
+    edited_copy,
+    logged,
+    refusal,
+    results,
+    run_here,
+    run_on_two_processes,
+    signal_at,
+)
+from support.text import neighbor_options, table_of, topical_rows
+
+
+@pytest.fixture
+def toy(tiny_model):
+    Path("texts.csv").write_text(table_of(topical_rows(200)))
+    Path("labels.csv").write_text(table_of(topical_rows(120, seed=1)))
+    options = neighbor_options(tiny_model(), "texts.csv", labels_file="labels.csv")
+    return lambda **changes: options | changes
+
+
+def config(folder="run"):
+    return yaml.safe_load(Path(folder, "config.yaml").read_text())
+
+
+def test_the_bare_command_makes_an_encoder_better_and_proves_it(toy, capsys):
+    from sentence_transformers import SentenceTransformer
+
+    options = toy(max_steps=80, eval_steps=20, per_device_train_batch_size=32, learning_rate=1e-2)
+    assert run_here(TEXT, **options) == 0
+    output, final, maps = capsys.readouterr().out, results("run"), logged("run", "eval_map")
+    assert list(maps) == [0, 20, 40, 60, 80]
+    assert final["verdict"] == "better"
+    assert 0.2 < final["change_eval_map_low"] < maps[80] - maps[0] < final["change_eval_map_high"]
+    assert "The encoder is better" in output
+    assert "120 rows in 4 classes (topic 0, topic 1, topic 2, topic 3); 0 are also" in output
+    best = json.loads(Path("run/best/byolkit.json").read_text())
+    assert (best["metric"], best["value"]) == ("eval_map", max(maps.values()))
+    card = Path("run/model/README.md").read_text()
+    assert all(fact in card for fact in ("masked LM + BYOL towards", "texts.csv", "is better"))
+
+    texts, labels = map(np.array, zip(*topical_rows(120, seed=1), strict=True))
+    cosines = cosine_similarity(SentenceTransformer("run/model").encode(texts.tolist()))
+    precisions = [
+        average_precision_score(np.delete(labels == label, row), np.delete(cosines[row], row))
+        for row, label in enumerate(labels)
+    ]
+    assert final["eval_map"] == pytest.approx(np.mean(precisions), abs=1e-3)
+
+    alone = {"do_train": False, "labels_file": "labels.csv"}
+    for model, step in (("run/model", 80), (options["model_name_or_path"], 0)):
+        assert run_here(TEXT, model_name_or_path=model, output_dir=step, **alone) == 0
+        assert results(str(step))["eval_map"] == pytest.approx(maps[step], abs=1e-4)
+
+    ruin = toy(model_name_or_path="run/model", output_dir="ruined", learning_rate=3, byol_weight=0)
+    assert run_here(TEXT, **ruin) == 0
+    output = capsys.readouterr().out
+    assert results("ruined")["verdict"] == "worse"
+    assert "Step 0 (the starting model) had a better eval_map" in output
+
+
+def test_no_learning_is_no_clear_change_and_labels_change_no_weight(toy, capsys):
+    assert run_here(TEXT, **toy(learning_rate=1e-12, output_dir="still")) == 0
+    assert results("still")["verdict"] == "no clear change"
+    assert run_here(TEXT, **toy()) == 0
+    capsys.readouterr()
+    assert run_here(TEXT, **toy(labels_file=None, output_dir="without")) == 0
+    assert "They cannot show that the encoder is better" in capsys.readouterr().out
+    assert "verdict" not in results("without")
+    weights = [Path(run, "model/model.safetensors").read_bytes() for run in ("run", "without")]
+    assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize("change", [{}, {"streaming": True}, {"max_seq_length": 8}])
+def test_rows_that_are_training_texts_are_counted(toy, change, capsys):
+    rows = [*list(topical_rows(200))[:30], *topical_rows(50, seed=1)]
+    Path("labels.csv").write_text(table_of(rows))
+    assert run_here(TEXT, **toy(eval_file="labels.csv", **change)) == 0
+    assert "30 of the 80 rows are also training texts" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("header", "change"),
+    [
+        ("Sentence,Category", {}),
+        ("text,queue", {"label_column": "queue"}),
+        ("", {"text_column": 1, "label_column": 2}),
+        ("", {}),
+    ],
+)
+def test_the_columns_are_found_and_rows_without_labels_skipped(toy, header, change):
+    scoring = toy(do_train=False, train_file=None)
+    assert run_here(TEXT, **scoring) == 0
+    Path("labels.csv").write_text(table_of([*topical_rows(120, seed=1), ("w1 w2", "")], header))
+    assert run_here(TEXT, **scoring | change | {"output_dir": "other"}) == 0
+    assert results("other") == results("run")
+
+
+@pytest.mark.parametrize(
+    ("content", "change", "expected"),
+    [
+        ("text,label\nw1,a\nw2,a\n", {}, "Scoring needs two classes"),
+        ("text,label\nw1,a\nw2,b\n", {}, "and one with two rows"),
+        ("id,text,queue\n1,w1,a\n", {}, "Choose one with --label_column"),
+        ("text,label\n", {"train_file": None}, "--labels_file is only scored"),
+        ("text,label\n", {"mlm_weight": 0, "byol_weight": 0}, "every loss has weight 0"),
+    ],
+)
+def test_a_fault_is_refused_before_any_work(toy, content, change, expected, capsys):
+    Path("labels.csv").write_text(content)
+    assert expected in refusal(capsys, TEXT, **toy(**change))
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"streaming": True, "bank_size": 16, "crop_length": 5, "gradient_accumulation_steps": 2}],
+)
+def test_a_stopped_run_ends_in_the_unbroken_one(toy, change):
+    assert_resumes_exactly(TEXT, toy(max_steps=24, eval_steps=10, **change), stops=(1, 10, 21, 24))
+    bank = torch.load("run/checkpoint-24/training_state.pt", weights_only=True)["bank"]
+    assert len(bank["vectors"]) == change.get("bank_size", 190)
+
+
+def test_other_labels_are_refused_on_a_resume(toy, capsys):
+    with signal_at(2):
+        assert run_here(TEXT, **toy()) == 143
+    Path("labels.csv").write_text(table_of(topical_rows(120, seed=2)))
+    assert "evaluation data is not what it was" in refusal(capsys, TEXT, **toy())
+
+
+@pytest.mark.parametrize("change", [{}, {"streaming": True, "bank_size": 31, "mlm_weight": 0}])
+def test_accumulation_and_two_processes_log_what_one_batch_logs(toy, tiny_model, change):
+    options = toy(model_name_or_path=tiny_model(dropout=0.0), max_steps=6, **change)
+    options |= {"per_device_train_batch_size": 8}
+    assert run_here(TEXT, **options | {"output_dir": "whole"}) == 0
+    divided = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    run_on_two_processes(TEXT, options | divided, "model, target, bank")
+    assert_close_logs("run", "whole")
+
+
+@pytest.mark.parametrize(
+    ("lines", "rows"), [(["w1 w2"], 1), (["w1 w2"] * 50, 1), (["w1 w2", "w3", "w4 w5"] * 40, 3)]
+)
+def test_duplicates_share_a_row_and_tiny_corpora_train(toy, lines, rows, capsys):
+    Path("few.txt").write_text("\n".join(lines))
+    assert run_here(TEXT, **toy(train_file="few.txt", num_neighbors=20)) == 0
+    assert f"Filling the bank with {rows} texts" in capsys.readouterr().out
+    assert results("run")["skipped_steps"] == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"byol_weight": 1}, {"contrastive_weight": 0}, {"head_norm": "layer"}, {"num_neighbors": 0}],
+)
+def test_an_option_of_the_released_method_gives_the_released_run(toy, change):
+    options = toy(labels_file=None, learning_rate=None)
+    assert run_here(TEXT, **options | change) == 0
+    assert run_here(RELEASED / TEXT.name, **options | {"output_dir": "released"}) == 0
+    assert_same_run("run", "released")
+
+
+def test_the_bare_command_keeps_the_released_keys_and_a_released_runs_method(toy):
+    options = toy(labels_file=None, learning_rate=None)
+    assert run_here(RELEASED / TEXT.name, **options | {"output_dir": "released"}) == 0
+    with signal_at(2):
+        assert run_here(RELEASED / TEXT.name, **options) == 143
+    assert run_here(TEXT, **options) == 0
+    assert_same_run("run", "released")
+    assert run_here(TEXT, **options | {"output_dir": "new"}) == 0
+    assert config("new")["num_neighbors"] > 0 == config("run")["num_neighbors"]
+    assert results("new").keys() == results("released").keys()
+    assert logged("new", "byol_loss")
+
+
+def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy):
+    options = toy(learning_rate=None)
+    assert run_here(TEXT, **options) == 0
+    source = TEXT.read_text()
+    table = source[source.index("SUITED = {") : source.index("}", source.index("SUITED = {"))]
+    changed = edited_copy(
+        TEXT, Path("later"), (table, table.replace("0.", "0.0").replace("e-", "e-1"))
+    )
+    assert run_here(changed, config="run/config.yaml", output_dir="again") == 0
+    assert_same_run("again", "run")
+    shutil.rmtree("again")
+    with signal_at(2):
+        assert run_here(TEXT, **options | {"output_dir": "again"}) == 143
+    assert run_here(changed, **options | {"output_dir": "again"}) == 0
+    assert_same_run("again", "run")

@@ -1,0 +1,164 @@
+"""Any encoder as the start, against sentence-transformers itself."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from support.models import sentences, tiny_config, tiny_tokenizer
+from support.scripts import (
+    EMBED,
+    RELEASED,
+    TEXT,
+    assert_resumes_exactly,
+    logged,
+    refusal,
+    run_here,
+    run_on_two_processes,
+)
+from support.text import neighbor_options
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+
+from byolkit.tokenizing import TextTokenizer
+
+TEXTS = [*sentences(6), *sentences(2, 1, 60, 200), "W1 w2"]
+
+
+def save_start(pooling="mean", later=(), include_prompt=True, lower_case=False, **settings):
+    torch.manual_seed(0)
+    config = tiny_config("bert")
+    transformers.AutoModel.from_config(config).save_pretrained("bare")
+    tiny_tokenizer().save_pretrained("bare")
+    encoder = modules.Transformer("bare", max_seq_length=24, do_lower_case=lower_case)
+    pooler = modules.Pooling(16, pooling, include_prompt=include_prompt)
+    layers = [make(pooler.pooling_output_dimension) for make in later]
+    SentenceTransformer(modules=[encoder, pooler, *layers], device="cpu", **settings).save("start")
+
+
+def dense(size):
+    return modules.Dense(size, 7)
+
+
+def residual(size):
+    return modules.Dense(size, 5, bias=False, activation_function=None, use_residual=True)
+
+
+def unit(size):
+    return modules.Normalize()
+
+
+def embedded(model, **options):
+    Path("in.txt").write_text("\n".join(TEXTS))
+    assert run_here(EMBED, model=model, input="in.txt", output="out.npy", **options) == 0
+    return np.load("out.npy")
+
+
+PROMPTS = {"prompts": {"query": "w7 w8 ", "document": "w9 "}, "default_prompt_name": "query"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"later": [unit]},
+        {"pooling": "cls", "later": [dense, unit], "lower_case": True},
+        {"pooling": "max", "later": [unit, residual], **PROMPTS},
+        {"pooling": ("mean", "cls"), "later": [dense], "include_prompt": False, **PROMPTS},
+        {"pooling": ("mean_sqrt_len_tokens", "weightedmean", "lasttoken")},
+    ],
+)
+def test_a_step_that_learns_nothing_leaves_the_starts_vectors(settings, corpus, capsys):
+    save_start(**settings)
+    start = SentenceTransformer("start", device="cpu")
+    expected = start.encode(TEXTS)
+    assert (
+        run_here(TEXT, **neighbor_options("start", corpus, max_steps=1, learning_rate=1e-12)) == 0
+    )
+    assert "start at random" not in capsys.readouterr().err
+    assert not logged("run", "mlm_loss")
+
+    exported = SentenceTransformer("run/model", device="cpu")
+    assert (exported.max_seq_length, exported.prompts) == (24, start.prompts)
+    np.testing.assert_allclose(exported.encode(TEXTS), expected, atol=1e-5)
+    for model in ("start", "run/model", "run/best", "run/checkpoint-1"):
+        np.testing.assert_allclose(embedded(model), expected, atol=1e-5)
+    assert not any(
+        transformers.AutoModel.from_pretrained("run/model", output_loading_info=True)[1].values()
+    )
+    assert "masked" not in Path("run/model/README.md").read_text().lower()
+
+
+def test_a_prompt_is_kept_and_the_exported_tokenizer_cuts_where_we_cut(corpus):
+    save_start()
+    options = neighbor_options(
+        "start", corpus, learning_rate=1e-12, prompt="w3 ", max_seq_length=12
+    )
+    assert run_here(TEXT, **options) == 0
+    start = SentenceTransformer("start", device="cpu")
+    start.max_seq_length = 12
+    expected = start.encode(TEXTS, prompt="w3 ")
+    np.testing.assert_allclose(SentenceTransformer("run/model").encode(TEXTS), expected, atol=1e-5)
+    np.testing.assert_allclose(embedded("run/model"), expected, atol=1e-5)
+    np.testing.assert_allclose(embedded("run/model", prompt=""), start.encode(TEXTS), atol=1e-5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("run/model")
+    assert len(tokenizer(TEXTS[7], truncation=True)["input_ids"]) == 12
+    assert len(Tokenizer.from_file("run/model/tokenizer.json").encode(TEXTS[7])) == 12
+
+
+def test_training_sees_a_prompt_as_a_byte_level_tokenizer_joins_it():
+    learner = ByteLevelBPETokenizer()
+    learner.train_from_iterator(["query: the cat sat", "the cat"] * 5, 300)
+    tokenize = TextTokenizer(learner, 32)
+    tokenize.prepare_texts("query: ", lower_case=False)
+    text, blank = tokenize.words(["the cat sat", ""])
+    assert (tokenize.split(text), blank) == ([learner.encode("query: the cat sat").ids], [])
+
+
+def test_later_modules_stay_frozen_through_a_resume_and_on_two_processes(corpus):
+    save_start("max", [dense, unit], **PROMPTS)
+    options = neighbor_options("start", corpus, num_neighbors=3)
+    assert_resumes_exactly(TEXT, options, stops=[2])
+    run_on_two_processes(TEXT, options | {"output_dir": "two"}, "model, target")
+    start, trained = (SentenceTransformer(name, device="cpu") for name in ("start", "two/model"))
+    assert torch.equal(start[2].linear.weight, trained[2].linear.weight)
+    assert not np.allclose(start.encode(TEXTS), trained.encode(TEXTS), atol=1e-3)
+
+
+def test_only_the_weights_tell_whether_there_is_a_head(corpus):
+    save_start()
+    config = json.loads(Path("start/config.json").read_text())
+    Path("start/config.json").write_text(
+        json.dumps(config | {"architectures": ["BertForMaskedLM"]})
+    )
+    for folder, change, trains_a_head in [
+        ("bare-command", {}, False),
+        ("two-views", {"contrastive_weight": 1}, False),
+        ("asked", {"mlm_weight": 1}, True),
+        ("nothing-else", {"byol_weight": 0}, True),
+    ]:
+        assert run_here(TEXT, **neighbor_options("start", corpus, output_dir=folder, **change)) == 0
+        assert bool(logged(folder, "mlm_loss")) == trains_a_head
+
+
+def test_a_released_runs_config_still_trains_the_head_that_it_trained(corpus):
+    save_start(later=[unit], **PROMPTS)
+    assert run_here(RELEASED / TEXT.name, **neighbor_options("start", corpus)) == 0
+    assert run_here(TEXT, config="run/config.yaml", output_dir="again") == 0
+    assert logged("again", "loss") == logged("run", "loss")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "expected"),
+    [
+        ("modules.json", "Normalize", "LSTM", "LSTM"),
+        ("2_Dense/config.json", "torch.nn.modules.activation.Tanh", "os.abort", "would run os"),
+    ],
+)
+def test_a_module_that_cannot_be_kept_is_refused(file, old, new, expected, corpus, capsys):
+    save_start(later=[dense, unit])
+    Path("start", file).write_text(Path("start", file).read_text().replace(old, new))
+    assert expected in refusal(capsys, TEXT, **neighbor_options("start", corpus))
+    assert expected in refusal(capsys, EMBED, model="start", input=corpus, output="out.npy")
