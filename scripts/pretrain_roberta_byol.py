@@ -29,14 +29,17 @@ from byolkit.options import (
 
 # Defaults that suit the start. A sentence encoder's neighbours are good. A masked LM's are poor, so
 # its bank is whitened and shared words help to choose them. Long documents are for searching, and
-# must stay apart: their only neighbour is their own other crop.
+# must stay apart: a crop as short as a query must find a longer one of its own document.
 SUITED = {  # to: a sentence encoder, the same on long documents, a masked LM
-    "learning_rate": (3e-4, 3e-5, 3e-4),  # less for a model of more than 8 layers of 384
+    "learning_rate": (3e-4, 4e-5, 3e-4),  # less for a model of more than 8 layers of 384
     "num_neighbors": (50, 1, 50),  # fewer for less than 10,000 texts
-    "neighbor_temperature": (0.12, 0.04, 0.1),
+    "neighbor_temperature": (0.12, 0.05, 0.1),
     "ema_decay": (0.995, 0.995, 0.9),
     "dropout": (0.0, 0.0, 0.0),
-    "bank_whitening": (0.0, 0.0, 0.5),
+    "crop_length": (64, 96, 64),
+    "online_crop_share": (1.0, 0.25, 1.0),
+    "bank_centering": (True, False, True),
+    "bank_whitening": (0.0, 0.2, 0.5),
     "bank_word_weight": (0.0, 0.0, 0.5),
 }
 
@@ -102,8 +105,14 @@ class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
     neighbor_temperature: float = option(
         0.15, "Lower keeps finer differences. Default: suits the model.", above=0
     )
-    crop_length: int = option(64, "The views of a longer text are two crops.", at_least=1)
+    crop_length: int = option(
+        64, "The views of a longer text are two crops. Default: suits the data.", at_least=1
+    )
+    online_crop_share: float = option(
+        1.0, "View 1's crop, as a share of that. Default: suits the data.", above=0, at_most=1
+    )
     bank_size: int = option(16_384, "The most texts in the bank.", at_least=2)
+    bank_centering: bool = option(True, "Subtract the bank's mean. Default: suits the data.")
     bank_whitening: float = option(
         0.0, "Evens out the bank's directions. Default: suits the model.", at_least=0, at_most=1
     )
@@ -177,9 +186,8 @@ def make_batch(
     if bank is None:
         clean, second = None, noise(second, seeds)
     else:
-        crop = partial(text.crop, seeds=seeds, tokenizer=start.tokenize, length=options.crop_length)
-        clean = bank.clean_texts(second, seeds)
-        first, second = noise(crop(first, view=1), seeds), crop(second, view=2)
+        clean, second = bank.clean_texts(second, seeds), bank.crop(second, seeds, view=2)
+        first = noise(bank.crop(first, seeds, view=1), seeds)
     first, masks = start.damage(first, seeds)
     return Batch(start.packer(first + second if two_views else first), masks, clean)
 
@@ -190,14 +198,15 @@ class Online(nn.Module):
         self.masked_lm = start.model if options.mlm_weight else None
         self.encoder, self.pooler = start.encoder, start.pooler
         self.projector, self.predictor = nn.Sequential(), nn.Sequential()
+        self.has_heads = options.byol_weight > 0 and not options.num_neighbors
         if not options.num_neighbors:
             sizes = options.head_hidden_size, options.projection_size, options.head_norm
             self.projector = pt.mlp_head(start.pooler.size, *sizes)
             self.predictor = pt.mlp_head(options.projection_size, *sizes)
         for head in (self.projector, self.predictor):
-            head.requires_grad_(options.byol_weight > 0)
+            head.requires_grad_(self.has_heads)
 
-    def forward(self, batch: Batch, heads: bool = False) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def forward(self, batch: Batch, heads: bool = True) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Each masked token's loss, each text's embedding, and each view's predictions."""
         if self.masked_lm is None:
             states = encoders.encode(self.encoder, batch.texts)
@@ -207,7 +216,7 @@ class Online(nn.Module):
             states, logits = text.predict_masked(self.masked_lm, batch.texts, positions)
             token_losses = cross_entropy(logits.float(), batch.masks.labels, reduction="none")
         embeddings = self.pooler(states, batch.texts)
-        views = embeddings.chunk(2) if heads else ()  # apart, in case the heads use BatchNorm
+        views = embeddings.chunk(2) if heads and self.has_heads else ()  # apart, for BatchNorm
         return token_losses, embeddings, [self.predictor(self.projector(view)) for view in views]
 
 
@@ -216,15 +225,18 @@ class Target(nn.Module):
 
     def __init__(self, online: Online) -> None:
         super().__init__()
-        self.encoder, self.pooler = (
-            copy.deepcopy(online.encoder).eval(),
-            copy.deepcopy(online.pooler),
-        )
-        self.projector = copy.deepcopy(online.projector)
+        self.encoder = copy.deepcopy(online.encoder).eval()
+        self.pooler, self.projector = copy.deepcopy((online.pooler, online.projector))
         self.requires_grad_(False)
 
     def forward(self, texts: encoders.PackedTexts) -> Tensor:
         return self.pooler(encoders.encode(self.encoder, texts), texts)
+
+    def wanted(self, batch: Batch) -> Any:
+        """What the online network is held to: entries for the bank, or each view's projections."""
+        if batch.clean is not None:
+            return batch.clean.entries(self)
+        return [self.projector(view) for view in self(batch.texts).chunk(2)]
 
 
 def neighbor_loss(embeddings: Tensor, wanted: Any, bank: text.TextBank, options: Options) -> Tensor:
@@ -235,9 +247,8 @@ def neighbor_loss(embeddings: Tensor, wanted: Any, bank: text.TextBank, options:
     return -(logits.float().log_softmax(1).gather(1, neighbors) * weights).sum(1) / weights.sum()
 
 
-def two_view_loss(predictions: list[Tensor], embeddings: Tensor, target: Target) -> Tensor:
+def two_view_loss(predictions: list[Tensor], projections: list[Tensor]) -> Tensor:
     """For each example: each view's prediction against the target's projection of the other."""
-    projections = [target.projector(view) for view in embeddings.chunk(2)]
     forward = byol_loss(predictions[0], projections[1], reduction="none")
     return forward + byol_loss(predictions[1], projections[0], reduction="none")
 
@@ -261,35 +272,32 @@ def backward_pass(
     options: Options,
 ) -> None:
     """One step's gradient. Every masked token of the global batch weighs the same in it."""
+    parts = len(batches)
     masked_tokens = torch.stack([batch.masks.counts.sum() for batch in batches]).sum()
     masked_tokens = pt.mean_over_processes(accelerator, masked_tokens).clamp(min=1e-6)
-    if bank is not None:  # first, so that accumulation equals one large batch
-        with accelerator.autocast():
-            wanted = [batch.clean.entries(target) for batch in batches]
+    with accelerator.autocast():
+        wanted = [target.wanted(batch) for batch in batches] if target else []
+    if bank:  # before any loss, so that accumulation equals one large batch
         bank.refresh(wanted, run.step)
     cached = []  # accumulated micro-batches are each other's negatives, for one more forward each
-    if options.contrastive_weight and len(batches) > 1:
+    if options.contrastive_weight and parts > 1:
         with torch.no_grad():
-            cached = [online(batch)[1] for batch in pt.accumulate(batches, online)]
+            cached = [online(batch, heads=False)[1] for batch in pt.accumulate(batches, online)]
 
     for number, batch in enumerate(pt.accumulate(batches, online)):
-        heads = target is not None and bank is None
-        token_losses, embeddings, predictions = online(batch, heads)
+        token_losses, embeddings, predictions = online(batch)
         terms = {}
         if options.mlm_weight:
             terms["mlm"] = token_losses.sum() / masked_tokens
-        if bank is not None:
-            losses = neighbor_loss(embeddings, wanted[number], bank, options)
-            terms["byol"] = losses.mean() / len(batches)
-        elif target is not None:
-            with accelerator.autocast():
-                losses = two_view_loss(predictions, target(batch.texts), target)
-            terms["byol"] = losses.mean() / len(batches)
+        if bank:
+            terms["byol"] = neighbor_loss(embeddings, wanted[number], bank, options).mean() / parts
+        elif target:
+            terms["byol"] = two_view_loss(predictions, wanted[number]).mean() / parts
         if options.contrastive_weight:
             everything = [*cached[:number], embeddings, *cached[number + 1 :]]
             contrast = contrastive_loss(everything, options.contrastive_temperature)
             # This is the whole step's loss: keep its gradient, but count only a share of its value.
-            terms["contrastive"] = contrast - contrast.detach() * (1 - 1 / len(batches))
+            terms["contrastive"] = contrast - contrast.detach() * (1 - 1 / parts)
         loss = sum(getattr(options, f"{name}_weight") * term for name, term in terms.items())
         accelerator.backward(loss)
         run.measure(loss=loss, tokens=batch.texts.lengths.sum())
@@ -297,24 +305,20 @@ def backward_pass(
 
 
 def predict(
-    online: nn.Module,
-    batch: Batch,
-    target: Target | None,
-    bank: text.TextBank | None,
-    options: Options,
+    target: Target | None, bank: text.TextBank | None, options: Options, online: Any, batch: Batch
 ) -> dict[str, Tensor]:
     """What the evaluator gathers, with one row for each held-out example."""
-    token_losses, embeddings, predictions = online(batch, target is not None and bank is None)
+    token_losses, embeddings, predictions = online(batch)
     outputs = dict(zip(("view_1", "view_2"), embeddings.chunk(2), strict=True))
     if options.mlm_weight:
         counts = batch.masks.counts
         sums = token_losses.new_zeros(len(counts)).index_add(0, batch.masks.texts, token_losses)
         outputs |= {"mlm_loss": sums / counts.clamp(min=1), "mlm_loss_weight": counts}
-    if target and bank and batch.clean:
-        outputs["byol_loss"] = neighbor_loss(embeddings, batch.clean.entries(target), bank, options)
+    if target and bank:
+        outputs["byol_loss"] = neighbor_loss(embeddings, target.wanted(batch), bank, options)
     elif target:
         with pt.evaluation_mode(target):
-            outputs["byol_loss"] = two_view_loss(predictions, target(batch.texts), target)
+            outputs["byol_loss"] = two_view_loss(predictions, target.wanted(batch))
     return outputs
 
 
@@ -366,8 +370,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     export = partial(text.export_encoder, encoder=start, run=run)
 
     def evaluate(step: int) -> None:
-        predictor = partial(predict, target=target, bank=bank, options=options)
-        metrics = evaluator.evaluate(online, predictor)
+        metrics = evaluator.evaluate(online, partial(predict, target, bank, options))
         metrics |= scores.evaluate(step)
         if run.log_evaluation(step, metrics):
             run.save_best(export)

@@ -16,7 +16,7 @@ OTHER_PROGRAMS_FLAGS = """
     config config_file cpu help machine_rank main_process_ip main_process_port mixed_precision
     multi_gpu num_machines num_processes quiet kills jobs contests turns text_batch_size paired
     resolution data_dir logdir nodes ntasks_per_node gpus_per_node no_deps a_b flag a minutes
-    seeds rows sentences stsb_dir sst2_dir test_dir recipe
+    seeds rows sentences stsb_dir sst2_dir test_dir recipe test_file steps
 """
 
 
@@ -65,7 +65,7 @@ def test_a_pages_commands_run_at_toy_size(
 ):
     for name in ("corpus.txt", "sentences.txt"):
         shutil.copy(corpus, name)
-    for name in ("train.csv", "new.csv", "more.csv"):
+    for name in ("train.csv", "test.csv", "new.csv", "more.csv"):
         shutil.copy(labelled / "texts.csv", name)
     shutil.copytree(pictures, "photos")
     shutil.copytree(ROOT / "configs", "configs")

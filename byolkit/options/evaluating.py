@@ -35,9 +35,8 @@ def options_for_evaluating(options: Any) -> dict[str, Any]:
         and model not in (specs[model_option].default, saved.get(model_option))
     ):
         return {}
-    if any(
-        getattr(options, name, None) for name in (*_TRAINING_SOURCES, "eval_file", "predict_file")
-    ):
+    sources = (*_TRAINING_SOURCES, "eval_file", "predict_file", "labels_file")
+    if any(getattr(options, name, None) for name in sources):
         saved = {name: value for name, value in saved.items() if name not in _TRAINING_SOURCES}
     return saved | {"resume_from_checkpoint": str(checkpoint)}
 

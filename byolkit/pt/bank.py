@@ -21,6 +21,7 @@ class Entries(NamedTuple):
 
 
 class _Settings(Protocol):
+    bank_centering: bool
     bank_whitening: float  # evens out the embeddings' directions: 0 not at all, 1 fully
     bank_word_weight: float  # TF-IDF's share in the choice of neighbours
 
@@ -75,7 +76,7 @@ class Bank:
             setattr(self, name, state[name].to(self._device))
 
     def _fit(self) -> None:
-        self._mean = self._embeddings.mean(0)
+        self._mean = self._embeddings.mean(0) * self._settings.bank_centering
         self._whitener = torch.eye(len(self._mean), device=self._device)
         if whitening := self._settings.bank_whitening:
             centred = self._embeddings - self._mean

@@ -10,7 +10,6 @@ from byolkit.text.noise import WordNoise
 from byolkit.text.robustness import RobustnessEvaluator
 from byolkit.text.scoring import EncoderScores
 from byolkit.text.similarity import SimilarityEvaluator
-from byolkit.text.views import crop
 
 __all__ = [
     "CleanTexts",
@@ -22,7 +21,6 @@ __all__ = [
     "TextBank",
     "TextEncoder",
     "WordNoise",
-    "crop",
     "export_encoder",
     "export_text_model",
     "load_encoder",

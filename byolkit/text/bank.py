@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from byolkit.randomness import Seeds
 from byolkit.text.encoder import TextEncoder
 from byolkit.text.views import crop
 
+_LONG_TEXT_TOKENS = 96
 _READ_FOR_EACH_ROW = 10  # the search for distinct texts ends there
 
 
@@ -51,12 +53,17 @@ class TextBank(Bank):
         self._sample = list(distinct.values())
         self.rows = len(distinct)
         lengths = [len(encoder.tokenize.unframed(sequence)) for sequence in self._sample]
-        self.holds_long_texts = bool(np.median(lengths) > 1.5 * options.crop_length)
+        self.holds_long_texts = bool(np.median(lengths) > _LONG_TEXT_TOKENS)
+
+    def crop(self, sequences: Sequence[list[int]], seeds: Seeds, view: int) -> list[list[int]]:
+        share = self._options.online_crop_share if view == 1 else 1
+        length = math.ceil(share * self._options.crop_length)
+        return crop(sequences, seeds, self._encoder.tokenize, length, view)
 
     def clean_texts(self, sequences: Sequence[list[int]], seeds: Seeds) -> CleanTexts:
         """What the target sees. Of a long text that is a crop, but all its crops share a row."""
         tokenize, length = self._encoder.tokenize, self._options.crop_length
-        crops = crop(sequences, seeds, tokenize, length, view=2)
+        crops = self.crop(sequences, seeds, view=2)
         words = np.zeros((len(crops), min(length, tokenize.room)), np.int64)
         for slots, sequence in zip(words, crops, strict=True):
             distinct = sorted(set(tokenize.unframed(sequence)))

@@ -19,7 +19,9 @@ def entries(keys, seed=0):
 
 
 def filled(rows, whitening=0, word_weight=0):
-    settings = SimpleNamespace(bank_whitening=whitening, bank_word_weight=word_weight)
+    settings = SimpleNamespace(
+        bank_centering=True, bank_whitening=whitening, bank_word_weight=word_weight
+    )
     bank = Bank(torch.device("cpu"), 30, settings)
     bank.fill(entries(range(100, 100 + rows)))
     return bank

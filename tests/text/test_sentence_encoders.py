@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import yaml
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from support.models import sentences, tiny_config, tiny_tokenizer
@@ -162,3 +163,22 @@ def test_a_module_that_cannot_be_kept_is_refused(file, old, new, expected, corpu
     Path("start", file).write_text(Path("start", file).read_text().replace(old, new))
     assert expected in refusal(capsys, TEXT, **neighbor_options("start", corpus))
     assert expected in refusal(capsys, EMBED, model="start", input=corpus, output="out.npy")
+
+
+def test_the_defaults_follow_the_model_and_the_corpus(tiny_model):
+    save_start()
+    Path("short.txt").write_text("\n".join(sentences(1100, 0, 8)))
+    Path("long.txt").write_text("\n".join(sentences(30, 0, 110, 120)))
+    for model, file, expected in [
+        ("start", "short.txt", (5, 0.0, 1.0)),
+        ("start", "long.txt", (1, 0.0, 0.25)),
+        (tiny_model(), "long.txt", (2, 0.5, 1.0)),
+    ]:
+        options = neighbor_options(model, file, max_steps=1, max_seq_length=128)
+        assert run_here(TEXT, **options | {"output_dir": f"run-{expected[0]}"}) == 0
+        used = yaml.safe_load(Path(f"run-{expected[0]}/config.yaml").read_text())
+        assert (
+            used["num_neighbors"],
+            used["bank_word_weight"],
+            used["online_crop_share"],
+        ) == expected

@@ -137,8 +137,8 @@ def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerat
             lambda _, inputs, output, name=name: calls.append((name, inputs))
         )
     fast_loss(examples_of(sentences(4, 0, 20, 20)), mix(np.arange(4)), 1, *built, accelerator)
-    assert [name for name, _ in calls] == ["online", "head", "target"]
-    assert calls[1][1][0].shape == (1, 4 * 3, 16)
+    assert [name for name, _ in calls] == ["target", "online", "head"]
+    assert calls[2][1][0].shape == (1, 4 * 3, 16)
     assert not any("lm_head" in name for name in target.state_dict())
 
 
