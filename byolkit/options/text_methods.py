@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from byolkit.errors import UserError
 from byolkit.options.evaluating import options_for_evaluating, options_for_resuming
 
 _OF_TWO_VIEWS = {"byol_weight", "contrastive_weight", "contrastive_temperature", "projection_size"}
@@ -25,6 +26,11 @@ def method_fallbacks(options: Any, suited: Iterable[str]) -> dict[str, Any]:
         fallbacks["num_neighbors"] = 0
     if named >= _IN_EVERY_STORED_CONFIG:  # those of format 1 lack these keys
         fallbacks |= {"mlm_weight": 1.0, "prompt": ""}
+    if options.do_train and stored and options.labels_file and not stored.get("labels_file"):
+        raise UserError(
+            "this run began without --labels_file, so it has no score from before training. Leave "
+            "it out, and then score both the start and the result with --do_train false."
+        )
     if options.do_train:
         kept = {*suited, *_FROM_THE_MODEL, "num_neighbors"}
         return fallbacks | {name: value for name, value in stored.items() if name in kept}

@@ -57,12 +57,11 @@ class TextEncoder:
         modules = self.modules
         parts = [self.model.config.model_type, f"{self.model.num_parameters() / 1e6:.1f}M weights"]
         parts += [f"{' + '.join(modules.modes)} pooling", *modules.layer_kinds]
-        parts += [f"{modules.max_seq_length} tokens"] + [f"prompt {modules.prompt!r}"] * bool(
-            modules.prompt
-        )
-        lines = {
-            "model": f"{options.config_name or options.model_name_or_path} ({', '.join(parts)})"
-        }
+        parts.append(f"{modules.max_seq_length} tokens")
+        if modules.prompt:
+            parts.append(f"prompt {modules.prompt!r}")
+        name = options.config_name or options.model_name_or_path
+        lines = {"model": f"{name} ({', '.join(parts)})"}
         method = f"{describe_losses(options)}, at rate {options.learning_rate:g}"
         return lines | ({"method": method} if options.do_train else {})
 
@@ -110,10 +109,8 @@ def load_text_embedder(
     name: str, device: torch.device, prompt: str | None = None
 ) -> Callable[[Sequence[str]], Tensor]:
     """A function from texts to their vectors: prompted, cut and pooled as the model asks."""
-    model, tokenizer = (
-        load_weights(AutoModel, name, "--model").eval(),
-        load_tokenizer(name, "--model"),
-    )
+    model = load_weights(AutoModel, name, "--model").eval()
+    tokenizer = load_tokenizer(name, "--model")
     with loading(name, "--model"):
         plain = SentenceModules(max_seq_length=read_stamp(Path(name)).get("max_seq_length", 512))
         modules = SentenceModules.load(name) or plain
@@ -164,6 +161,5 @@ def _with_its_own_head(name: str) -> Any:
 
 
 def _own_length(modules: SentenceModules, model: Any, tokenizer: Any) -> int:
-    return min(
-        modules.max_seq_length or tokenizer.model_max_length, max_positions(model.base_model)
-    )
+    wanted = modules.max_seq_length or tokenizer.model_max_length
+    return min(wanted, max_positions(model.base_model))

@@ -57,7 +57,7 @@ class EncoderScores:
         self.default_metric = LEADING
 
     def evaluate(self, step: int) -> dict[str, float]:
-        encoder, metrics = self._encoder.encoder, {}
+        encoder, metrics = self._encoder.encoder, dict[str, float]()
         for evaluator in self._others:
             metrics |= evaluator.evaluate(encoder, self._encoder.pooler)
         return metrics | (self._labelled.evaluate(encoder, step) if self._labelled else {})

@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,8 @@ from support.scripts import (
     SEARCH,
     TEXT,
     TF,
+    assert_same_run,
     import_script,
-    logged,
     read_log,
     run_here,
 )
@@ -76,10 +77,11 @@ def test_a_released_config_means_what_it_meant(config):
     script = JOBS[config.name.partition("_")[0]]
     argv = ["--config", str(config), "--output_dir", "run"]
     then, now = (
-        vars(parse_options(import_script(folder / script.name).Options, argv))
+        asdict(parse_options(import_script(folder / script.name).Options, argv))
         for folder in (RELEASED, SCRIPTS)
     )
-    then.pop("metric_for_best_model")  # may wait for the model
+    if script == TEXT:  # these wait for the model, and the next test has one
+        del then["metric_for_best_model"], then["pooling"]
     assert {name: now[name] for name in then} == then
 
 
@@ -90,4 +92,4 @@ def test_a_released_text_config_trains_as_it_did(config):
     options |= {"train_file": "corpus.txt", "max_steps": 2, "report_to": "none"}
     assert run_here(RELEASED / TEXT.name, output_dir="then", **options) == 0
     assert run_here(TEXT, output_dir="now", **options) == 0
-    assert logged("now", "loss") == logged("then", "loss")
+    assert_same_run("now", "then")

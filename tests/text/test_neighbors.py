@@ -143,6 +143,8 @@ def test_other_labels_are_refused_on_a_resume(toy, capsys):
         assert run_here(TEXT, **toy()) == 143
     Path("labels.csv").write_text(table_of(topical_rows(120, seed=2)))
     assert "evaluation data is not what it was" in refusal(capsys, TEXT, **toy())
+    assert run_here(TEXT, **toy(labels_file=None, output_dir="bare")) == 0
+    assert "began without --labels_file" in refusal(capsys, TEXT, **toy(output_dir="bare"))
 
 
 @pytest.mark.parametrize("change", [{}, {"streaming": True, "bank_size": 31, "mlm_weight": 0}])
