@@ -13,7 +13,7 @@ from byolkit.atomic import whole_folder
 from byolkit.console import warn
 from byolkit.errors import UserError, first_line
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # raise it whenever the same files would give other rows
 
 Columns = Mapping[str, Sequence[Any]]
 

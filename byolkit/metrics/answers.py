@@ -1,9 +1,13 @@
-"""SQuAD's exact match and F1, from 0 to 1."""
+"""SQuAD's exact match and F1, from 0 to 1. Scripts without spaces count by character."""
 
 import re
 import string
 from collections import Counter
 from collections.abc import Sequence
+
+import regex
+
+from byolkit.words import split_words
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -20,7 +24,9 @@ def answer_metrics(predicted: Sequence[str], true: Sequence[Sequence[str]]) -> d
 
 
 def _words(answer: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(_NO_PUNCTUATION)).split()
+    if regex.search(r"[^\P{L}\p{Latin}]", answer):  # SQuAD's own rule knows only ASCII's marks
+        answer = regex.sub(r"\p{P}", "", answer)
+    return split_words(re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(_NO_PUNCTUATION)))
 
 
 def _f1(words: list[str], reference: list[str]) -> float:

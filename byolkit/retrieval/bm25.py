@@ -1,9 +1,11 @@
 """BM25, for hard negatives and as the baseline."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import bm25s
 import numpy as np
+
+from byolkit.words import search_terms
 
 
 class BM25:
@@ -11,21 +13,16 @@ class BM25:
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._index = bm25s.BM25(k1=0.9, b=0.4)
-        self._index.index(_tokenize(texts, return_ids=True), show_progress=False)
+        numbers: dict[str, int] = {}
+        ids = [[numbers.setdefault(t, len(numbers)) for t in search_terms(text)] for text in texts]
+        self._index.index(bm25s.tokenization.Tokenized(ids, numbers), show_progress=False)
 
     def search(self, query: str, depth: int) -> tuple[list[int], list[float]]:
         """The best rows and their scores. A score of 0 means that no word is shared."""
-        [words] = _tokenize([query], return_ids=False)
-        scores = self._index.get_scores_from_ids(self._index.get_tokens_ids(words))
+        scores = self._index.get_scores_from_ids(self._index.get_tokens_ids(search_terms(query)))
         rows = np.arange(len(scores))
         if depth < len(scores):
             threshold = np.partition(scores, -depth)[-depth]
             rows = np.flatnonzero(scores >= threshold)
         rows = rows[np.argsort(-scores[rows], kind="stable")[:depth]]
         return rows.tolist(), scores[rows].tolist()
-
-
-def _tokenize(texts: Iterable[str], *, return_ids: bool) -> Sequence[list[str]]:
-    return bm25s.tokenize(
-        texts, token_pattern=r"\w+", stopwords=[], return_ids=return_ids, show_progress=False
-    )

@@ -1,4 +1,4 @@
-"""Noisy copies of texts, drawn from each example's own seed. Words are what spaces set apart."""
+"""Noisy copies of texts, drawn from each example's own seed."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from byolkit.randomness import Seeds, uniform
 from byolkit.tokenizing import TextTokenizer
+from byolkit.words import characters, join_words, split_words
 
 _CHOICE, _KIND, _PLACE, _SLIP = range(10, 14)  # apart from the masker's keys
 
@@ -23,22 +24,22 @@ def _swap(words: list[str], index: int, place: float, slip: float) -> None:
 
 def _typo(words: list[str], index: int, place: float, slip: float) -> None:
     """A character is dropped, doubled, or typed after the next. This needs no alphabet."""
-    word = words[index]
+    word = characters(words[index])
     if len(word) > 1:
         at = int(place * (len(word) - 1))
         first, second = word[at], word[at + 1]
         typed = (second, first + first + second, second + first)[int(slip * 3)]
-        words[index] = word[:at] + typed + word[at + 2 :]
+        words[index] = "".join([*word[:at], typed, *word[at + 2 :]])
 
 
 def _spacing(words: list[str], index: int, place: float, slip: float) -> None:
     """A word breaks in two or runs into the next, as in text taken from a PDF."""
-    word = words[index]
+    word = characters(words[index])
     if slip < 0.5 and len(word) > 1:
         at = 1 + int(place * (len(word) - 1))
-        words[index] = f"{word[:at]} {word[at:]}"
+        words[index] = "".join([*word[:at], " ", *word[at:]])
     elif index + 1 < len(words):
-        words[index : index + 2] = word + words[index + 1], ""
+        words[index : index + 2] = words[index] + words[index + 1], ""
 
 
 _CHANGES: dict[str, _Change] = {
@@ -67,11 +68,11 @@ class WordNoise:
         return [sequence if new == old else ids for sequence, old, new, ids in copies]
 
     def noisy(self, text: str, seed: np.uint64) -> str:
-        words = text.split()
+        words = split_words(text, size=2)
         keys = np.array([_CHOICE, _KIND, _PLACE, _SLIP])[:, None]
         choices, kinds, places, slips = uniform(seed, keys, np.arange(len(words)))
         chosen = np.flatnonzero(choices < self._probability).tolist()
         for index in reversed(chosen):  # so that each change finds its own word in its place
             change = self._changes[int(kinds[index] * len(self._changes))]
             change(words, index, places[index], slips[index])
-        return " ".join(filter(None, words)) if chosen and any(words) else text
+        return join_words(list(filter(None, words))) if chosen and any(words) else text
