@@ -1,9 +1,11 @@
 """Files and folders that are whole or absent, whenever the process dies."""
 
 import errno
+import fcntl
 import itertools
 import os
 import shutil
+import socket
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -47,17 +49,37 @@ def _disk_fault(error: BaseException | None) -> str | None:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Yield a path to write to, and move it onto `path` once the block has succeeded."""
+    path = path.resolve() if path.is_symlink() else path  # the link stays one
     staging = path.with_name(f".{path.name}{_STAGING}")
     with disk_errors(path):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield staging
-            _sync(staging)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staging.touch()
+        with _claimed(staging) as is_ours:
+            if not is_ours:
+                raise UserError(f"another process is writing {path}. Wait, or choose another name.")
+            try:
+                yield staging
+                _sync(staging)
+            except BaseException:
+                with suppress(OSError):
+                    staging.unlink()
+                raise
             staging.replace(path)
-            _sync(path.parent)
-        finally:
-            with suppress(OSError):
-                staging.unlink()
+        _sync(path.parent)
+
+
+@contextmanager
+def _claimed(path: Path) -> Iterator[bool]:
+    """False if a living process holds it. A drive without locks always says yes."""
+    descriptor, is_ours = os.open(path, os.O_RDONLY), True
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            is_ours = not isinstance(error, BlockingIOError)
+        yield is_ours
+    finally:
+        os.close(descriptor)
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -71,7 +93,7 @@ def whole_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
 
     If `shared`, other processes may be writing the same content to `path`; the first one wins.
     """
-    tag = f".{uuid.uuid4().hex[:8]}" if shared else ""
+    tag = f".{uuid.uuid4().hex[:8]}.{_machine()}" if shared else ""
     staging = path.with_name(f".{path.name}{tag}{_STAGING}")
     replaced = path.with_name(f".{path.name}{tag}{_REPLACED}")
     replaces = path.exists()
@@ -79,8 +101,11 @@ def whole_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
         try:
             for leftover in (staging, replaced):
                 shutil.rmtree(leftover, ignore_errors=True)
+            if shared:
+                _remove_abandoned(path.parent)
             staging.mkdir(parents=True)
-            yield staging
+            with _claimed(staging):
+                yield staging
             for written in [*staging.rglob("*"), staging]:
                 _sync(written)
             if replaces:
@@ -94,6 +119,20 @@ def whole_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
             remove_folder(replaced)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def _machine() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """What killed writers left. Only this machine's, since a lock may not show on another."""
+    for staging in folder.glob(f".*.{_machine()}{_STAGING}"):
+        with suppress(OSError):
+            if any(staging.iterdir()):  # an empty one may be about to be claimed
+                with _claimed(staging) as is_abandoned:
+                    if is_abandoned:
+                        shutil.rmtree(staging)
 
 
 def remove_folder(path: Path) -> None:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import yaml
 
+from byolkit.console import escaped
+
 
 def literal(text: object) -> str:
     """A user's words as Markdown code, so that nothing in them becomes a link, tag or heading."""
-    flat = " ".join(str(text).split())
+    flat = escaped(" ".join(str(text).split()))
     fence = "`" * (max(map(len, re.findall("`+", flat)), default=0) + 1)
     return f"{fence} {flat} {fence}" if "`" in flat else f"`{flat}`"
 

@@ -1,11 +1,15 @@
 """What the user reads while a script runs. Only the main process speaks."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 __all__ = ["format_table", "muted_stderr", "printable", "say", "warn"]
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def process_rank(*, local: bool = False) -> int:
@@ -14,23 +18,31 @@ def process_rank(*, local: bool = False) -> int:
 
 
 def say(message: str) -> None:
-    _write(message, to_stderr=False)
+    if process_rank() == 0:
+        write_lines(message.split("\n"), sys.stdout)
 
 
 def warn(message: str) -> None:
-    _write(f"warning: {message}", to_stderr=True)
+    if process_rank() == 0:
+        write_lines([f"warning: {message}"], sys.stderr)
 
 
-def _write(message: str, *, to_stderr: bool) -> None:
-    if process_rank() != 0:
-        return
+def write_lines(lines: Sequence[str], stream: TextIO) -> None:
+    """The one place that prints, so no file name, id or label can command the terminal."""
     from tqdm import tqdm
 
-    stream = sys.stderr if to_stderr else sys.stdout
     encoding = stream.encoding or "utf-8"
-    message = message.encode(encoding, "backslashreplace").decode(encoding)
-    tqdm.write(message, file=stream)  # keeps clear of a progress bar
-    stream.flush()
+    text = "\n".join(map(escaped, lines)).encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        tqdm.write(text, file=stream)  # keeps clear of a progress bar
+        stream.flush()
+    except BrokenPipeError:  # Ctrl-C has ended `tee` too, and the run has yet to save
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def escaped(text: str) -> str:
+    """With control characters, and the bytes of a name that is not UTF-8, spelled out."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from byolkit.console import process_rank
+from byolkit.console import process_rank, write_lines
 
 __all__ = ["UserError", "plain_errors"]
 
@@ -34,7 +34,7 @@ def plain_errors() -> Iterator[None]:
             # All processes usually meet the same fault. This one speaks only if it is alone.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(_SECONDS_FOR_MAIN_TO_REPORT)
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        write_lines([f"error: {error}"], sys.stderr)
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

@@ -12,10 +12,10 @@ import psutil
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
-def threads_per_process() -> int:
+def threads_per_process(*, launched: bool = True) -> int:
     """This process's share of the cores.
 
-    The launchers export OMP_NUM_THREADS=1 unasked, so only a higher value counts as the user's.
+    The launchers export OMP_NUM_THREADS=1 unasked, so under one only a higher value is the user's.
     """
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
@@ -24,7 +24,7 @@ def threads_per_process() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     exported = os.environ.get("OMP_NUM_THREADS", "")
-    if exported.isdecimal() and int(exported) > 1:
+    if exported.isdecimal() and int(exported) > launched:
         return int(exported)
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 

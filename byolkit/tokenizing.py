@@ -12,6 +12,7 @@ from byolkit.errors import UserError
 
 T = TypeVar("T")
 
+_CHARACTERS_FOR_A_TOKEN = 50  # far more than text needs
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 1_000_000
 
@@ -79,7 +80,13 @@ class TextTokenizer:
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         """One sequence for each text, cut if it is too long."""
         room = self.max_length - len(self._opening) - len(self.suffix)
-        return [[*self._opening, *ids[:room], *self.suffix] for ids in self._encoded(texts)]
+        heads = [text[: _CHARACTERS_FOR_A_TOKEN * self.max_length] for text in texts]
+        sequences = []
+        for text, head, ids in zip(texts, heads, self._encoded(heads), strict=True):
+            if len(head) < len(text) and len(ids) < 2 * self.max_length:  # the cut may show
+                [ids] = self._encoded([text])
+            sequences.append([*self._opening, *ids[:room], *self.suffix])
+        return sequences
 
     def _encoded(self, texts: Sequence[str]) -> list[list[int]]:
         prepared = [self._prompt + text for text in texts]

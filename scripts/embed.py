@@ -29,6 +29,7 @@ class Options(OptionGroup):
     prompt: str = option("", "Put before each text, as 'query: '. Default: the model's own.")
     batch_size: int = option(64, "Inputs in one forward.", at_least=1)
     normalize: bool = option(False, "Scale each vector to length 1.")
+    num_threads: int | None = option(None, "CPU threads. Default: all cores.", at_least=1)
 
     def check(self) -> None:
         check_files(self, "input")
@@ -68,5 +69,5 @@ def embed(options: Options, device: torch.device) -> None:
 
 
 if __name__ == "__main__":
-    with pt.launch_job() as accelerator:
+    with pt.launch_job(num_threads=OPTIONS.num_threads) as accelerator:
         embed(OPTIONS, accelerator.device)

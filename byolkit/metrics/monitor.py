@@ -44,6 +44,11 @@ class Monitor:
         self.leading = next(iter(self._higher_is_better), None)
         self.records: dict[str, Record] = {}
 
+    def fall_back(self, metrics: Mapping[str, float], name: str) -> None:
+        """Follow `name`, if it is measured and the leading one is not: some tags have no F1."""
+        if self.leading and self.leading not in metrics and name in metrics:
+            self._higher_is_better, self.leading = parse_monitored([name]), name
+
     def improved(self, metrics: Mapping[str, float], step: int) -> bool:
         """Take note of an evaluation. True if the first monitored metric is at its best yet."""
         improved = set()

@@ -7,7 +7,7 @@ from typing import Literal
 from byolkit.errors import UserError
 from byolkit.options.fields import option
 from byolkit.options.groups import OptionGroup
-from byolkit.readers.files import check_exists
+from byolkit.readers.files import check_exists, check_output
 
 _RETRIEVAL_FILES = (
     "train_file",
@@ -222,7 +222,12 @@ class LabelledDataOptions(DatasetOptions):
 
 
 def check_files(options: object, *names: str) -> None:
-    """Report a missing file before any framework loads."""
+    """Before any framework loads: report a missing file, or an `output` that would replace one."""
     for name in names:
         if pattern := getattr(options, name):
             check_exists(pattern, f"--{name}")
+    if output := getattr(options, "output", None):
+        inputs = {f"--{name}": getattr(options, name) for name in names}
+        check_output(Path(output), inputs)
+        if Path(output).suffix.lower() == ".npy":
+            check_output(Path(output).with_suffix(".names.txt"), inputs)

@@ -47,7 +47,9 @@ def options_for_resuming(options: Any) -> dict[str, Any]:
 
     for named in filter(None, (options.resume_from_checkpoint, options.output_dir)):
         folder = Path(named).expanduser()
-        is_resumable = list_checkpoints(folder) or named == options.resume_from_checkpoint
-        if is_resumable and (folder / "config.yaml").is_file():
+        has_trained = list_checkpoints(folder) or (folder / "results.json").exists()
+        if (has_trained or named == options.resume_from_checkpoint) and (
+            folder / "config.yaml"
+        ).is_file():
             return read_config(folder / "config.yaml", specs_of(type(options)), strict=False)
     return {}

@@ -1,6 +1,7 @@
 """One option: its help, its bounds, and how a written value becomes a typed one."""
 
 import dataclasses
+import inspect
 import math
 import operator
 import types
@@ -138,7 +139,7 @@ def specs_of(options_class: type) -> dict[str, Spec]:
 def _declaration(options_class: type, name: str) -> tuple[type, dict[str, Any]]:
     """The nearest class that declares the option with `option(...)`, and what it said."""
     for owner in options_class.__mro__:
-        if name in vars(owner).get("__annotations__", {}):
+        if name in inspect.get_annotations(owner):
             metadata = vars(owner)["__dataclass_fields__"][name].metadata
             if metadata:
                 return owner, dict(metadata)

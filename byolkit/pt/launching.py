@@ -17,7 +17,7 @@ from byolkit.options import RunOptions
 from byolkit.pt.collectives import TorchProcesses, leave_process_group, world_size
 from byolkit.pt.tracking import check_trackers, open_trackers, record_trace
 from byolkit.runs import Run
-from byolkit.runs.lifetime import EarlyExit, end_with_launcher
+from byolkit.runs.lifetime import EarlyExit, end_with_launcher, launcher_command
 
 _SUPPORTED = ("NO", "MULTI_", "XLA")
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
@@ -49,17 +49,21 @@ def start_accelerator(num_threads: int | None) -> Accelerator:
     ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
     accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[ddp])
     _check_launch(accelerator)
-    torch.set_num_threads(num_threads or threads_per_process())
+    torch.set_num_threads(
+        num_threads or threads_per_process(launched=launcher_command() is not None)
+    )
     if accelerator.device.type == "cpu":
         keep_freed_memory()
     return accelerator
 
 
 @contextmanager
-def launch_job(*, several_processes: bool = False) -> Iterator[Accelerator]:
+def launch_job(
+    *, several_processes: bool = False, num_threads: int | None = None
+) -> Iterator[Accelerator]:
     """As `launch`, for a script that trains nothing and so has no run folder."""
     with plain_errors(), device_errors("Lower --batch_size."):
-        accelerator = start_accelerator(None)
+        accelerator = start_accelerator(num_threads)
         if accelerator.num_processes > 1 and not several_processes:
             raise UserError("this command runs as one process. Start it with plain `python`.")
         yield accelerator

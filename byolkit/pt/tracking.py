@@ -16,7 +16,7 @@ from byolkit.atomic import write_whole
 from byolkit.errors import UserError, first_line, suggestion
 from byolkit.metrics.monitor import parse_monitored
 from byolkit.runs import Run
-from byolkit.runs.log import Tracker, flat_options, wandb_settings
+from byolkit.runs.log import Tracker, flat_options, project_name, wandb_settings
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -86,7 +86,7 @@ class _AccelerateTrackers:
         try:
             accelerator.project_configuration.set_directories(str(run.folder))
             accelerator.log_with = filter_trackers(list(names), str(run.folder))
-            accelerator.init_trackers("byolkit", dataclasses.asdict(run.options), settings)
+            accelerator.init_trackers(project_name(), dataclasses.asdict(run.options), settings)
         except Exception as error:  # each tracker has its own, for a missing login above all
             raise UserError(
                 f"--report_to: {' or '.join(names)} did not start ({first_line(error)}). "

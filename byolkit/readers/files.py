@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from byolkit.console import warn
@@ -47,6 +47,7 @@ def find_data_files(pattern: str, flag: str) -> list[Path]:
         file
         for file in files
         if file.stem.lower() in _ABOUT_THE_DATA
+        or _names_vectors(file)
         or (data_suffix(file) != ".parquet" and is_binary(file))
     }
     if len(strays) == len(files):
@@ -54,6 +55,28 @@ def find_data_files(pattern: str, flag: str) -> list[Path]:
     if strays:
         warn(f"{flag}: skipped {len(strays)} files that hold no data, such as {min(strays)}.")
     return [file for file in files if file not in strays]
+
+
+def check_output(output: Path, inputs: Mapping[str, str | None]) -> None:
+    """Before any work: `output` must be free to become a file. `inputs` are patterns, by flag."""
+    if not output.exists():
+        return
+    if not output.is_file():
+        kind = "a folder" if output.is_dir() else "a pipe or device"
+        raise UserError(f"--output: {output} is {kind}. Name a file.")
+    for flag, pattern in inputs.items():
+        for file in _matches(pattern) if pattern else ():
+            is_ours = file != Path(pattern or "") and (
+                file.suffix == ".npy" or _names_vectors(file)
+            )
+            if file.samefile(output) and not is_ours:
+                raise UserError(f"--output would overwrite {file}, of {flag}. Choose another name.")
+
+
+def _names_vectors(file: Path) -> bool:
+    """What embed.py wrote beside its vectors is not an input."""
+    stem = file.name.removesuffix(".names.txt")
+    return stem != file.name and file.with_name(f"{stem}.npy").exists()
 
 
 def _matches(pattern: str) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Whether a run may go on from a checkpoint with the options and data that it has now."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,40 @@ from byolkit.runs.progress import Progress
 
 _CURE = "Change that back to resume, or choose a new --output_dir to start afresh."
 
+# These may change on a resume, where the checkpoint's counters and fingerprints speak for them.
+_THE_WORK = (
+    *("max_steps", "num_train_epochs", "per_device_train_batch_size", "train_file", "train_dir"),
+    *("eval_file", "eval_dir", "labels_file", "dataset_name", "corpus_file", "qrels_file"),
+    *("text_column", "pair_column", "label_column", "gradient_accumulation_steps"),
+)
+
 
 def check_options(checkpoint: Path, options: RunOptions) -> None:
     """Options that the checkpoint does not know are new to the script, and pass."""
+    if changes := _changes(checkpoint, options, ()):
+        raise UserError(f"cannot resume from {checkpoint}: {changes}. {_CURE}")
+
+
+def check_finished(folder: Path, options: RunOptions, *, resumable: bool) -> None:
+    """A finished run does no more work, so it must not seem to have done what is newly asked."""
+    asked = [name for name in ("predict_file", "sts_file") if getattr(options, name, None)]
+    if changes := _changes(folder, options, asked if resumable else [*asked, *_THE_WORK]):
+        raise UserError(
+            f"the run in {folder} has finished, and {changes}. To score or predict with its model, "
+            f"give --do_train false and {folder / 'model'} as the model. To train anew, choose a "
+            "new --output_dir."
+        )
+
+
+def _changes(folder: Path, options: RunOptions, also_fixed: Collection[str]) -> str:
     specs = specs_of(type(options))
-    saved = read_config(checkpoint / "config.yaml", specs, strict=False)
-    changes = [
+    saved = read_config(folder / "config.yaml", specs, strict=False)
+    return "; ".join(
         f"--{name} was {_shown(before)} and is now {_shown(getattr(options, name))}"
         for name, before in saved.items()
-        if not specs[name].may_change and _plain(before) != _plain(getattr(options, name))
-    ]
-    if changes:
-        raise UserError(f"cannot resume from {checkpoint}: {'; '.join(changes)}. {_CURE}")
+        if (name in also_fixed or not specs[name].may_change)
+        and _plain(before) != _plain(getattr(options, name))
+    )
 
 
 def check_data(checkpoint: Path, saved: Progress, now: Progress, total_steps: int) -> None:
@@ -33,7 +56,7 @@ def check_data(checkpoint: Path, saved: Progress, now: Progress, total_steps: in
             f"--per_device_train_batch_size x --gradient_accumulation_steps) was "
             f"{saved.global_batch} and is now {now.global_batch}. {_CURE}"
         )
-    for name in sorted(saved.data.keys() | now.data.keys()):
+    for name in sorted(saved.data.keys() | now.data.keys(), reverse=True):  # training first
         if saved.data.get(name) != now.data.get(name):
             raise UserError(
                 f"cannot resume from {checkpoint}: the {name} data is not what it was. {_CURE}"

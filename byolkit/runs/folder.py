@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from byolkit.atomic import disk_errors, recover, remove_folder, unused_path, write_whole
 from byolkit.console import warn
@@ -28,6 +29,13 @@ def default_folder(script: Path) -> Path:
             path.mkdir(parents=True)
             return path
         time.sleep(0.5)
+
+
+def best_stamp(folder: Path) -> dict[str, Any]:
+    """Empty if the run has no `best/`, or a damaged one, which must not block a resume."""
+    with suppress(DamagedError):
+        return read_stamp(folder / "best")
+    return {}
 
 
 class RunFolder:
@@ -72,7 +80,7 @@ class RunFolder:
         is_own = checkpoint.resolve().parent == self.path.resolve()
         kept_until = progress.step if is_own else -1
         self._outdated = [c for c in list_checkpoints(self.path) if checkpoint_step(c) > kept_until]
-        if read_stamp(self.path / "best").get("step", -1) > kept_until:
+        if best_stamp(self.path).get("step", -1) > kept_until:
             self._outdated.append(self.path / "best")
         self._outdated += [self.path / "model", self.path / "results.json"]
         if not is_own:
@@ -86,6 +94,8 @@ class RunFolder:
             write_whole(self.path / _ENVIRONMENT, json.dumps(environment, indent=2) + "\n")
             if not resumed:
                 self._retire_best()
+            elif not best_stamp(self.path):
+                self._outdated.append(self.path / "best")
             self._set_aside([path for path in self._outdated if path.exists()])
             if self._rewinding_to:
                 write_whole(self.path / _REWOUND_TO, self._rewinding_to)
@@ -104,7 +114,7 @@ class RunFolder:
     def _retire_best(self) -> None:
         """A start from step 0 may have other options, so an earlier start's best/ cannot stand."""
         best = self.path / "best"
-        if read_stamp(best).get("step") == 0:  # only the untrained model
+        if best_stamp(self.path).get("step") == 0:  # only the untrained model
             remove_folder(best)
         else:
             self._outdated.append(best)

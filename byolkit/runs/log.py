@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from byolkit.atomic import disk_errors, write_whole
-from byolkit.console import format_number, say
+from byolkit.console import escaped, format_number, say
 
 
 class Tracker(Protocol):
@@ -39,10 +39,14 @@ def flat_options(options: Any) -> dict[str, bool | int | float | str]:
     flat: dict[str, bool | int | float | str] = {}
     for name, value in dataclasses.asdict(options).items():
         if isinstance(value, tuple | list):
-            flat[name] = " ".join(map(str, value))
+            flat[name] = escaped(" ".join(map(str, value)))
         elif value is not None:
-            flat[name] = value if isinstance(value, bool | int | float) else str(value)
+            flat[name] = value if isinstance(value, bool | int | float) else escaped(str(value))
     return flat
+
+
+def project_name() -> str:
+    return os.environ.get("WANDB_PROJECT") or "byolkit"
 
 
 def wandb_settings(folder: Path, steps_done: int) -> dict[str, Any]:

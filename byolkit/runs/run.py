@@ -22,7 +22,7 @@ from byolkit.runs import checkpoints, compatibility
 from byolkit.runs.checkpoints import Writer
 from byolkit.runs.closing import Conclusion, comparison_table
 from byolkit.runs.environment import describe_environment
-from byolkit.runs.folder import RunFolder, default_folder
+from byolkit.runs.folder import RunFolder, best_stamp, default_folder
 from byolkit.runs.lifetime import EarlyExit, StopRequest, resume_command
 from byolkit.runs.log import RunLog, Tracker, strict_json
 from byolkit.runs.outputs import write_evaluation, write_model
@@ -31,7 +31,6 @@ from byolkit.runs.profiling import Tracer, traced
 from byolkit.runs.progress import Progress
 from byolkit.runs.rotation import rotate_checkpoints
 from byolkit.runs.summary import describe_disk, describe_steps, show_summary
-from byolkit.stamps import read_stamp
 
 T = TypeVar("T", covariant=True)
 
@@ -112,6 +111,7 @@ class Run:
         if self.checkpoint:
             compatibility.check_data(self.checkpoint, self._progress, now, self.total_steps)
         if self._has_results and (self.step == self.total_steps or not self.checkpoint):
+            compatibility.check_finished(self.folder, options, resumable=bool(self.checkpoint))
             say(f"This run has finished; its results are in {self.folder}. Nothing was changed.")
             raise EarlyExit(0)
         self._progress = now
@@ -211,6 +211,8 @@ class Run:
         self._latest_evaluation, self._evaluated_step = dict(metrics), step
         if not self.options.do_train:
             return False
+        if not self.options.metric_for_best_model:
+            self._monitor.fall_back(metrics, "eval_accuracy")
         improved = self._monitor.improved({**metrics, "eval_step": step}, step)
         if step == 0:
             self._progress.first_evaluation = dict(metrics)
@@ -307,7 +309,7 @@ class Run:
         # best/ may be newer than the checkpoint, or set aside, so it speaks for its own metric.
         if leading := self._monitor.leading:
             records.pop(leading, None)
-            best = read_stamp(self.folder / "best")
+            best = best_stamp(self.folder)
             if best.get("metric") == leading:
                 records = {leading: Record(best["value"], best["step"]), **records}
         return records

@@ -4,13 +4,13 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from byolkit.console import format_bytes, say, warn
+from byolkit.console import escaped, format_bytes, say, warn
 from byolkit.data.order import DataOrder
 
 
 def show_summary(lines: Mapping[str, str]) -> None:
     for name, line in lines.items():
-        say(f"{name:<12}{line}")
+        say(f"{name:<12}{escaped(line)}")
 
 
 def describe_steps(order: DataOrder, checkpoint: Path | None) -> dict[str, str]:

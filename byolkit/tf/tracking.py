@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from byolkit.errors import UserError, first_line
 from byolkit.runs import Run
-from byolkit.runs.log import Tracker, flat_options, wandb_settings
+from byolkit.runs.log import Tracker, flat_options, project_name, wandb_settings
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -79,7 +79,7 @@ class _Wandb:
         config = dataclasses.asdict(run.options)
         try:
             self._run = wandb.init(
-                project="byolkit", config=config, **wandb_settings(run.folder, run.step)
+                project=project_name(), config=config, **wandb_settings(run.folder, run.step)
             )
         except wandb.Error as error:
             raise UserError(

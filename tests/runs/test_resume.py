@@ -82,7 +82,17 @@ def test_a_finished_run_changes_nothing_until_it_gets_more_steps(toy, capsys):
         shutil.rmtree(f"run/checkpoint-{step}")
     before = snapshot("run")
     assert run_here(TEXT, **toy(max_steps=11)) == 0
+    for change in ({"max_steps": 12}, {"max_steps": 11, "seed": 1}):
+        assert "has finished, and --" in refusal(capsys, TEXT, **toy(**change))
     assert snapshot("run") == before
+
+
+def test_a_cut_best_does_not_block_a_resume(toy):
+    stop_at(4, toy())
+    Path("run/best/byolkit.json").write_text("{")
+    assert run_here(TEXT, **toy()) == 0
+    assert Path("run/set-aside-1/best/model.safetensors").exists()
+    assert json.loads(Path("run/best/byolkit.json").read_text())["step"] > 4
 
 
 def test_harmless_changes_go_through(toy, corpus):
@@ -104,7 +114,7 @@ def test_other_changes_are_named_and_refused(toy, capsys):
             "--seed was 42 and is now 1; --pooling was mean and is now first",
         ),
         ({"per_device_train_batch_size": 4}, "was 6 and is now 4"),
-        ({"train_file": "other.txt"}, "data is not what it was"),
+        ({"train_file": "other.txt"}, "the training data is not what it was"),
         ({"max_steps": 3}, "past the last step, 3"),
     ]:
         assert expected in refusal(capsys, TEXT, **toy(**change))
