@@ -44,25 +44,39 @@ def first_few(rows: Iterable[tuple[int, T]]) -> Iterator[tuple[int, T]]:
 
 
 def read_records(
-    path: Path, dialect: Dialect, *, first_line: int = 1, strict: bool = True
+    path: Path,
+    dialect: Dialect,
+    *,
+    first_line: int = 1,
+    strict: bool = True,
+    keeps_empty: bool = False,
 ) -> Iterator[Record]:
-    """All rows that are not blank. Unless `strict`, broken quoting is read as well as it can be."""
+    """All rows that are not blank. Unless `strict`, broken quoting is read as well as it can be.
+
+    `keeps_empty` is for a table of one column, where a writer quotes an empty cell to keep its row.
+    """
     numbered = itertools.islice(read_lines(path), first_line - 1, None)
     if not dialect.is_quoted:
         records = ((number, line.split("\t")) for number, line in numbered)
         yield from (record for record in records if _has_content(record[1]))
         return
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    lines = (f"{line}\n" for _, line in numbered)
+    last = ""
+    lines = (f"{(last := line)}\n" for _, line in numbered)
     reader = csv.reader(lines, delimiter=dialect.separator, strict=strict, skipinitialspace=True)
     start, has_rows = first_line, False
     try:
         for cells in reader:
-            if _has_content(cells):
+            if _has_content(cells) or (keeps_empty and last == '""'):
                 has_rows = True
                 yield start, cells
             start = first_line + reader.line_num
-    except csv.Error:
+    except csv.Error as error:
+        if "field limit" in str(error) and (strict or not has_rows):
+            raise UserError(
+                f"{path}, line {start}: a cell opens with a quote and runs on for more than a cell "
+                f"may hold ({MAX_LINE_CHARACTERS:,} characters). Shorten it, or close its quote."
+            ) from None
         if strict or not has_rows:  # or the file would pass for an empty one
             raise UserError(
                 f"{path}, line {start}: a cell opens with a quote and does not end with one. Put "

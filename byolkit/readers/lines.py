@@ -8,17 +8,19 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from byolkit.console import warn
 from byolkit.errors import UserError, first_line
 
 MAX_LINE_CHARACTERS = 10_000_000
 
 _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _MARKS = {
@@ -36,10 +38,10 @@ _BINARY_STARTS = (
     b"PAR1",
 )
 _PIECE = 1 << 20
+_SAMPLE_BYTES = 100_000
 
 # "surrogateescape" turns each byte that is not UTF-8 into one of these code points.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_MANY_STRAY_BYTES = re.compile("[^\x00-\x7f]{5}")
 _REAL_UTF8 = re.compile("[^\x00-\x7f\udc80-\udcff]")
 
 
@@ -65,7 +67,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
     """The text in bounded pieces that never span lines, each with its line's number."""
     number = 1
-    legacy = _Windows1252(path)
+    legacy = _CodePage(path)
     with _open_bytes(path) as raw:
         encoding = _encoding(raw.read(4096))
         if encoding is None:
@@ -130,28 +132,53 @@ def _encoding(start: bytes) -> str | None:
     return None
 
 
-class _Windows1252:
-    """Reads what is not UTF-8 as Windows-1252, as long as the whole file bears that out."""
+class _CodePage:
+    """Reads what is not UTF-8 in the file's code page, unless the file has UTF-8 too."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._seen_utf8 = False
-        self._first_stray: int | None = None
+        self._encoding: str | None = None
+        self._first_stray = 0
 
     def mend(self, piece: str, number: int) -> str:
-        has_stray = bool(_STRAY_BYTE.search(piece))
-        if has_stray and self._first_stray is None:
+        if not _STRAY_BYTE.search(piece):
+            self._seen_utf8 = True
+        elif not self._first_stray:
             self._first_stray = number
-        self._seen_utf8 = self._seen_utf8 or bool(_REAL_UTF8.search(piece))
-        if self._first_stray is None:
+            if not self._seen_utf8:
+                self._encoding = _code_page(self._path.resolve(), self._path.stat().st_mtime_ns)
+        if not self._first_stray:
             return piece
-        # Long runs of such bytes are Cyrillic, Greek or an Asian script in some other code page.
-        if not self._seen_utf8 and not _MANY_STRAY_BYTES.search(piece):
-            try:
-                return piece.encode("utf-8", "surrogateescape").decode("cp1252")
-            except UnicodeDecodeError:
-                pass
+        if self._encoding and not self._seen_utf8:
+            with suppress(UnicodeDecodeError):
+                return piece.encode("utf-8", "surrogateescape").decode(self._encoding)
         raise UserError(
-            f"{self._path}, line {self._first_stray}: not UTF-8, and the file is not Windows-1252 "
-            "throughout either. Save it as UTF-8."
+            f"{self._path}, line {self._first_stray}: not UTF-8, and the file is not in one other "
+            "encoding throughout either. Save it as UTF-8."
         )
+
+
+@cache  # a file is opened many times, and one warning will do
+def _code_page(path: Path, version: int) -> str | None:
+    import chardet
+
+    sample = b""
+    with _open_bytes(path) as raw:
+        while len(sample) < _SAMPLE_BYTES and (line := raw.readline(_PIECE)):
+            sample += b"" if line.isascii() else line
+    as_utf8 = sample.decode("utf-8", "surrogateescape")
+    strays = len(_STRAY_BYTE.findall(as_utf8))
+    if len(_REAL_UTF8.findall(as_utf8)) >= strays:  # UTF-8 that is damaged
+        return None
+    era = chardet.EncodingEra.MODERN_WEB
+    guesses = chardet.detect_all(sample, True, encoding_era=era, max_bytes=len(sample))
+    western = next((g["confidence"] for g in guesses if g["encoding"] == "Windows-1252"), 0)
+    # A few accented letters fit many code pages, and then the commonest is the likeliest.
+    is_western = strays < 3 or western >= 0.45 * guesses[0]["confidence"]
+    encoding = "Windows-1252" if is_western else guesses[0]["encoding"]
+    if encoding:
+        warn(
+            f"{path.name} is not UTF-8, and is read as {encoding}. If it is not, save it as UTF-8."
+        )
+    return encoding

@@ -118,8 +118,9 @@ def _delimited_rows(
     if layout.guess and not quiet:
         warn(f"{path}: {layout.guess}. A header with the usual names would leave no doubt.")
     last_needed = max(index for index in layout.indices if index is not None)
-    for line, cells in read_records(path, layout.dialect, first_line=layout.first_line):
-        may_be_header = line == layout.first_line or layout.width > 1  # joined files repeat it
+    start, is_single = layout.first_line, layout.width == 1
+    for line, cells in read_records(path, layout.dialect, first_line=start, keeps_empty=is_single):
+        may_be_header = line == start or not is_single  # joined files repeat it
         if may_be_header and [cell.strip() for cell in cells] == layout.header:
             continue
         place = f"{path}, line {line}"

@@ -65,7 +65,30 @@ def test_every_form_in_every_encoding_gives_the_clean_result(encoding):
         assert read(f"{name}.gz", gzip.compress(content.encode(encoding))) == TEXTS, name
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "mały żółw śpi"),
+        ("cp1251", "Привет, мир"),
+        ("cp1253", "καλημέρα κόσμε"),
+        ("cp1254", "ığdır şehri çok güzel"),  # noqa: RUF001
+        ("shift_jis", "こんにちは世界"),
+        ("gbk", "怎样重置密码"),
+        *(("cp1252", text) for text in ("naïve", "così è più", "price 5 €", "déjà vu", "på øen")),
+    ],
+)
+def test_a_code_page_is_read_and_named_once_however_late_it_shows(encoding, text, capsys):
+    rows = "".join(f"{number},plain\n" for number in range(30_000))
+    assert read("a.csv", f'id,text\n{rows}0,"{text}"\n'.encode(encoding))[-1] == text
+    assert capsys.readouterr().err.count("is not UTF-8, and is read as") == 1
+
+
+def test_an_empty_cell_keeps_its_row_in_a_table_of_one_column():
+    assert read("a.csv", table([["text"], ["A b."], [""], [], ["C d."]])) == ["A b.", "", "C d."]
+
+
 def test_bz2_and_parquet():
+    assert read("quick.txt.bz2", bz2.compress(b"text", 1)) == ["text"]
     assert read("a.csv.bz2", bz2.compress(FORMS["a.csv"].encode())) == TEXTS
     pq.write_table(pa.table({"id": range(6), "TEXT": [*TEXTS, None]}), "a.parquet")
     assert read("b.parquet", Path("a.parquet").read_bytes()) == [*TEXTS, ""]
@@ -135,7 +158,7 @@ def test_columns_by_number():
         ("a.json", '[{"text": "a"},', "the file ends inside a list"),
         ("a.json", '{"a":' * 200_000, "nested too deeply"),
         ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "a.txt, line 2: not UTF-8"),
-        ("a.txt", "Привет, мир".encode("cp1251"), "Save it as UTF-8"),
+        ("a.txt", "Привет, мир".encode() + b"\xd0", "Save it as UTF-8"),
         ("a.txt", "The first line.\nPadded\0\n", "a.txt, line 2: holds a NUL byte"),
         ("a.xlsx", b"PK\x03\x04rest", "not a text file"),
         ("a.txt.gz", gzip.compress(b"text\n" * 1000, mtime=0)[:-12], "cut short or damaged"),
