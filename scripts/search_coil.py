@@ -27,8 +27,15 @@ def model_option(default: Any = ...) -> Any:
     return option(default, "A retriever's model/, best/ or checkpoint.", alias="model_name_or_path")
 
 
+@dataclass(kw_only=True)
+class JobOptions:
+    """Speed."""
+
+    num_threads: int | None = option(None, "CPU threads. Default: all cores.", at_least=1)
+
+
 @dataclass
-class IndexOptions:
+class IndexOptions(JobOptions):
     """Build an index."""
 
     model: str = model_option()
@@ -45,7 +52,7 @@ class IndexOptions:
 
 
 @dataclass
-class SearchOptions:
+class SearchOptions(JobOptions):
     """Search an index."""
 
     index_dir: str = option(..., "The index.")
@@ -65,7 +72,7 @@ class SearchOptions:
 
 
 @dataclass
-class RerankOptions:
+class RerankOptions(JobOptions):
     """Rerank a run, without an index."""
 
     model: str = model_option()
@@ -85,7 +92,7 @@ class RerankOptions:
 
 
 @dataclass
-class ScoreOptions:
+class ScoreOptions(JobOptions):
     """Score a run as trec_eval does."""
 
     run_file: str = option(..., "A TREC run.")
@@ -93,12 +100,15 @@ class ScoreOptions:
 
 
 @dataclass
-class ExportOptions:
+class ExportOptions(JobOptions):
     """Export uniCOIL's weights for Anserini."""
 
     index_dir: str = option(..., "A uniCOIL index.")
     output: str = option(..., "JSON Lines of passage vectors, or with --queries_file a TSV.")
     queries_file: str | None = option(None, "Export these queries' topics instead.")
+
+    def check(self) -> None:
+        check_files(self, "queries_file")
 
 
 COMMANDS = {
@@ -156,6 +166,10 @@ def search(options: SearchOptions, accelerator: Accelerator) -> None:
         found = index.search_many(list(queries.values()), options.top_k or 1000)
         for query, hits in zip(queries, found, strict=True):
             scores = {hit.id: hit.score for hit in hits}
+            if query in scores and query in qrels and qrels[query].get(query, 0) < 1:
+                own = next(hit for hit in hits if hit.id == query)
+                if retrieval.is_the_query(index.text(own), queries[query]):
+                    del scores[query]
             if query in qrels:
                 judged[query] = scores
             yield query, scores
@@ -192,5 +206,6 @@ def export(options: ExportOptions, accelerator: Accelerator) -> None:
 
 if __name__ == "__main__":
     JOBS: dict[str, Any] = {"search": search, "rerank": rerank, "score": score, "export": export}
-    with pt.launch_job(several_processes=COMMAND in ("index", "rerank")) as accelerator:
+    SEVERAL = COMMAND in ("index", "rerank")
+    with pt.launch_job(several_processes=SEVERAL, num_threads=OPTIONS.num_threads) as accelerator:
         JOBS.get(COMMAND, retrieval.build_index)(OPTIONS, accelerator)

@@ -41,24 +41,45 @@ def read_qrels(pattern: str, flag: str) -> Scores:
 
 
 def read_run(pattern: str, flag: str) -> Scores:
-    """`query Q0 passage rank score tag`, or MS MARCO's `query passage rank`."""
+    """`query Q0 passage rank score tag`, or `query passage` and a rank or a score."""
     run: Scores = {}
     for path in find_data_files(pattern, flag):
+        own: Scores = {}
+        width = 6
         for place, fields in _records(path, {6: 4, 3: 2}, "query Q0 passage rank score tag"):
-            if len(fields) == 6:
-                query, passage, score = fields[0], fields[2], parse_number(fields[4], place)
-            else:
-                query, passage, score = fields[0], fields[1], -parse_number(fields[2], place)
-                if not score.is_integer():
-                    raise UserError(
-                        f"{place}: {fields[2]} is no rank. Write a TREC run's six fields."
-                    )
-            if passage in run.setdefault(query, {}):
+            width = len(fields)
+            query, passage, value = fields[0:5:2] if width == 6 else fields
+            if passage in own.setdefault(query, {}) or passage in run.get(query, ()):
                 raise UserError(f"{place}: {passage} is ranked twice for {query}. Keep one.")
-            run[query][passage] = score
+            own[query][passage] = parse_number(value, place)
+        sign = -1 if width == 3 and _holds_ranks(path, own) else 1
+        for query, values in own.items():
+            run.setdefault(query, {}).update((p, sign * value) for p, value in values.items())
     if not run:
         raise UserError(f"{flag}: {pattern} holds no ranking. Check the file.")
     return run
+
+
+def _holds_ranks(path: Path, run: Scores) -> bool:
+    """Whether the last of three fields is a rank, and not a score."""
+    header = next((line.lower() for _, line in read_lines(path) if line.strip()), "")
+    if named := re.search(r"\W(rank|score)\W*$", header):
+        return named[1] == "rank"
+    lists = [list(values.values()) for values in run.values()]
+    if not all(value.is_integer() for values in lists for value in values):
+        return False
+    are_distinct = all(len(set(values)) == len(values) for values in lists)
+    rise = all(values == sorted(values) for values in lists)
+    fall = all(values == sorted(values, reverse=True) for values in lists)
+    count_from_one = all(sorted(values) == list(range(1, len(values) + 1)) for values in lists)
+    if are_distinct and (rise or (count_from_one and not fall)):
+        return True
+    if fall:
+        return False
+    raise UserError(
+        f"{path}: cannot tell whether the third field is a rank or a score. Add the header "
+        "`qid docid rank` or `qid docid score`."
+    )
 
 
 def write_run(path: Path, rankings: Iterable[tuple[str, Mapping[str, float]]]) -> None:
@@ -70,7 +91,7 @@ def write_run(path: Path, rankings: Iterable[tuple[str, Mapping[str, float]]]) -
 
 def check_id(value: str, place: str) -> str:
     """An id is one field of a run's line, so it can hold no white space."""
-    if value.split() != [value]:
+    if value.split() != [value] or "\0" in value:
         raise UserError(
             f"{place}: {value[:40]!r} cannot be an id, which is one field of a TREC run. "
             "Give ids that are not empty and hold no white space."
@@ -96,6 +117,14 @@ def _names_its_columns(path: Path) -> bool:
     return False
 
 
+def _unquoted(fields: list[str]) -> list[str]:
+    """A spreadsheet quotes every text. Otherwise a quote belongs to its id."""
+    texts = [field for field in fields if as_number(field) is None]
+    if all(len(field) > 1 and field[0] == field[-1] == '"' for field in texts):
+        return [field[1:-1].replace('""', '"') if field in texts else field for field in fields]
+    return fields
+
+
 def _records(
     path: Path, number_at: Mapping[int, int], layout: str
 ) -> Iterator[tuple[str, list[str]]]:
@@ -109,7 +138,7 @@ def _records(
             continue
         splits = (line.split(), *(line.strip(f" {mark}").split(mark) for mark in "\t;,"))
         fitting = (s for s in splits if len(s) == width or (not width and len(s) in number_at))
-        fields = [field.strip(' "') for field in next(fitting, [])]
+        fields = _unquoted([field.strip(" ") for field in next(fitting, [])])
         is_data = (
             width is not None
             or number > _MAX_TITLE_LINES

@@ -9,7 +9,7 @@ from byolkit.retrieval.loading import load_retriever, start_retriever
 from byolkit.retrieval.model import Encoded, Retriever
 from byolkit.retrieval.reranking import Reranker, rerank_run
 from byolkit.retrieval.scoring import equal_tokens, join
-from byolkit.retrieval.texts import read_queries
+from byolkit.retrieval.texts import is_the_query, read_queries
 from byolkit.retrieval.training_data import load_training_data
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "equal_tokens",
     "export_anserini",
     "export_retriever",
+    "is_the_query",
     "join",
     "load_retriever",
     "load_training_data",

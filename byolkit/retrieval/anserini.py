@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from byolkit.atomic import whole_file
+from byolkit.console import warn
 from byolkit.errors import UserError
 from byolkit.retrieval.index import Index
 
@@ -48,5 +49,7 @@ def _topics(index: Index, vocabulary: list[str], queries: Mapping[str, str]) -> 
     for name, text in queries.items():
         query, _ = index.retriever.encode_texts([text])
         repeats = (query.tokens[:, 0] * _SCALE).round().int().cpu().numpy()
-        words = (vocabulary[token] for token in np.repeat(query.terms.ids, repeats))
-        yield f"{name}\t{' '.join(words)}"
+        if words := [vocabulary[token] for token in np.repeat(query.terms.ids, repeats)]:
+            yield f"{name}\t{' '.join(words)}"
+        else:
+            warn(f"query {name} has no token with a weight, and Anserini takes no empty topic.")

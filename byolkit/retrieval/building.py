@@ -9,7 +9,7 @@ from typing import Any
 from accelerate import Accelerator
 from tqdm import tqdm
 
-from byolkit.atomic import disk_errors, recover, whole_folder
+from byolkit.atomic import checksum, disk_errors, recover, whole_folder
 from byolkit.console import format_bytes, say
 from byolkit.data.cache import digest, hash_files
 from byolkit.errors import UserError
@@ -94,16 +94,11 @@ def _plan(
         }
         write_stamp(folder, **stamp, complete=False)
     for name, source in {"model": model, "passages": collection.table.folder}.items():
-        files = (
-            path for path in source.iterdir() if path.is_file() and path.name not in _TRAINING_FILES
-        )
-        sizes = {path: path.stat().st_size for path in files}
-        if not all(
-            (folder / name / p.name).is_file() and (folder / name / p.name).stat().st_size == n
-            for p, n in sizes.items()
-        ):
+        files = [p for p in source.iterdir() if p.is_file() and p.name not in _TRAINING_FILES]
+        copies = {path: folder / name / path.name for path in files}
+        if not all(copy.is_file() and checksum(copy) == checksum(p) for p, copy in copies.items()):
             with whole_folder(folder / name) as staging:
-                for path in sizes:
+                for path in files:
                     shutil.copyfile(path, staging / path.name)
     return stamp, [n for n in range(stamp["shards"]) if not is_whole(shard_folder(folder, n))]
 

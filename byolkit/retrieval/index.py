@@ -47,12 +47,15 @@ class Index:
             raise UserError(
                 f"{folder} is not finished. Run its index command again, which resumes."
             )
-        for used in [folder / "model", *([Path(model)] if model else [])]:
-            if model_fingerprint(used) != stamp["model"]:
-                raise UserError(
-                    f"{used} is not the model that built {folder}, so their vectors do not "
-                    "compare. Leave --model out, or index again with it."
-                )
+        if model and model_fingerprint(Path(model)) != stamp["model"]:
+            raise UserError(
+                f"{model} is not the model that built {folder}, so their vectors do not "
+                "compare. Leave --model out, or index again with it in a new folder."
+            )
+        if model_fingerprint(folder / "model") != stamp["model"]:
+            raise DamagedError(
+                f"{folder / 'model'} is damaged. Run the index command again, which mends it."
+            )
         self.retriever = load_retriever(folder / "model", "the index's model").to(device)
         try:
             self.collection = Collection(CachedTable(folder / "passages"))
@@ -67,12 +70,19 @@ class Index:
 
     def search(self, query: str, top_k: int = 10) -> list[Hit]:
         """The best passages, best first."""
+        if not isinstance(query, str):
+            raise TypeError("search takes one text. For several, call search_many.")
         return next(self.search_many([query], top_k))
 
     def search_many(self, queries: Sequence[str], top_k: int = 10) -> Iterator[list[Hit]]:
         """The hits of each query in turn. Much faster than one at a time."""
+        if isinstance(queries, str):
+            raise TypeError("search_many takes a list of texts. For one, call search.")
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
+        return self._hits(queries, top_k)
+
+    def _hits(self, queries: Sequence[str], top_k: int) -> Iterator[list[Hit]]:
         for start in range(0, len(queries), _QUERIES_AT_ONCE):
             (terms, tokens, pooled), _ = self.retriever.encode_texts(
                 queries[start : start + _QUERIES_AT_ONCE]

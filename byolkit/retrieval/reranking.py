@@ -17,7 +17,7 @@ from byolkit.retrieval.collection import Collection, collection_from_files
 from byolkit.retrieval.export import Score
 from byolkit.retrieval.model import Inputs, Preprocessor, Retriever
 from byolkit.retrieval.scoring import coil_score
-from byolkit.retrieval.texts import read_queries
+from byolkit.retrieval.texts import is_the_query, read_queries
 
 Scores = dict[str, dict[str, float]]  # query id: passage id: score
 
@@ -90,6 +90,10 @@ def rerank_run(run: Scores, retriever: Retriever, options: Any, accelerator: Acc
     candidates = {
         query: [rows[passage] for passage in passages] for query, passages in best.items()
     }
+    for query in candidates.keys() & rows.keys():
+        [passage] = collection.column("text", [rows[query]])
+        if is_the_query(passage, texts[query]):
+            candidates[query] = [r for r in candidates[query] if r != rows[query]] or [rows[query]]
     scores = Reranker(queries, candidates, collection, retriever, options, accelerator).scores()
     return {query: scores[query] for query in run}
 

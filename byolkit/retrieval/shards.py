@@ -50,15 +50,23 @@ def is_whole(folder: Path) -> bool:
         return False
 
 
+def _mapped(path: Path) -> Any:
+    """NumPy's own map keeps the file open, and an index may have thousands."""
+    layout = np.load(path, mmap_mode="r")
+    content = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8).numpy()
+    order: Any = "C" if layout.flags.c_contiguous else "F"
+    return np.ndarray(layout.shape, layout.dtype, content, layout.offset, order=order)
+
+
 class Shard:
     def __init__(self, folder: Path) -> None:
         try:
-            arrays = [np.load(folder / f"{name}.npy", mmap_mode="c") for name in _ARRAYS]
+            arrays = [_mapped(folder / f"{name}.npy") for name in _ARRAYS]
         except (OSError, ValueError, EOFError):
             raise DamagedError(
                 f"{folder} is missing or cut short. Run the index command again, which mends it."
             ) from None
-        self.starts, self.passages, self.vectors, self.pooled = map(np.asarray, arrays)
+        self.starts, self.passages, self.vectors, self.pooled = arrays
 
     def scores(self, queries: Encoded) -> Tensor:
         """(queries, passages). Each list is read once for all the query tokens that need it."""

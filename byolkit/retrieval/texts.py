@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from byolkit.console import warn
 from byolkit.errors import UserError
 from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix, find_data_files
@@ -31,6 +32,11 @@ def text_key(text: str) -> int:
 
 def with_title(title: str | None, text: str) -> str:
     return f"{title} {text}".strip() if title else text
+
+
+def is_the_query(passage: str, query: str) -> bool:
+    """For a passage with the query's id. As in BEIR, a query must not find itself."""
+    return passage == query or passage.endswith(f" {query}")  # after a title
 
 
 class AnswerIds:
@@ -74,14 +80,23 @@ def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
 
 
 def _with_ids(path: Path, columns: Sequence[Column], *, several: bool) -> Iterable[Row]:
-    if _is_plain_text(path):
+    if lacks_ids := _lacks_ids(path, columns):
+        warn(f"{path} has no column {columns[0].label!r}, so its rows' numbers are the ids.")
+    if lacks_ids or _is_plain_text(path):
         prefix = "_".join(path.stem.split()) + "-" if several else ""
-        lines = enumerate(read_rows([path], [columns[1]]), 1)
-        return (
-            Row(r.place, (f"{prefix}{number}", r.values[0])) for number, r in lines if r.values[0]
-        )
+        lines = enumerate(read_rows([path], columns[1:]), 1)
+        return (Row(r.place, (f"{prefix}{n}", *r.values)) for n, r in lines if any(r.values))
     rows = read_rows([path], columns, by_position=True)
     return (Row(place, (check_id(values[0], place), *values[1:])) for place, values in rows)
+
+
+def _lacks_ids(path: Path, columns: Sequence[Column]) -> bool:
+    """A table of titles and texts, or of texts alone. Its rows' numbers serve as ids."""
+    if data_suffix(path) not in _TABLES or sample_rows(path, columns, by_position=False):
+        return False
+    rows = sample_rows(path, columns[1:], by_position=False)
+    has_titles = bool(rows and any(any(row.values[1:]) for row in rows))
+    return has_titles or bool(rows and not sample_rows(path, columns, by_position=True))
 
 
 def _is_plain_text(path: Path) -> bool:
@@ -99,5 +114,7 @@ def _is_faq(path: Path) -> bool:
         return False
     if sample_rows(path, (QUESTION, ANSWER), by_position=False):
         return True
+    if _lacks_ids(path, _PASSAGE):
+        return False
     rows = sample_rows(path, (QUESTION, ANSWER), by_position=True) or []
     return sum(" " in row.values[0] for row in rows) > len(rows) / 2

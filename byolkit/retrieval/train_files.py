@@ -1,19 +1,26 @@
 """Training files that hold their own texts: FAQs, triples, Tevatron's and COIL's JSON Lines."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from byolkit.console import listing, warn
 from byolkit.data import python_reference
 from byolkit.errors import UserError
 from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix
 from byolkit.readers.json_values import read_json_values
+from byolkit.readers.labels import class_name
 from byolkit.readers.tables import JSON_SUFFIXES, read_rows, sample_rows
 from byolkit.retrieval.texts import ANSWER, QUESTION, with_title
 
 _NEGATIVE = Column(("negative", "neg", "hard_negative"))
+_NEGATIVES = [Column(("negatives", "hard_negatives"), kind="any")]
+_NEGATIVES += [Column((f"negative_{n}", f"neg_{n}", f"hard_negative_{n}")) for n in range(101)]
+_LABEL = Column(("label", "relevant", "relevance"))
+_RELEVANT = {"1": True, "true": True, "yes": True}
+_RELEVANT |= {"0": False, "-1": False, "false": False, "no": False}
 
 Decode = Callable[[list[int]], str]
 
@@ -33,16 +40,12 @@ def read_groups(files: Sequence[Path], decode: Decode) -> Iterator[Group]:
         if data_suffix(path) in JSON_SUFFIXES and _has_lists(path):
             groups = _json_groups(path, decode)
         else:
-            triple = (QUESTION, ANSWER, _NEGATIVE)
-            is_named = sample_rows(path, triple[:2], by_position=False)
-            columns = triple if sample_rows(path, triple, by_position=not is_named) else triple[:2]
-            rows = (row.values for row in read_rows([path], columns, by_position=True))
-            groups = (Group(query, [answer], [*rest]) for query, answer, *rest in rows)
+            groups = _table_groups(path)
         for group in groups:
             positives, negatives = (
                 list(filter(None, t)) for t in (group.positives, group.negatives)
             )
-            if group.query and positives:
+            if group.query and (positives or not group.positives):
                 yield Group(group.query, positives, negatives)
 
 
@@ -55,6 +58,42 @@ def demo_groups() -> list[Group]:
             if len(first.split()) >= 6 and len(" ".join(rest).split()) >= 12:
                 groups.append(Group(first, [" ".join(rest)], []))
     return groups
+
+
+def _table_groups(path: Path) -> Iterator[Group]:
+    pair = QUESTION, ANSWER
+    named: list[Column] = []
+    if sample_rows(path, pair, by_position=False):
+        optional = [replace(c, required=False) for c in (_LABEL, _NEGATIVE, *_NEGATIVES)]
+        first = sample_rows(path, [*pair, *optional], by_position=False) or []
+        cells = zip(*(row.values[2:] for row in first), strict=True)
+        named = [
+            c for c, own in zip(optional, cells, strict=True) if any(v is not None for v in own)
+        ]
+    elif sample_rows(path, [*pair, _NEGATIVE], by_position=True):
+        named = [_NEGATIVE]
+    has_label = bool(named) and named[0].usual == _LABEL.usual
+    is_judged = has_label and _labels_judge(path)
+    for place, (query, answer, *rest) in read_rows([path], [*pair, *named], by_position=True):
+        label = rest.pop(0) if has_label else ""
+        cells_of = (cell if isinstance(cell, list) else [cell] for cell in rest)
+        negatives = [_NEGATIVE.convert(text, place) for cell in cells_of for text in cell]
+        if is_judged and not _RELEVANT.get(class_name(label or "").lower(), True):
+            yield Group(query, [], [answer, *negatives])
+        else:
+            yield Group(query, [answer], negatives)
+
+
+def _labels_judge(path: Path) -> bool:
+    """Whether the label says if a passage answers its query. It may be a category instead."""
+    rows = read_rows([path], [QUESTION, ANSWER, replace(_LABEL, required=False)], quiet=True)
+    labels = {class_name(row.values[2] or "").lower() for row in rows} - {""}
+    if "0" in labels and not labels <= _RELEVANT.keys():
+        warn(
+            f"{path}: its labels ({listing(sorted(labels))}) are not just 0 and 1, so every row "
+            "counts as a positive. If 0 means not relevant, write 1 for all that are."
+        )
+    return labels <= _RELEVANT.keys()
 
 
 def _has_lists(path: Path) -> bool:

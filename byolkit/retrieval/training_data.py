@@ -19,6 +19,7 @@ from byolkit.retrieval.bm25 import BM25
 from byolkit.retrieval.collection import Collection
 from byolkit.retrieval.judged import Query, find_judged
 from byolkit.retrieval.model import Retriever
+from byolkit.retrieval.texts import is_the_query
 from byolkit.tokenizing import bounded_batches
 
 _ROWS = pa.list_(pa.int64())
@@ -61,6 +62,15 @@ def load_training_data(options: Any, retriever: Retriever) -> TrainingData:
     collection, tokenize = judged.collection, retriever.preprocess.queries
     bm25 = cache(lambda: BM25(collection.scan("text")))
 
+    def search(query: Query, depth: int) -> tuple[list[int], list[float]]:
+        rows, scores = bm25().search(query.text, depth)
+        names = collection.column("id", rows)
+        if query.id in names and query.grades.get(query.id, 0) < 1:
+            place = names.index(query.id)
+            if is_the_query(collection.column("text", [rows[place]])[0], query.text):
+                del rows[place], scores[place]
+        return rows, scores
+
     @cache
     def split() -> tuple[list[Query], list[Query]]:
         training, evaluation = judged.read()
@@ -95,9 +105,7 @@ def load_training_data(options: Any, retriever: Retriever) -> TrainingData:
                 positives = _positive_rows(query, rows)
                 negatives = [rows[passage] for passage in query.negatives if passage in rows]
                 if not negatives and options.train_group_size > 1:
-                    found, scores = bm25().search(
-                        query.text, options.negative_depth + len(positives)
-                    )
+                    found, scores = search(query, options.negative_depth + len(positives))
                     negatives = [row for row, score in zip(found, scores, strict=True) if score > 0]
                     counts["mined"] += 1
                 keys = collection.column("key", positives)
@@ -109,7 +117,7 @@ def load_training_data(options: Any, retriever: Retriever) -> TrainingData:
 
     def evaluation_rows(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
         for batch in bounded_batches(split()[1], lambda query: len(query.text)):
-            found = [bm25().search(query.text, options.eval_depth) for query in batch]
+            found = [search(query, options.eval_depth) for query in batch]
             yield {
                 "id": [query.id for query in batch],
                 "tokens": tokenize([query.text for query in batch]),
@@ -156,7 +164,7 @@ def _answerable(queries: list[Query], collection: Collection, name: str) -> list
     rows = collection.rows_of(passage for query in queries for passage in query.grades)
     kept = [query for query in queries if _positive_rows(query, rows)]
     if queries and not kept:
-        example = next(iter(queries[0].grades))
+        example = next(iter(queries[0].grades | queries[0].negatives))
         raise UserError(
             f"no relevant passage, such as {example[:40]!r}, is in {name}. "
             "Check that the corpus and the judgments belong together."

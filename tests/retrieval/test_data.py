@@ -7,7 +7,7 @@ from support.scripts import COIL, import_script, real_data
 
 from byolkit import retrieval
 from byolkit.errors import UserError
-from byolkit.metrics.ranking import ranking_metrics
+from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.randomness import mix
 from byolkit.readers.trec import read_qrels, read_run, write_run
 from byolkit.retrieval.bm25 import BM25
@@ -109,6 +109,14 @@ def test_negatives_come_from_bm25_or_a_run_and_are_never_positives_or_their_copi
         ("a.jsonl", '{"id": "007", "contents": "NA"}', [("007", "NA")]),
         ("a.tsv", '007\t"Hi" there.\n8\tnull\n', [("007", '"Hi" there.'), ("8", "null")]),
         ("a.txt", "d1\tOne text.\nd2\tTwo.\n", [("d1", "One text."), ("d2", "Two.")]),
+        (
+            "a.csv",
+            "title,text\nMy title,x y\nOther one,z\n",
+            [("1", "My title x y"), ("2", "Other one z")],
+        ),
+        ("a.csv", "text\nOne text.\nTwo.\n", [("1", "One text."), ("2", "Two.")]),
+        ("a.csv", "name,text\nd1,One text.\nd2,Two.\n", [("d1", "One text."), ("d2", "Two.")]),
+        ("a.jsonl", '{"title": "T", "text": "x y"}', [("1", "T x y")]),
         ("a.txt", "One text.\n\nTwo.\n", [("1", "One text."), ("3", "Two.")]),
         (
             "a.csv",
@@ -147,6 +155,7 @@ def test_qrels_layouts(content):
         (read_qrels, "", "holds no judgments"),
         (read_run, "q Q0 a 1 2.0 x\nq Q0 a 2 1.0 x\n", "line 2: a is ranked twice"),
         (read_run, "q Q0 a 1 2.0 x\nq Q0 b 2 high x\n", "line 2: 'high' is not a number"),
+        (read_run, "q a 7\nq b 9\nq c 8\n", "cannot tell whether the third field is a rank"),
         (read_queries, "1\tOne thing?\n1\tAnother?\n", "line 2: another query has the id 1"),
         (read_queries, "1\tOne thing?\n2 b\tAnother?\n", "line 2: '2 b' cannot be an id"),
     ],
@@ -154,6 +163,49 @@ def test_qrels_layouts(content):
 def test_a_fault_names_its_line(reader, content, expected):
     with pytest.raises(UserError, match=expected):
         reader(saved("a.txt", content), "--f")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "q a 1\nq b 2\nq c 3\n",
+        "q b 2\nq a 1\nq c 3\n",
+        "q a 17\nq b 9\nq c 2\n",
+        "q b 0.5\nq a 2.5\nq c 0\n",
+        "qid docid score\nq c 1\nq b 2\nq a 3\n",
+        '"qid","docid","rank"\n"q","c",3\n"q","b",2\n"q","a",1\n',
+    ],
+)
+def test_a_third_field_is_a_rank_or_a_score(content):
+    assert ranked(read_run(saved("run.txt", content), "--f")["q"]) == ["a", "b", "c"]
+
+
+def test_a_quote_in_an_id_stays():
+    write_run(Path("run"), [('q"', {'"a': 2.0, '5"': 1.0})])
+    assert read_run("run", "--f") == {'q"': {'"a': 2.0, '5"': 1.0}}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "query,passage,label\nw1,w3,0\nw1,w2,1\nw1,w4,0.0\n"),
+        ("a.csv", "query,positive,negative_1,negative_2\nw1,w2,w3,w4\n"),
+        ("a.jsonl", '{"query": "w1", "positive": "w2", "negatives": ["w3", "w4"]}'),
+    ],
+)
+def test_negatives_in_a_table_are_negatives(load, name, content):
+    assert load(train_file=saved(name, content))[1] == {"w1": (["w2"], ["w3", "w4"])}
+
+
+def test_a_query_in_the_corpus_does_not_find_itself(load):
+    files = {
+        "corpus_file": saved("corpus.tsv", "q\tw1 w2\na\tw1 w3\nb\tw2 w4 w5 w6\n"),
+        "queries_file": saved("queries.tsv", "q\tw1 w2\n"),
+        "qrels_file": saved("qrels.txt", "q 0 a 1\n"),
+    }
+    data, groups, _ = load(**files)
+    assert data.evaluation.bm25_metrics["bm25_ndcg@10"] == 1
+    assert groups["w1 w2"][1] == ["w2 w4 w5 w6"]
 
 
 def test_a_written_run_is_read_back_in_trec_evals_order():

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -284,3 +285,29 @@ def test_a_second_round_goes_on_from_the_first_models_heads_and_its_own_run(toy,
     torch.testing.assert_close(
         load_retriever("second/best").state_dict(), load_retriever("run/model").state_dict()
     )
+
+
+def test_many_shards_hold_no_files_open_and_a_changed_model_is_mended(toy, beir, capsys):
+    assert run_here(COIL, **toy(max_steps=1)) == 0
+    Path("many.txt").write_text("\n".join(sentences(60)))
+    options = index_options(beir, corpus_file="many.txt", shard_size=1)
+    assert run_here(SEARCH, "index", **options) == 0
+    before = psutil.Process().num_fds()
+    index = Index("index")
+    assert psutil.Process().num_fds() < before + 10
+    hits = index.search("w1 w2")
+    with pytest.raises(TypeError):
+        index.search_many("w1 w2")
+    with pytest.raises(TypeError):
+        index.search(["w1", "w2"])
+
+    weights = Path("index/model/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
+    assert "which mends it" in refusal(capsys, SEARCH, "search", index_dir="index", query="w1")
+    assert run_here(SEARCH, "index", **options) == 0
+    assert Index("index").search("w1 w2") == hits
+
+    Path("qrels.txt").write_text("1 0 2 1\n")
+    files = {"queries_file": "many.txt", "qrels_file": "qrels.txt", "output": "run.trec"}
+    assert run_here(SEARCH, "search", index_dir="index", **files) == 0
+    assert read_run("run.trec", "")["1"].keys() == set(map(str, range(2, 61)))
