@@ -152,7 +152,6 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
         if run.log_evaluation(step, predict(data.evaluation, "eval_")[1]):
             run.save_best(export)
 
-    leading = "accuracy" if options.task == "text-classification" else "f1"
     run.start(
         loader,
         summary={
@@ -161,7 +160,7 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
         },
         evaluation_data=data.evaluation.fingerprint,
         checkpoint_bytes=state.size_in_bytes(),
-        default_metric="spearman" if data.task.is_regression else leading,
+        default_metric=data.task.leading_metric,
     )
     learning_rate = learning_rate_schedule(options, run.total_steps, end=options.end_learning_rate)
     if options.trace_graph:

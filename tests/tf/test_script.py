@@ -12,6 +12,7 @@ import transformers
 from support import text
 from support.labelled import FILES, texts_with_a_marker, toy_options
 from support.scripts import (
+    RELEASED,
     TEXT,
     TF,
     assert_close_logs,
@@ -291,3 +292,32 @@ def test_the_gpu_logs_what_the_cpu_logs(toy):
     assert "x GPU" in run_process([sys.executable, TF, *flags(toy(dropout=0))], cpu=False)
     run_process([sys.executable, TF, *flags(toy(dropout=0, output_dir="cpu"))])
     assert logged("run", "loss") == pytest.approx(logged("cpu", "loss"), rel=2e-2)
+
+
+def test_each_row_to_predict_gets_one_row_and_new_labels_a_new_head(toy, capsys):
+    Path("three.csv").write_text("text,label\n" + "w1 w2,a\nw3,b\nw4,c\n" * 4)
+    Path("new.csv").write_text("id,text,label\nt1,w1,-1\nt2,,-1\nt3,w3,-1\n")
+    options = toy(train_file="three.csv", eval_file=None, predict_file="new.csv", max_steps=1)
+    assert run_here(TF, **options) == 0
+    rows = [(row["row"], row["id"], row["label"] is None) for row in predictions()]
+    assert rows == [(1, "t1", False), (2, "t2", True), (3, "t3", False)]
+    assert "new.csv, line 3" in capsys.readouterr().err
+
+    Path("new.txt").write_text("w1, w2, w3\n\nw4, w5, w6\n")
+    assert "has finished, and --predict_file was new.csv" in refusal(
+        capsys, TF, **options | {"predict_file": "new.txt"}
+    )
+    Path("two.csv").write_text("text,label\n" + "w1 w2,0\nw3,1\n" * 4)
+    again = {"model_name_or_path": "run/model", "train_file": "two.csv", "predict_file": "new.txt"}
+    assert run_here(TF, **options | again | {"output_dir": "again"}) == 0
+    scores = [list(row.get("scores", ())) for row in predictions("again/predictions.jsonl")]
+    assert scores == [["0", "1"], [], ["0", "1"]]
+
+
+@pytest.mark.parametrize("script", [TF, RELEASED / TF.name], ids=["today", "released"])
+def test_tags_that_are_numbers_follow_accuracy(toy, script):
+    Path("a.jsonl").write_text('{"tokens": ["w1", "w2"], "ner_tags": [0, 1]}\n' * 8)
+    options = toy(task="token-classification", train_file="a.jsonl", eval_file=None, max_steps=1)
+    assert run_here(script, **options) == 0
+    assert "best_eval_accuracy" in results("run")
+    assert "eval_f1" not in results("run")

@@ -12,7 +12,8 @@ from tokenizers import BertWordPieceTokenizer
 
 from byolkit.errors import UserError
 from byolkit.metrics.answers import answer_metrics
-from byolkit.metrics.classification import classification_metrics, entity_metrics
+from byolkit.metrics.classification import classification_metrics
+from byolkit.metrics.entities import entity_metrics
 from byolkit.readers.conll import read_conll
 from byolkit.readers.files import find_data_files
 from byolkit.tf.tasks import _TASKS, Split
@@ -71,6 +72,21 @@ def test_entity_metrics_equal_seqevals(sentences):
     assert entity_metrics(predicted, true) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("spelling", ["{0}-LOC", "{0}_LOC", "LOC-{0}", "{0}", "{1}-loc"], ids=str)
+def test_a_span_that_starts_early_is_wrong_in_any_spelling_of_bmes(spelling):
+    def tags(places):
+        return [[p if p == "O" else spelling.format(p, p.lower()) for p in places]]
+
+    assert entity_metrics(tags("OBMMME"), tags("OOBMME"))["f1"] == 0
+    assert entity_metrics(tags("SOBMME"), tags("OOBMME"))["f1"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("names", ["012", ("O", "PER", "LOC"), ("NOUN", "VERB", "X")])
+def test_tags_that_mark_no_entities_have_no_f1(names):
+    predicted, true = ([[names[n] for n in row]] for row in ([0, 1, 2, 2], [0, 0, 1, 2]))
+    assert entity_metrics(predicted, true) == {"accuracy": 0.5}
+
+
 @pytest.mark.parametrize(("classes", "average"), [("ab", "binary"), ("abcd", "macro")])
 def test_f1_equals_scikit_learns(classes, average):
     predicted, true = np.random.default_rng(0).choice(list(classes[:3]), (2, 50)).tolist()
@@ -102,6 +118,7 @@ def test_answers_are_scored_by_squads_rules(prediction, answers, exact, f1):
     [
         ("a.csv", "Label;Text\nNA;a b\nok;c\n", ("a b", None), ["NA", "ok"]),
         ("a.csv", "text,label\na b,10.0\nc,2.0\n", ("a b", None), ["2", "10"]),
+        ("a.csv", "text,label\na b,\u22121\nc,1\n", ("a b", None), ["-1", "1"]),
         ("a.tsv", "A text.\t1\nAnother.\t0\n", ("A text.", None), ["0", "1"]),
         ("a.csv", "A text.;Its pair.;2,5\nMore.;Again.;1\n", ("A text.", "Its pair."), ["score"]),
         ("a.csv", "id,text,label\n7,a b,x\n8,c,y\n", ("a b", None), ["x", "y"]),
@@ -192,6 +209,7 @@ def test_an_answer_is_found_in_whichever_window_holds_it():
         ("text-classification", "a.csv", "body,label,id\na,x,1\nb,y,2\n", "no column 'text'"),
         ("text-classification", "a.csv", "text,label\n,-\na,x\n", "line 2: a label without a text"),
         ("token-classification", "a.conll", "a O\nb\nc O\n", "a.conll, line 2: 1 fields"),
+        ("token-classification", "a.conll", "a B-X\nb I-X\nc Z-X\n", "the tag 'Z-X'"),
         ("token-classification", "a.jsonl", '{"tokens": ["a"], "tags": []}', "1 words and 0 tags"),
         (
             "question-answering",

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from byolkit.atomic import unused_path, whole_file
-from byolkit.console import say
+from byolkit.console import say, warn
 from byolkit.data import python_reference
 from byolkit.data.cache import digest
 from byolkit.data.examples import Examples, Listed, at_most, hold_out
@@ -38,7 +38,8 @@ class Split:
 
     @property
     def is_labelled(self) -> bool:
-        return bool(self.examples) and all(example.label is not None for example in self.examples)
+        labels = [example.label for example in self.examples if not example.is_blank]
+        return bool(labels) and None not in labels
 
     def predictions(self, logits: Sequence[Logits]) -> list[Prediction]:
         """One for each example, in order, from the logits of all windows."""
@@ -67,7 +68,7 @@ def load_task_data(options: Any, pretrained: Pretrained) -> TaskData:
         )
     task = _TASKS[options.task](options, pretrained.tokenizer)
     sources = {
-        name: Source(pattern, find_data_files(pattern, f"--{name}"))
+        name: Source(pattern, find_data_files(pattern, f"--{name}"), None, name != "predict_file")
         for name in ("train_file", "eval_file", "predict_file")
         if (pattern := getattr(options, name))
     }
@@ -77,7 +78,7 @@ def load_task_data(options: Any, pretrained: Pretrained) -> TaskData:
         sources = {
             n: Source(options.dataset_name, split=s) for n, s in named if s is not None
         } | sources
-    read = {name: _read(task, source, name != "predict_file") for name, source in sources.items()}
+    read = {name: _read(task, source) for name, source in sources.items()}
     title = sources["train_file"].name if "train_file" in sources else ""
     if not sources:
         title = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own data)"
@@ -101,7 +102,9 @@ def load_task_data(options: Any, pretrained: Pretrained) -> TaskData:
     else:
         parts = hold_out(Listed(training, ""), **limits)
     train, held_out = (Split(task, part.take(range(len(part)))) for part in parts)
-    to_predict = Split(task, read["predict_file"]) if "predict_file" in read else None
+    to_predict = None
+    if "predict_file" in read:
+        to_predict = Split(task, _without_hidden_labels(read["predict_file"], task))
 
     labels = "regression" if task.is_regression else ", ".join(task.labels[:8])
     labels += f" and {len(task.labels) - 8} more" if len(task.labels) > 8 else ""
@@ -125,15 +128,26 @@ def write_predictions(folder: Path, predictions: Sequence[Prediction], *, overwr
     if path.exists() and not overwrite:
         path = unused_path(folder, "predictions-{}.jsonl")
     with whole_file(path) as staging, staging.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(prediction) + "\n" for prediction in predictions)
+        for number, prediction in enumerate(predictions, 1):
+            file.write(json.dumps({"row": number, **prediction}) + "\n")
     say(f"{len(predictions):,} predictions are in {path}")
 
 
-def _read(task: Task, source: Source, needs_labels: bool) -> list[Example]:
+def _without_hidden_labels(examples: list[Example], task: Task) -> list[Example]:
+    """In the test files of GLUE and `datasets`, every label is -1."""
+    labels = {str(example.label) for example in examples if example.label is not None}
+    if labels == {"-1"} and "-1" not in task.labels:
+        return [replace(example, label=None) for example in examples]
+    return examples
+
+
+def _read(task: Task, source: Source) -> list[Example]:
     examples = list(task.read(source))
-    if not examples:
+    if blank := [example.place for example in examples if example.is_blank]:
+        warn(f"{len(blank):,} rows have no text, such as {blank[0]}. Their predictions are empty.")
+    if len(blank) == len(examples):
         raise UserError(f"{source.name} holds no examples. Check the file.")
-    if needs_labels and (bare := next((e for e in examples if e.label is None), None)):
+    if source.needs_labels and (bare := next((e for e in examples if e.label is None), None)):
         raise UserError(
             f"{bare.place}: no label. Add one, or name the labels' column with --label_column."
         )

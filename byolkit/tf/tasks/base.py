@@ -24,6 +24,8 @@ class Example:
     place: str
     inputs: Any
     label: Any  # None if there is none
+    is_blank: bool = False  # a row to predict that has no input
+    id: str | None = None
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Source:
     name: str
     files: Sequence[Path] = ()
     split: Any = None
+    needs_labels: bool = True
 
     def rows(self, columns: Sequence[Column], *, by_position: bool = False) -> Iterator[Row]:
         if self.split is None:
@@ -59,6 +62,10 @@ class Task(ABC):
     @property
     def is_regression(self) -> bool:
         return False
+
+    @property
+    def leading_metric(self) -> str:
+        return "f1"
 
     @abstractmethod
     def read(self, source: Source) -> Iterable[Example]: ...

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from byolkit.data import python_reference
 from byolkit.errors import UserError
 from byolkit.metrics.classification import classification_metrics
 from byolkit.metrics.correlation import pearson, spearman
 from byolkit.readers.columns import Column, as_number, parse_number
+from byolkit.readers.delimited import first_few
 from byolkit.readers.files import data_suffix
 from byolkit.readers.labels import LABEL_NAMES, TEXT_NAMES, class_name
+from byolkit.readers.lines import read_lines
 from byolkit.readers.tables import Row, sample_rows
 from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window, softmax
 
@@ -23,6 +26,7 @@ _PAIRS = (
     "text_pair",
     "question",
 )
+_ID = Column(("id", "idx", "index", "uid", "guid"), required=False)
 _REGRESSION = ["score"]
 
 
@@ -37,18 +41,30 @@ def demo_examples() -> list[Example]:
     ]
 
 
+def _has_tabs(path: Path) -> bool:
+    lines = [line for _, line in first_few(read_lines(path)) if line.strip()]
+    return sum("\t" in line for line in lines) > len(lines) / 2
+
+
 class TextClassification(Task):
     @property
     def is_regression(self) -> bool:
         return len(self.labels) == 1
 
+    @property
+    def leading_metric(self) -> str:
+        return "spearman" if self.is_regression else "accuracy"
+
     def read(self, source: Source) -> Iterable[Example]:
-        for place, (text, pair, label) in self._rows(source):
+        for place, (text, pair, label, name) in self._rows(source):
             label = class_name(label or "")
-            if label and not (text or pair):
+            if label and not (text or pair) and source.needs_labels:
                 raise UserError(f"{place}: a label without a text. Mend or remove the row.")
-            if text or pair:
-                yield Example(place, (text, pair), label or None)
+            if text or pair or not source.needs_labels:
+                is_blank = not (text or pair)
+                yield Example(
+                    place, (text, pair), None if is_blank else label or None, is_blank, name
+                )
 
     def _rows(self, source: Source) -> Iterable[Row]:
         options = self.options
@@ -69,14 +85,22 @@ class TextClassification(Task):
                 sample_rows(path, (c,), by_position=False) for c in (text, needed_label)
             )
             is_table = data_suffix(path) in (".csv", ".tsv", ".tab")
-            usable = [layout for layout in layouts if not (has_header and is_table and layout[1])]
+            # Without a header or tabs, the commas in a file to predict are its texts' own.
+            is_plain = not (
+                source.needs_labels
+                or is_table
+                or data_suffix(path) == ".parquet"
+                or _has_tabs(path)
+            )
+            by_name = (has_header and is_table) or is_plain
+            usable = [layout for layout in layouts if not (by_name and layout[1])]
             found = (
                 layout for layout in usable if sample_rows(path, layout[0], by_position=layout[1])
             )
             columns, by_position = next(found, layouts[0])
-        rows = list(source.rows(columns, by_position=by_position))
+        rows = list(source.rows([*columns, _ID], by_position=by_position))
         if all(row.values[0] == row.values[1] for row in rows):  # `question` is the only text
-            return [Row(place, (values[0], None, values[2])) for place, values in rows]
+            return [Row(place, (values[0], None, *values[2:])) for place, values in rows]
         return rows
 
     def learn_labels(self, examples: Sequence[Example], known: Sequence[str]) -> None:
@@ -89,7 +113,9 @@ class TextClassification(Task):
         if regression:
             self.labels = list(known) if len(known) == 1 else _REGRESSION
             return
-        self._choose_labels(found, known if len(known) > 1 else ())
+        # Fewer numbers than the model has classes are another task's.
+        is_new = self.options.do_train and len(found) < len(known) and not found <= set(known)
+        self._choose_labels(found, known if len(known) > 1 and not is_new else ())
         if len(self.labels) < 2 or (
             len(self.labels) > max(20, len(examples) / 2) and self.labels != list(known)
         ):
@@ -112,11 +138,14 @@ class TextClassification(Task):
     def predict(
         self, example: Example, windows: Sequence[Window], logits: Sequence[Logits]
     ) -> Prediction:
+        named = {} if example.id is None else {"id": example.id}
+        if example.is_blank:
+            return named | {"label": None, "score": None}
         if self.is_regression:
-            return {"score": float(logits[0][0, 0])}
+            return named | {"score": float(logits[0][0, 0])}
         scores = softmax(logits[0][0])
         by_label = dict(zip(self.labels, scores.tolist(), strict=True))
-        return {
+        return named | {
             "label": self.labels[scores.argmax()],
             "score": float(scores.max()),
             "scores": by_label,
@@ -125,6 +154,8 @@ class TextClassification(Task):
     def metrics(
         self, examples: Sequence[Example], predictions: Sequence[Prediction]
     ) -> dict[str, float]:
+        pairs = (pair for pair in zip(examples, predictions, strict=True) if not pair[0].is_blank)
+        examples, predictions = zip(*pairs, strict=True)
         if self.is_regression:
             scores = [prediction["score"] for prediction in predictions]
             true = [parse_number(example.label, example.place) for example in examples]

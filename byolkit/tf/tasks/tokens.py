@@ -4,8 +4,9 @@ import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from byolkit.console import listing, warn
 from byolkit.errors import UserError
-from byolkit.metrics.classification import entity_metrics
+from byolkit.metrics.entities import entity_metrics, tag_scheme
 from byolkit.readers.columns import Column
 from byolkit.readers.conll import read_conll
 from byolkit.readers.files import data_suffix
@@ -14,14 +15,19 @@ from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Win
 
 
 class TokenClassification(Task):
+    @property
+    def leading_metric(self) -> str:
+        return "f1" if tag_scheme(self.labels) else "accuracy"
+
     def read(self, source: Source) -> Iterable[Example]:
         for place, (words, tags) in self._rows(source):
             if not isinstance(words, list) or not isinstance(tags, list | None):
                 raise UserError(f'{place}: write lists, as in {{"tokens": ["Hi"], "tags": ["O"]}}.')
             if tags is not None and len(tags) != len(words):
                 raise UserError(f"{place}: {len(words)} words and {len(tags)} tags. Give one each.")
-            if words:
-                yield Example(place, list(map(str, words)), tags and list(map(str, tags)))
+            if words or not source.needs_labels:
+                labels = list(map(str, tags)) if tags else None
+                yield Example(place, list(map(str, words)), labels, is_blank=not words)
 
     def _rows(self, source: Source) -> Iterator[Row]:
         words = Column(
@@ -41,6 +47,18 @@ class TokenClassification(Task):
 
     def learn_labels(self, examples: Sequence[Example], known: Sequence[str]) -> None:
         self._choose_labels({tag for example in examples for tag in example.label}, known)
+        try:
+            scheme = tag_scheme(self.labels)
+        except ValueError as error:
+            raise UserError(
+                f"the tag {error.args[0][:40]!r} does not mark an entity's place as the others do. "
+                "Write each tag as O, or in the form B-TYPE, I-TYPE, M-TYPE, E-TYPE or S-TYPE."
+            ) from None
+        if scheme is None:
+            warn(
+                f"the tags ({listing(self.labels)}) mark no entity's start, so there is accuracy "
+                "and no F1. For F1, write them in the form O, B-TYPE and I-TYPE."
+            )
 
     def windows(self, example: Example) -> list[Window]:
         """The words are joined by spaces, as running text is. A long sentence gets more windows."""
@@ -79,5 +97,10 @@ class TokenClassification(Task):
     def metrics(
         self, examples: Sequence[Example], predictions: Sequence[Prediction]
     ) -> dict[str, float]:
-        true = [[self.labels[self.label_number(tag, e.place)] for tag in e.label] for e in examples]
-        return entity_metrics([prediction["labels"] for prediction in predictions], true)
+        true = [
+            [self.labels[self.label_number(tag, e.place)] for tag in e.label or ()]
+            for e in examples
+        ]
+        return entity_metrics(
+            [prediction["labels"] for prediction in predictions], true, self.labels
+        )
