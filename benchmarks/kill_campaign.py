@@ -11,6 +11,7 @@ import importlib
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -19,6 +20,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+
+import psutil
 
 from byolkit.console import format_table
 from byolkit.options import option, parse_options
@@ -59,6 +62,17 @@ def run_to_the_end(launch: Callable[[], Any]) -> None:
         raise SystemExit(f"a launch ended with status {process.exitcode}")
 
 
+def freeze_in_a_write(process: Any, folder: Path, has_begun: Callable[[], bool]) -> None:
+    while process.is_alive():
+        if has_begun() and any(folder.glob(".*.byolkit-partial/*")):
+            os.kill(process.pid, signal.SIGSTOP)
+            while psutil.Process(process.pid).status() != psutil.STATUS_STOPPED:
+                time.sleep(0.001)
+            if any(folder.glob(".*.byolkit-partial")):
+                return
+            os.kill(process.pid, signal.SIGCONT)
+
+
 def kill_repeatedly(
     launch: Callable[[], Any],
     progress: Callable[[], int],
@@ -68,9 +82,11 @@ def kill_repeatedly(
 ) -> int:
     """Returns how many of the kills cut a write or a removal short."""
     cut_short, start_up = 0, 0.0
-    for _ in range(kills):
+    for kill in range(kills):
         process, began, before = launch(), time.monotonic(), progress()
-        if start_up and rng.random() < 0.2:  # while it verifies, loads and tidies up
+        if kill == 0:  # one for certain, while files are half written
+            freeze_in_a_write(process, folder, lambda: progress() > 0)
+        elif start_up and rng.random() < 0.2:  # while it verifies, loads and tidies up
             time.sleep(rng.uniform(0, 0.8 * start_up))
         else:
             moments = []

@@ -14,6 +14,7 @@ from support.scripts import (
     TF,
     assert_same_run,
     edited_copy,
+    flags,
     import_script,
     logged,
     refusal,
@@ -72,9 +73,13 @@ def test_profiling_a_full_disk_a_changed_option_and_a_cut_checkpoint_change_noth
 
 def test_a_step_that_is_not_finite_leaves_the_model_as_it_was(job):
     script, options = job
-    poison = "float('nan') if step == 2 else "
-    measuring = "grad_norm=strategy" if script == TF else "grad_norm=grad_norm"
-    edited = edited_copy(script, Path("mine"), (measuring, measuring.replace("=", f"={poison}")))
+    if script == TF:
+        line = "        summed, norm = reduce_step()\n"
+        poison = "strategy.run(gradients.add, ([v / 0 for v in model.trainable_variables],))"
+    else:
+        line = "        grad_norm = pt.clip_gradients("
+        poison = "next(p for p in optimizer.param_groups[0]['params']).grad.fill_(torch.nan)"
+    edited = edited_copy(script, Path("mine"), (line, f"        if step == 2: {poison}\n{line}"))
     assert (
         run_here(edited, **options | {"max_steps": 3, "save_steps": 1, "save_total_limit": 0}) == 0
     )
@@ -87,7 +92,8 @@ def test_a_few_seeded_kills_end_in_the_unbroken_run():
     output = run_process(
         [sys.executable, ROOT / "benchmarks/kill_campaign.py", "--kills", 2], timeout=600
     )
-    assert output.count("identical") == 5
+    rows = [line.split() for line in output.splitlines() if line.endswith("identical")]
+    assert [int(in_a_write) > 0 for _, _, in_a_write, _ in rows] == [True] * 5
 
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
@@ -97,7 +103,9 @@ def test_every_config_loads_and_wins_over_the_demo(config):
     script = {"text": TEXT, "image": IMAGE, "coil": COIL, "tf": TF}[config.name.partition("_")[0]]
     options = parse_options(import_script(script).Options, ["--config", str(config)])
     written = yaml.safe_load(config.read_text())
-    assert options.learning_rate == float(written["learning_rate"])
+    assert options == parse_options(import_script(script).Options, flags(written))
+    for name, value in written.items():
+        assert getattr(options, name) == type(getattr(options, name))(value), name
     assert options.has_data == ("dataset_name" in written)
 
 
