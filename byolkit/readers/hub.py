@@ -1,5 +1,6 @@
 """Data sets that `datasets` loads: from the Hub, or from a folder in its layout."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,20 @@ def split_rows(
             return [named(item, classes) for item in value]
         return None if value is None or value < 0 else classes[value]
 
-    for number, record in enumerate(split, 1):
+    for number, record in enumerate(_records(split, name), 1):
         record |= {key: named(record[key], classes) for key, classes in names.items() if classes}
         yield row_of(record, columns, f"{name}, row {number}")
+
+
+def _records(split: Any, name: str) -> Iterator[dict[str, Any]]:
+    """Sounds and pictures beside the texts stay undecoded."""
+    for key, kind in (split.features or {}).items():
+        if getattr(kind, "decode", False):
+            undecoded = copy.copy(kind)
+            undecoded.decode = False
+            split = split.cast_column(key, undecoded)
+    try:
+        yield from split
+    except Exception as error:  # each of a stream's readers has its own
+        cause = first_line(error.__cause__ or error)
+        raise UserError(f"{name}: a part cannot be read ({cause}). Mend or remove it.") from None
