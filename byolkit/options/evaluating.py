@@ -5,13 +5,14 @@ from typing import Any
 
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import specs_of
+from byolkit.stamps import read_stamp
 
 _MODEL_OPTIONS = ("model_name_or_path", "init_from")
 _TRAINING_SOURCES = ("train_file", "train_dir", "dataset_name")
 
 
 def options_for_evaluating(options: Any) -> dict[str, Any]:
-    """Nothing if a plain model is meant. Otherwise `resume_from_checkpoint` is among them."""
+    """If a checkpoint is meant, and not a plain model, `resume_from_checkpoint` is among them."""
     from byolkit.runs.checkpoints import MANIFEST, named_checkpoint
     from byolkit.runs.rotation import list_checkpoints
 
@@ -26,7 +27,7 @@ def options_for_evaluating(options: Any) -> dict[str, Any]:
     elif in_run_folder:
         checkpoint, is_named = in_run_folder[-1], False
     else:
-        return {}
+        return _image_settings(model)
     saved = read_config(checkpoint / "config.yaml", specs, strict=False)
     # A run's own command with `--do_train false` added means that run. Another model means itself.
     if (
@@ -34,11 +35,20 @@ def options_for_evaluating(options: Any) -> dict[str, Any]:
         and model_option
         and model not in (specs[model_option].default, saved.get(model_option))
     ):
-        return {}
+        return _image_settings(model)
     sources = (*_TRAINING_SOURCES, "eval_file", "predict_file", "labels_file")
     if any(getattr(options, name, None) for name in sources):
         saved = {name: value for name, value in saved.items() if name not in _TRAINING_SOURCES}
     return saved | {"resume_from_checkpoint": str(checkpoint)}
+
+
+def _image_settings(model: str | None) -> dict[str, Any]:
+    """An exported backbone is scored as it was trained."""
+    stamp = read_stamp(Path(model)) if model else {}
+    if stamp.get("kind") != "image":
+        return {}
+    settings = {name: stamp[name] for name in ("arch", "small_stem", "image_size") if stamp[name]}
+    return settings | {name: tuple(stamp[name]) for name in ("image_mean", "image_std")}
 
 
 def options_for_resuming(options: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from byolkit.console import listing, warn
 from byolkit.data.examples import Examples, Selection, at_most, hold_out, indices_in_whole
 from byolkit.readers.columns import Column
 from byolkit.vision import sources
@@ -54,6 +55,8 @@ def load_images(options: Any, device: torch.device) -> ImageData:
         train = at_most(train_store, options.max_train_samples)
         held_out = at_most(eval_store, options.max_eval_samples)
         about = _describe(evaluation.name, len(held_out), eval_store)
+        if evaluation is not training and (copies := sources.count_copies(evaluation, training)):
+            warn(f"{copies:,} evaluation pictures are copies of training ones, so scores flatter.")
 
     eval_labels = eval_store.labels[indices_in_whole(held_out)]
     eval_classes = set(eval_labels[eval_labels >= 0].tolist())
@@ -70,6 +73,8 @@ def load_images(options: Any, device: torch.device) -> ImageData:
     else:
         about += f"; {len(eval_classes)} classes, probes cross-validated"
     summary = {"data": _describe(training.name, len(train), train_store), "evaluation": about}
+    if classes:
+        summary["classes"] = listing(list(classes))
     return ImageData(train, held_out, len(eval_classes) >= 2, probe, summary)
 
 

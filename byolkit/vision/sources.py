@@ -1,8 +1,9 @@
 """Where pictures come from: folders, shards, `datasets`, torchvision, or the demo's generator."""
 
 import hashlib
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -21,6 +22,8 @@ from byolkit.vision.shapes import draw_shapes
 
 _SHARDS = {".parquet": "parquet", ".tar": "webdataset", ".tgz": "webdataset"}
 _TORCHVISION = ("cifar10", "cifar100", "stl10")
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "unlabeled"}
+_FILES_COMPARED = 50_000
 _BYTES_HASHED = 2_000_000_000
 
 
@@ -154,7 +157,33 @@ def _relative_names(paths: Sequence[str]) -> list[str]:
 
 
 def _top_folders(names: Sequence[str]) -> list[str | None]:
-    return [PurePosixPath(name).parts[0] if "/" in name else None for name in names]
+    tops = [PurePosixPath(name).parts[0] if "/" in name else None for name in names]
+    found = sorted({top for top in tops if top})
+    if found and {top.lower() for top in found} <= _SPLITS:
+        warn(
+            f"the folders {', '.join(found)} are splits and no classes, and all of them are used "
+            "together. To keep them apart, give one to --train_dir and another to --eval_dir."
+        )
+        inner = (PurePosixPath(name).parts[1:] for name in names)
+        return [parts[0] if len(parts) > 1 else None for parts in inner]
+    return tops
+
+
+def count_copies(evaluation: Source, training: Source) -> int:
+    """How many evaluation files have the bytes of a training file. Only equal sizes are read."""
+    ours, theirs = (
+        {path: path.stat().st_size for path in source.names or () if isinstance(path, Path)}
+        for source in (evaluation, training)
+    )
+    sizes = set(ours.values()) & set(theirs.values())
+
+    def contents(files: dict[Path, int]) -> Iterator[tuple[int, bytes]]:
+        for path, size in files.items():
+            if size in sizes and os.access(path, os.R_OK):
+                yield size, hashlib.sha256(path.read_bytes()).digest()
+
+    known = set(itertools.islice(contents(theirs), _FILES_COMPARED))
+    return sum(content in known for content in contents(ours))
 
 
 def _hash_sample(files: Sequence[Path]) -> str:

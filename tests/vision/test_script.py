@@ -201,3 +201,23 @@ def test_a_fault_gives_one_message(toy, change, expected, capsys):
     torch.save(Trap(), "trap.pth")
     assert expected in refusal(capsys, IMAGE, **toy(**change))
     assert not Path("sprung").exists()
+
+
+def test_an_exported_backbone_is_scored_as_it_was_trained(pictures, capsys):
+    shutil.copytree(pictures, "copies")
+    next(Path("copies").rglob("*.*")).unlink()
+    files = {"train_dir": pictures, "eval_dir": "copies", "max_eval_samples": 47}
+    assert run_here(IMAGE, **toy_options(pictures, max_steps=1) | files) == 0
+    assert "47 evaluation pictures are copies of training ones" in capsys.readouterr().err
+    assert run_here(IMAGE, do_train=False, init_from="run/model", output_dir="alone", **files) == 0
+    assert results("alone")["eval_knn_accuracy"] == results("run")["eval_knn_accuracy"]
+    assert results("alone")["eval_linear_accuracy"] == results("run")["eval_linear_accuracy"]
+
+
+def test_folders_named_train_and_val_are_no_classes(pictures, capsys):
+    for split in ("train", "val"):
+        shutil.copytree(pictures, Path("tree", split))
+    assert run_here(IMAGE, **toy_options("tree", max_steps=1)) == 0
+    output = capsys.readouterr()
+    assert "the folders train, val are splits" in output.err
+    assert "classes     cross, disc, ring, square, stripes, triangle" in output.out
