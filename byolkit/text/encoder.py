@@ -130,9 +130,10 @@ def load_text_embedder(
 
 def describe_losses(options: Any) -> str:
     neighbors = getattr(options, "num_neighbors", 0)
+    towards = f" towards {neighbors} neighbour{'s' * (neighbors > 1)}" if neighbors else ""
     names = {
         "mlm_weight": "masked LM",
-        "byol_weight": f"BYOL towards {neighbors} neighbours" if neighbors else "BYOL",
+        "byol_weight": f"BYOL{towards}",
         "contrastive_weight": "in-batch contrast",
     }
     weights = {"mlm_weight": 1} | vars(options)
