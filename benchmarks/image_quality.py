@@ -20,10 +20,10 @@ import yaml
 from equal_time import ROOT, Contest, Job, Row, compare, evaluated, run_script, sample, write_log
 from safetensors.torch import save_file
 
-from byolkit.atomic import whole_folder
-from byolkit.errors import plain_errors
-from byolkit.hardware import keep_freed_memory
+from byolkit.console.errors import plain_errors
+from byolkit.files.atomic import whole_folder
 from byolkit.options import option, parse_options
+from byolkit.runs.hardware import keep_freed_memory
 from byolkit.vision.sources import picture_files
 
 SCRIPT = "pretrain_image_byol.py"

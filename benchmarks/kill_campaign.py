@@ -23,9 +23,9 @@ from typing import Any, Literal
 
 import psutil
 
+from byolkit.checkpoints import checkpoint_step, list_checkpoints
 from byolkit.console import format_table
 from byolkit.options import option, parse_options
-from byolkit.runs.rotation import checkpoint_step, list_checkpoints
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", TF_CPP_MIN_LOG_LEVEL="3")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

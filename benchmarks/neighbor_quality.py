@@ -27,14 +27,14 @@ from torch.nn.functional import normalize
 from transformers import set_seed
 
 from byolkit import text
-from byolkit.atomic import whole_folder, write_whole
-from byolkit.errors import UserError, plain_errors
-from byolkit.hardware import keep_freed_memory
+from byolkit.console.errors import UserError, plain_errors
+from byolkit.files.atomic import whole_folder, write_whole
 from byolkit.metrics.ranking import ranking_metrics
 from byolkit.options import option, parse_options
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
 from byolkit.readers.trec import read_qrels
+from byolkit.runs.hardware import keep_freed_memory
 
 _SCRIPT = "pretrain_roberta_byol.py"
 _VARIANTS: dict[str, dict[str, Any]] = {

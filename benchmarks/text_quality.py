@@ -20,9 +20,9 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForMaskedLM, set_seed
 
 from byolkit import text
-from byolkit.atomic import whole_folder, write_whole
+from byolkit.console.errors import plain_errors
 from byolkit.data.examples import Listed, hold_out
-from byolkit.errors import plain_errors
+from byolkit.files.atomic import whole_folder, write_whole
 from byolkit.metrics.correlation import spearman
 from byolkit.options import option, parse_options
 from byolkit.readers.columns import Column

@@ -7,13 +7,16 @@ The five names below each work alone in any PyTorch loop. They load on first use
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from byolkit._released import MOVED
+
 if TYPE_CHECKING:
-    from byolkit.pt.byol import byol_loss, update_ema
-    from byolkit.pt.evaluator import Evaluator
-    from byolkit.runs.rotation import rotate_checkpoints
+    from byolkit.checkpoints import rotate_checkpoints
+    from byolkit.ema import update_ema
+    from byolkit.evaluator import Evaluator
+    from byolkit.losses import byol_loss
     from byolkit.samplers import SequentialDistributedSampler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Evaluator",
@@ -24,15 +27,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Evaluator": "byolkit.pt.evaluator",
+    "Evaluator": "byolkit.evaluator",
     "SequentialDistributedSampler": "byolkit.samplers",
-    "byol_loss": "byolkit.pt.byol",
-    "rotate_checkpoints": "byolkit.runs.rotation",
-    "update_ema": "byolkit.pt.byol",
+    "byol_loss": "byolkit.losses",
+    "rotate_checkpoints": "byolkit.checkpoints",
+    "update_ema": "byolkit.ema",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if f"byolkit.{name}" in MOVED:
+        return importlib.import_module(f"byolkit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'byolkit' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

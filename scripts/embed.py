@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.options import OptionGroup, check_files, option, parse_options
 
 
@@ -43,8 +43,8 @@ if __name__ == "__main__":  # before the slow imports, so that --help and mistak
 import torch
 
 from byolkit import pt
-from byolkit.stamps import read_stamp
-from byolkit.vectors import write_vectors
+from byolkit.files.stamps import read_stamp
+from byolkit.files.vectors import write_vectors
 
 
 def embed(options: Options, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.options import (
     AdamOptions,
     ImageDataOptions,
@@ -119,7 +119,7 @@ class Options(ImageDataOptions, RunOptions, AdamOptions, TorchOptions):
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
-    OPTIONS = parse_options(Options, description=__doc__)
+    parse_options(Options, description=__doc__)
 
 import torch
 from accelerate import Accelerator
@@ -128,7 +128,7 @@ from torch import Tensor, nn
 from byolkit import Evaluator, byol_loss, pt, update_ema, vision
 from byolkit.metrics.embeddings import collapse_metrics, match_accuracy, warn_of_collapse
 from byolkit.runs import Run
-from byolkit.schedules import ema_schedule, learning_rate_schedule
+from byolkit.runs.schedules import ema_schedule, learning_rate_schedule
 from byolkit.vision import augment
 
 
@@ -321,6 +321,11 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     run.finish(export)
 
 
+def main() -> None:
+    options = parse_options(Options)
+    with pt.launch(options, __file__) as (accelerator, run):
+        train(options, accelerator, run)
+
+
 if __name__ == "__main__":
-    with pt.launch(OPTIONS, __file__) as (accelerator, run):
-        train(OPTIONS, accelerator, run)
+    main()

@@ -15,110 +15,91 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from byolkit.errors import UserError
 from byolkit.options import (
     AdamOptions,
-    RunOptions,
+    ProofOptions,
     TextDataOptions,
     TorchOptions,
+    UserError,
     check_files,
-    method_fallbacks,
     option,
     parse_options,
 )
 
-# Defaults that suit the start. A sentence encoder's neighbours are good. A masked LM's are poor, so
-# its bank is whitened and shared words help to choose them. Long documents are for searching, and
-# must stay apart: a crop as short as a query must find a longer one of its own document.
-SUITED = {  # to: a sentence encoder, the same on long documents, a masked LM
-    "learning_rate": (3e-4, 4e-5, 3e-4),  # less for a model of more than 8 layers of 384
-    "num_neighbors": (50, 1, 50),  # fewer for less than 10,000 texts
-    "neighbor_temperature": (0.12, 0.05, 0.1),
-    "ema_decay": (0.995, 0.995, 0.9),
-    "dropout": (0.0, 0.0, 0.0),
-    "crop_length": (64, 96, 64),
-    "online_crop_share": (1.0, 0.25, 1.0),
-    "bank_centering": (True, False, True),
-    "bank_whitening": (0.0, 0.2, 0.5),
-    "bank_word_weight": (0.0, 0.0, 0.5),
-}
-
-# Sized for two CPU cores. These apply only when no data is given.
-DEMO = {
-    "model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2",
-    "max_eval_samples": 400,
-    "per_device_train_batch_size": 64,
-    "save_total_limit": 1,
-}
-TWO_VIEW_DEMO = {
-    "max_train_samples": 640,
-    "max_eval_samples": 96,
-    "num_train_epochs": 1,
-    "per_device_train_batch_size": 16,
-    "max_seq_length": 64,
-    "logging_steps": 5,
-}
+TWO_VIEW_OPTIONS = {"byol_weight", "contrastive_weight", "contrastive_temperature", "head_norm"}
+TWO_VIEW_OPTIONS |= {"projection_size", "head_hidden_size", "head_learning_rate"}
+share = partial(option, at_least=0, at_most=1)
 
 
 @dataclass
-class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
+class Options(TextDataOptions, ProofOptions, AdamOptions, TorchOptions):
     """Masked LM + BYOL."""
 
-    model_name_or_path: str = option("roberta-base", "An encoder on the Hub or in a folder.")
+    model_name_or_path: str = option(
+        "roberta-base",
+        "An encoder on the Hub or in a folder.",
+        when={"demo": "sentence-transformers/all-MiniLM-L6-v2"},
+    )
     config_name: str | None = option(None, "A config.json: start from random weights of its shape.")
     tokenizer_name: str | None = option(None, "Default: the tokenizer of --model_name_or_path.")
     max_seq_length: int = option(
-        128, "Longer texts are split. Default: a sentence encoder's own, else 128.", at_least=3
+        128,
+        "Longer texts are split. Default: a sentence encoder's own, else 128.",
+        at_least=3,
+        when={"two_view_demo": 64},
     )
-    pooling: Literal["mean", "first"] | None = option(None, "Default: the model's own, else mean.")
-    prompt: str = option("", "Put before each text, as 'query: '. Default: the model's own.")
-    dropout: float | None = option(None, "Default: suits the model.", at_least=0, below=1)
-
-    labels_file: str | None = option(
-        None, "Texts with labels, to prove the gain. Never trained on.", may_change=True
+    pooling: Literal["mean", "first"] | None = option(
+        None, "Default: the model's own, else mean.", inferred=True
     )
-    label_column: str | None = option(None, "In it. Default: a usual name.", may_change=True)
+    prompt: str = option("", "Put before each text. Default: the model's own.", before="")
+    dropout: float | None = option(
+        None, "Default: the model's own.", at_least=0, below=1, when={"neighbors": 0.0}
+    )
+    quick_dropout: bool = option(True, "On a CPU, swap in our own. false keeps torch's.")
+    label_column: str | None = option(None, "In --labels_file.", may_change=True)
     sts_file: str | None = option(
         None, "Sentence pairs with similarity scores, for eval_sts_spearman.", may_change=True
     )
 
-    mlm_weight: float = option(1.0, "Default: 1, or 0 for a model without that head.", at_least=0)
+    mlm_weight: float = option(1.0, "Default: 1, or 0 without that head.", at_least=0, before=1.0)
     mlm_probability: float = option(
         0.15, "The share of tokens to mask, or without masked LM to delete.", above=0, at_most=1
     )
-    noise_probability: float = option(0.0, "A view's share of noisy words.", at_least=0, at_most=1)
+    noise_probability: float = share(0.0, "A view's share of noisy words.")
     noise_kinds: tuple[Literal["delete", "swap", "typo"], ...] = option(
         ("delete", "swap", "typo"), "What may happen to such a word."
     )
-    byol_weight: float = option(1.0, "0 leaves BYOL and its target out.", at_least=0)
-    ema_decay: float = option(
-        0.99, "The target's inertia. Default: suits the model.", at_least=0, at_most=1
+    byol_weight: float = option(1.0, "0 leaves BYOL out.", at_least=0, when={"scoring": 0.0})
+    ema_decay: float = share(
+        0.99, "The target's inertia.", when={"neighbors": 0.995, "masked_lm": 0.9}
     )
     ema_schedule: Literal["cosine", "constant"] = option("cosine", "cosine raises it to 1.")
 
+    # A sentence encoder's neighbours are good. A masked LM's are poor, so its bank is whitened and
+    # shared words help to choose them. Long documents are for searching, and must stay apart: a
+    # crop as short as a query must find a longer one of its own document.
     num_neighbors: int = option(
         50,
-        "Keep it under the size of a small class. 0 is BYOL between two views. Default: follows "
-        "the corpus's size; 0 if you give --byol_weight, a contrastive option or a head's.",
+        "Keep it under the size of a small class. Default: 50, or one for each 200 texts.",
         at_least=0,
+        when={"two_views": 0, "documents": 1},
+        before=0,
     )
     neighbor_temperature: float = option(
-        0.15, "Lower keeps finer differences. Default: suits the model.", above=0
+        0.12, "Lower keeps finer differences.", above=0, when={"documents": 0.05, "masked_lm": 0.1}
     )
     crop_length: int = option(
-        64, "The views of a longer text are two crops. Default: suits the data.", at_least=1
+        64, "The views of a longer text are two crops.", at_least=1, when={"documents": 96}
     )
     online_crop_share: float = option(
-        1.0, "View 1's crop, as a share of that. Default: suits the data.", above=0, at_most=1
+        1.0, "View 1's crop, as a share of that.", above=0, at_most=1, when={"documents": 0.25}
     )
     bank_size: int = option(16_384, "The most texts in the bank.", at_least=2)
-    bank_centering: bool = option(True, "Subtract the bank's mean. Default: suits the data.")
-    bank_whitening: float = option(
-        0.0, "Evens out the bank's directions. Default: suits the model.", at_least=0, at_most=1
+    bank_centering: bool = option(True, "Subtract the bank's mean.", when={"documents": False})
+    bank_whitening: float = share(
+        0.0, "Evens out the bank's directions.", when={"documents": 0.2, "masked_lm": 0.5}
     )
-    bank_word_weight: float = option(
-        0.0, "TF-IDF's say in the neighbours. Default: suits the model.", at_least=0, at_most=1
-    )
+    bank_word_weight: float = share(0.0, "TF-IDF's say in the neighbours.", when={"masked_lm": 0.5})
 
     contrastive_weight: float = option(
         0.0, "For picking each view's partner from the batch.", at_least=0
@@ -131,28 +112,38 @@ class Options(TextDataOptions, RunOptions, AdamOptions, TorchOptions):
     )
     head_learning_rate: float = option(1e-3, "The heads are new, so they learn faster.", above=0)
 
-    learning_rate: float = option(3e-5, "The peak rate. Default: suits the model.", above=0)
+    learning_rate: float = option(3e-5, when={"neighbors": 3e-4, "documents": 4e-5})
+    num_train_epochs: float = option(3.0, when={"two_view_demo": 1})
+    per_device_train_batch_size: int = option(32, when={"demo": 64, "two_view_demo": 16})
+    max_train_samples: int | None = option(None, when={"two_view_demo": 640})
+    max_eval_samples: int | None = option(
+        None, when={"demo": 400, "two_view_demo": 96, "scoring": 128}
+    )
+    logging_steps: int = option(10, when={"two_view_demo": 5})
+    save_total_limit: int = option(2, when={"demo": 1})
     gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
     pad_to_max_length: bool = option(False, "Fixed shapes, as TPUs need. Slow.", may_change=True)
 
-    def fallbacks(self) -> dict[str, Any]:
-        method = method_fallbacks(self, SUITED)
-        if self.has_data or self.labels_file:
-            return method
-        source = vars(self) if "num_neighbors" in self.settled else vars(self) | method
-        return (DEMO if source["num_neighbors"] else TWO_VIEW_DEMO) | method
+    def cases(self) -> dict[str, bool]:
+        """`train` adds those that the model and the texts decide."""
+        is_demo = super().cases()["demo"]
+        has_no_target = not (self.do_train or self.resume_from_checkpoint)
+        return {
+            "two_views": has_no_target or bool(self.settled & TWO_VIEW_OPTIONS),
+            "scoring": has_no_target and bool(self.labels_file),
+            "demo": is_demo and self.num_neighbors > 0,
+            "two_view_demo": is_demo and self.num_neighbors == 0,
+        }
 
     def check(self) -> None:
         super().check()
-        check_files(self, "sts_file", "labels_file")
-        if self.labels_file and self.do_train and not self.has_data:
-            raise UserError("--labels_file is only scored. Add --train_file or --do_train false.")
+        check_files(self, "sts_file")
         if self.do_train and not (self.mlm_weight or self.byol_weight or self.contrastive_weight):
             raise UserError("every loss has weight 0. Raise --mlm_weight or --byol_weight.")
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
-    OPTIONS = parse_options(Options, description=__doc__)
+    parse_options(Options, description=__doc__)
 
 import torch
 from accelerate import Accelerator
@@ -162,8 +153,7 @@ from torch.nn.functional import cross_entropy, normalize
 from byolkit import Evaluator, byol_loss, pt, text, update_ema
 from byolkit.metrics.embeddings import collapse_metrics, match_accuracy, warn_of_collapse
 from byolkit.pt import encoders
-from byolkit.runs import Run
-from byolkit.schedules import ema_schedule, learning_rate_schedule
+from byolkit.runs import Run, ema_schedule, learning_rate_schedule
 
 
 class Batch(NamedTuple):
@@ -206,7 +196,7 @@ class Online(nn.Module):
         for head in (self.projector, self.predictor):
             head.requires_grad_(self.has_heads)
 
-    def forward(self, batch: Batch, heads: bool = True) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Each masked token's loss, each text's embedding, and each view's predictions."""
         if self.masked_lm is None:
             states = encoders.encode(self.encoder, batch.texts)
@@ -216,7 +206,7 @@ class Online(nn.Module):
             states, logits = text.predict_masked(self.masked_lm, batch.texts, positions)
             token_losses = cross_entropy(logits.float(), batch.masks.labels, reduction="none")
         embeddings = self.pooler(states, batch.texts)
-        views = embeddings.chunk(2) if heads and self.has_heads else ()  # apart, for BatchNorm
+        views = embeddings.chunk(2) if self.has_heads else ()  # apart, for BatchNorm
         return token_losses, embeddings, [self.predictor(self.projector(view)) for view in views]
 
 
@@ -279,10 +269,9 @@ def backward_pass(
         wanted = [target.wanted(batch) for batch in batches] if target else []
     if bank:  # before any loss, so that accumulation equals one large batch
         bank.refresh(wanted, run.step)
-    cached = []  # accumulated micro-batches are each other's negatives, for one more forward each
-    if options.contrastive_weight and parts > 1:
-        with torch.no_grad():
-            cached = [online(batch, heads=False)[1] for batch in pt.accumulate(batches, online)]
+    if options.contrastive_weight:  # micro-batches are each other's negatives
+        whole = partial(contrastive_loss, temperature=options.contrastive_temperature)
+        contrast = pt.GradientCache(batches, online, lambda batch: online(batch)[1], whole)
 
     for number, batch in enumerate(pt.accumulate(batches, online)):
         token_losses, embeddings, predictions = online(batch)
@@ -294,10 +283,7 @@ def backward_pass(
         elif target:
             terms["byol"] = two_view_loss(predictions, wanted[number]).mean() / parts
         if options.contrastive_weight:
-            everything = [*cached[:number], embeddings, *cached[number + 1 :]]
-            contrast = contrastive_loss(everything, options.contrastive_temperature)
-            # This is the whole step's loss: keep its gradient, but count only a share of its value.
-            terms["contrastive"] = contrast - contrast.detach() * (1 - 1 / parts)
+            terms["contrastive"] = contrast.share(embeddings)
         loss = sum(getattr(options, f"{name}_weight") * term for name, term in terms.items())
         accelerator.backward(loss)
         run.measure(loss=loss, tokens=batch.texts.lengths.sum())
@@ -330,13 +316,14 @@ def compute_metrics(outputs: dict[str, Tensor]) -> dict[str, float]:
     return metrics | collapse_metrics(outputs["view_2"])
 
 
-def suited_defaults(start: text.TextEncoder, bank: text.TextBank) -> dict[str, Any]:
-    column = int(bank.holds_long_texts) if start.embeds_sentences else 2
-    suited: dict[str, Any] = {name: choices[column] for name, choices in SUITED.items()}
+def suit_the_start(options: Options, start: text.TextEncoder, bank: text.TextBank) -> None:
+    documents = start.embeds_sentences and bank.holds_long_texts
+    options.suit(neighbors=True, documents=documents, masked_lm=not start.embeds_sentences)
     size = start.model.config.hidden_size * start.model.config.num_hidden_layers
-    suited["learning_rate"] *= min(1, 8 * 384 / size)
-    suited["num_neighbors"] = min(suited["num_neighbors"], max(2, round(bank.rows / 200)))
-    return suited
+    options.settle(
+        learning_rate=options.learning_rate * min(1, 8 * 384 / size),
+        num_neighbors=min(options.num_neighbors, max(2, round(bank.rows / 200))),
+    )
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
@@ -345,17 +332,19 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     bank = None
     if options.num_neighbors and options.byol_weight:
         bank = text.TextBank(data.train, start, options, accelerator)
-        options.settle(**suited_defaults(start, bank))
+        suit_the_start(options, start, bank)
 
     make_views = partial(make_batch, start=start, bank=bank, options=options)
     paired = options.contrastive_weight > 0 or (options.byol_weight > 0 and bank is None)
     loader = pt.StepLoader(data.train, partial(make_views, two_views=paired), options, accelerator)
     held_out = pt.evaluation_loader(data.evaluation, make_views, options, accelerator)
     evaluator = Evaluator(held_out, compute_metrics=compute_metrics, accelerator=accelerator)
-    scores = text.EncoderScores(data, start, options, accelerator)
+    scores = text.EncoderScores(data, loader.order, start, options, accelerator)
 
     model = Online(start, options).to(accelerator.device)
     encoders.set_dropout(model, options.dropout)
+    if options.quick_dropout and accelerator.device.type == "cpu":
+        encoders.use_quick_dropout(start.model)
     pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
     target = Target(model) if options.byol_weight > 0 else None
     if options.gradient_checkpointing:
@@ -367,7 +356,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     parts = {"online": online, "target": target, "optimizer": optimizer, "bank": bank}
     state = pt.TrainingState(accelerator, exported=start.model, scores=scores.state, **parts)
     state.load(run.checkpoint)
-    export = partial(text.export_encoder, encoder=start, run=run)
+    export = partial(text.export_encoder, encoder=start, options=options, run=run)
 
     def evaluate(step: int) -> None:
         metrics = evaluator.evaluate(online, partial(predict, target, bank, options))
@@ -412,6 +401,11 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     run.finish(export)
 
 
+def main() -> None:
+    options = parse_options(Options)
+    with pt.launch(options, __file__) as (accelerator, run):
+        train(options, accelerator, run)
+
+
 if __name__ == "__main__":
-    with pt.launch(OPTIONS, __file__) as (accelerator, run):
-        train(OPTIONS, accelerator, run)
+    main()

@@ -14,18 +14,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from byolkit.errors import UserError
 from byolkit.options import (
     AdamOptions,
     RetrievalDataOptions,
     RunOptions,
     TorchOptions,
+    UserError,
     option,
     parse_options,
 )
 
-# Sized for two CPU cores. These apply only when no data is given.
-DEMO = {"num_train_epochs": 1, "train_group_size": 4, "eval_depth": 20, "max_eval_samples": 60}
+OF_COILS_OWN_SCORE = {"token_dim", "cls_dim", "token_relu", "head_init", "cls_layer_norm"}
 
 
 @dataclass
@@ -34,6 +33,16 @@ class Options(RetrievalDataOptions, RunOptions, AdamOptions, TorchOptions):
 
     model_name_or_path: str = option(
         "sentence-transformers/all-MiniLM-L6-v2", "Any encoder, or a trained retriever."
+    )
+    query_prompt: str = option("", "Put before each query. Default: the model's own.", before="")
+    passage_prompt: str = option("", "Likewise, before each passage.", before="")
+    bm25_weight: float = option(
+        10.0,
+        "BM25 on word pieces, as an untrained index has it. Flags that shape the heads ask for "
+        "COIL's own score, without it.",
+        at_least=0,
+        when={"own_score": 0.0},
+        before=0.0,
     )
     token_dim: int = option(32, "The size of a token's vector; 0 turns tokens off.", at_least=0)
     cls_dim: int = option(768, "The size of a text's pooled vector; 0 turns it off.", at_least=0)
@@ -49,23 +58,27 @@ class Options(RetrievalDataOptions, RunOptions, AdamOptions, TorchOptions):
     )
     head_learning_rate: float = option(2e-4, "The heads are new, so they learn faster.", above=0)
     dropout: float | None = option(None, "Default: the model's. 0 is faster.", at_least=0, below=1)
+    quick_dropout: bool = option(True, "On a CPU, swap in our own. false keeps torch's.")
     max_query_length: int = option(64, "In tokens; longer queries are cut.", at_least=3)
     max_passage_length: int = option(256, "In tokens; longer passages are cut.", at_least=3)
 
-    train_group_size: int = option(8, "A query's positive and hard negatives.", at_least=1)
+    train_group_size: int = option(8, when={"demo": 4})
     negatives_across_devices: bool = option(True, "Other processes' passages are negatives too.")
     gradient_caching: bool = option(
         True, "Accumulated micro-batches share their negatives, for one more forward each."
     )
     gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
 
+    num_train_epochs: float = option(3.0, when={"demo": 1})
+    eval_depth: int = option(100, when={"demo": 20})
+    max_eval_samples: int | None = option(None, when={"demo": 60})
     per_device_train_batch_size: int = 8
     learning_rate: float = 1e-5
     warmup_ratio: float = 0.1
     metric_for_best_model: tuple[str, ...] = ("eval_ndcg@10",)
 
-    def fallbacks(self) -> dict[str, Any]:
-        return ({} if self.has_data else DEMO) | self.beir_files() | super().fallbacks()
+    def cases(self) -> dict[str, bool]:
+        return super().cases() | {"own_score": bool(self.settled & OF_COILS_OWN_SCORE)}
 
     def check(self) -> None:
         super().check()
@@ -77,7 +90,7 @@ class Options(RetrievalDataOptions, RunOptions, AdamOptions, TorchOptions):
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
-    OPTIONS = parse_options(Options, description=__doc__)
+    parse_options(Options, description=__doc__)
 
 import torch
 from accelerate import Accelerator
@@ -88,8 +101,27 @@ from byolkit import pt, retrieval
 from byolkit.metrics.ranking import ranking_metrics
 from byolkit.pt import encoders
 from byolkit.retrieval import Encoded, TrainingBatch
-from byolkit.runs import Run
-from byolkit.schedules import learning_rate_schedule
+from byolkit.runs import Run, learning_rate_schedule
+
+
+def make_batch(
+    queries: list[dict[str, Any]], seeds: Any, groups: retrieval.GroupSampler, preprocess: Any
+) -> TrainingBatch:
+    """Each query's token ids, with those of one positive and its hard negatives."""
+    passages, whole_texts, keys = groups.draw(queries, seeds)
+    asked = [query["tokens"] for query in queries]
+    return TrainingBatch(preprocess(asked, passages, whole_texts), keys)
+
+
+class Model(retrieval.Retriever):
+    def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """A vector for each token that can match, and one for each query and passage."""
+        states = encoders.encode(self.encoder, inputs.texts)
+        tokens = states.index_select(0, inputs.positions)
+        pooled = encoders.pool(states, inputs.texts, self.settings.pooling)
+        tokens = self.heads["token"](tokens) if "token" in self.heads else tokens[:, :0]
+        pooled = self.heads["cls"](pooled) if "cls" in self.heads else pooled[:, :0]
+        return tokens.float(), pooled.float()
 
 
 def score(queries: Encoded, passages: Encoded) -> Tensor:
@@ -102,6 +134,7 @@ def score(queries: Encoded, passages: Encoded) -> Tensor:
     query_vectors = queries.tokens.index_select(0, matches.query_tokens)
     passage_vectors = passages.tokens.index_select(0, matches.passage_tokens)
     token_scores = matches.total(matches.best((query_vectors * passage_vectors).sum(1)))
+    token_scores = token_scores + retrieval.bm25_scores(queries, passages)
     return token_scores + queries.pooled @ passages.pooled.T
 
 
@@ -121,35 +154,35 @@ def contrastive_loss(
 def backward_pass(
     batches: Any, model: nn.Module, accelerator: Accelerator, run: Run, options: Options
 ) -> None:
-    if len(batches) == 1 or not options.gradient_caching:
-        for batch in pt.accumulate(batches, model):
-            loss = contrastive_loss([batch], [model(batch.inputs)], run, options) / len(batches)
-            accelerator.backward(loss)
-            run.measure(loss=loss)
-        return
-    # Gradient caching (Gao et al. 2021, arXiv 2101.06983): find the loss's gradient for all the
-    # vectors without keeping activations, then encode each micro-batch again to carry it back.
-    with torch.no_grad():
-        outputs = [model(batch.inputs) for batch in pt.accumulate(batches, model)]
-    outputs = [[vectors.detach().requires_grad_() for vectors in output] for output in outputs]
-    loss = contrastive_loss(batches, outputs, run, options)
-    accelerator.backward(loss)
-    run.measure(loss=loss)
-    for batch, cached in zip(pt.accumulate(batches, model), outputs, strict=True):  # same dropout
-        torch.autograd.backward(model(batch.inputs), [vectors.grad for vectors in cached])
+    loss_of = partial(contrastive_loss, run=run, options=options)
+    if options.gradient_caching:  # micro-batches share their negatives
+        whole = pt.GradientCache(
+            batches, model, lambda b: model(b.inputs), partial(loss_of, batches)
+        )
+    for batch in pt.accumulate(batches, model):
+        outputs = model(batch.inputs)
+        if options.gradient_caching:
+            loss = whole.share(outputs)
+        else:
+            loss = loss_of([batch], [outputs]) / len(batches)
+        accelerator.backward(loss)
+        run.measure(loss=loss)
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    retriever = retrieval.start_retriever(options, run.checkpoint)
+    retriever = retrieval.start_retriever(options, run.checkpoint, Model)
     data = run.processes.main_first(lambda: retrieval.load_training_data(options, retriever))
     groups = retrieval.GroupSampler(data.collection, retriever.preprocess, options.train_group_size)
-    loader = pt.StepLoader(data.train, groups, options, accelerator)
+    batch_of = partial(make_batch, groups=groups, preprocess=retriever.preprocess)
+    loader = pt.StepLoader(data.train, batch_of, options, accelerator)
     held_out = data.evaluation
     reranker = retrieval.Reranker(
         held_out.queries, held_out.candidates, data.collection, retriever, options, accelerator
     )
 
-    retriever.to(accelerator.device)
+    encoders.set_dropout(retriever.to(accelerator.device), options.dropout)
+    if options.quick_dropout and accelerator.device.type == "cpu":
+        encoders.use_quick_dropout(retriever.encoder)
     if options.gradient_checkpointing:
         encoders.enable_gradient_checkpointing(retriever.encoder)
     if options.torch_compile:
@@ -170,7 +203,10 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     )
 
     def compute_metrics(scores: dict[str, dict[str, float]]) -> dict[str, float]:
-        return ranking_metrics(scores, held_out.qrels) | held_out.bm25_metrics
+        metrics = ranking_metrics(scores, held_out.qrels) | held_out.bm25_metrics
+        if held_out.new_qrels:  # which learning the training passages by heart cannot raise
+            metrics["new_ndcg@10"] = ranking_metrics(scores, held_out.new_qrels)["ndcg@10"]
+        return metrics
 
     def evaluate(step: int) -> None:
         if run.log_evaluation(step, reranker.evaluate(score, compute_metrics)):
@@ -206,6 +242,11 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     run.finish(export)
 
 
+def main() -> None:
+    options = parse_options(Options)
+    with pt.launch(options, __file__) as (accelerator, run):
+        train(options, accelerator, run)
+
+
 if __name__ == "__main__":
-    with pt.launch(OPTIONS, __file__) as (accelerator, run):
-        train(OPTIONS, accelerator, run)
+    main()

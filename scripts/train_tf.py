@@ -11,30 +11,41 @@ resume. This script imports no torch.
 
 import importlib.util
 import os
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from byolkit.console import muted_stderr
-from byolkit.errors import UserError
-from byolkit.options import AdamOptions, LabelledDataOptions, RunOptions, option, parse_options
-from byolkit.stamps import read_stamp
+from byolkit.files.stamps import read_stamp
+from byolkit.options import (
+    AdamOptions,
+    LabelledDataOptions,
+    RunOptions,
+    UserError,
+    option,
+    parse_options,
+)
 
 TaskName = Literal["text-classification", "token-classification", "question-answering"]
-
-# Sized for two CPU cores. These apply only when no data is given.
-DEMO = {"model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2", "max_eval_samples": 150}
 
 
 @dataclass
 class Options(LabelledDataOptions, RunOptions, AdamOptions):
     """Fine-tuning in TensorFlow."""
 
-    model_name_or_path: str = option("distilbert-base-uncased", "On the Hub or in a folder.")
-    task: TaskName = option("text-classification", "What to learn.")
+    model_name_or_path: str = option(
+        "distilbert-base-uncased",
+        "On the Hub or in a folder.",
+        when={"demo": "sentence-transformers/all-MiniLM-L6-v2"},
+    )
+    task: TaskName = option(
+        "text-classification", "What to learn.", when={"conll": "token-classification"}
+    )
     regression: bool | None = option(None, "Default: if the labels have fractions.")
-    max_seq_length: int = option(128, "Tokens in a sequence; 384 for answers.", at_least=16)
+    max_seq_length: int = option(128, "Tokens in a sequence.", at_least=16, when={"answers": 384})
     doc_stride: int = option(
         128, "Tokens that a context's windows share; half at most.", at_least=0
     )
@@ -54,17 +65,19 @@ class Options(LabelledDataOptions, RunOptions, AdamOptions):
 
     per_device_train_batch_size: int = 16
     per_device_eval_batch_size: int = 32
+    max_eval_samples: int | None = option(None, when={"demo": 150})
+
+    def cases(self) -> dict[str, bool]:
+        is_conll = Path(self.train_file or "").suffix.lower() in (".conll", ".iob", ".bio")
+        return super().cases() | {"conll": is_conll, "answers": self.task == "question-answering"}
 
     def fallbacks(self) -> dict[str, Any]:
-        defaults: dict[str, Any] = {} if self.has_data else dict(DEMO)
-        if Path(self.train_file or "").suffix.lower() in (".conll", ".iob", ".bio"):
-            defaults["task"] = "token-classification"
-        if self.task == "question-answering":
-            defaults["max_seq_length"] = 384
+        """A fine-tuned model that is only evaluated knows its own task."""
         stamp = {} if self.do_train else read_stamp(Path(self.model_name_or_path))
-        if stamp.get("kind") in get_args(TaskName):  # a fine-tuned model knows its own task
-            defaults |= {"task": stamp["kind"], "max_seq_length": stamp["max_seq_length"]}
-        return defaults | super().fallbacks()
+        if stamp.get("kind") not in get_args(TaskName):
+            return super().fallbacks()
+        own = {"task": stamp["kind"], "max_seq_length": stamp["max_seq_length"]}
+        return own | super().fallbacks()
 
     def check(self) -> None:
         super().check()
@@ -75,18 +88,32 @@ class Options(LabelledDataOptions, RunOptions, AdamOptions):
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
-    OPTIONS = parse_options(Options, description=__doc__)
+    parse_options(Options, description=__doc__)
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-with muted_stderr():  # its notices at import heed no log level
+# Set this to 0 to see TensorFlow's own notices. Those at import heed no level.
+is_quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
+with muted_stderr() if is_quiet else nullcontext():
     import tensorflow as tf
 
 from byolkit import tf as kit
-from byolkit.runs import Run
-from byolkit.schedules import learning_rate_schedule
+from byolkit.runs import Run, learning_rate_schedule
 
 Batch = dict[str, tf.Tensor]
+
+
+class Model(kit.TaskModel):
+    def call(self, inputs: Mapping[str, tf.Tensor], seed: tf.Tensor | None = None) -> tf.Tensor:
+        """Logits (batch, choices, classes). A text makes one choice, and tagging one a token."""
+        states = self.encoder(inputs, seed=seed)
+        if self.hidden_layer is not None:  # for texts, on the first token
+            states = self.hidden_layer(states[:, :1])
+        logits = self.output_layer(kit.dropout(states, self.head_dropout, seed, 1))
+        if self.task != "question-answering":
+            return logits
+        # Two choices, the answer's start and end, among the tokens that are no padding.
+        is_token = inputs["attention_mask"][:, None] > 0
+        return tf.where(is_token, tf.transpose(logits, [0, 2, 1]), -1e4)
 
 
 def compute_metrics(split: kit.Split, predictions: list[dict[str, Any]]) -> dict[str, float]:
@@ -99,7 +126,7 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
     data = kit.load_task_data(options, pretrained)
     loss_of = kit.loss_function(options.loss, data.task.is_regression)
     with strategy.scope():
-        model = kit.load_task_model(pretrained, options.task, data.task.labels, options)
+        model = kit.load_task_model(pretrained, options.task, data.task.labels, options, Model)
         optimizer = kit.build_optimizer(model, options)
         gradients = kit.Gradients(model.trainable_variables)
     state = kit.TrainingState(model, optimizer, gradients)
@@ -194,6 +221,11 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
     )
 
 
+def main() -> None:
+    options = parse_options(Options)
+    with kit.launch(options, __file__) as (strategy, run):
+        train(options, strategy, run)
+
+
 if __name__ == "__main__":
-    with kit.launch(OPTIONS, __file__) as (strategy, run):
-        train(OPTIONS, strategy, run)
+    main()

@@ -1,6 +1,7 @@
 """Imports point down only, and the top of the library needs no framework."""
 
 import ast
+import importlib
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ LIBRARY = ROOT / "byolkit"
 TORCH = {"torch", "torchvision", "accelerate", "transformers"}
 TENSORFLOW = {"tensorflow", "keras"}
 JOBS = {"text", "vision", "retrieval"}
-LAYERS = JOBS | {"pt", "tf"}
+LAYERS = JOBS | {"pt", "tf", "serving"}
 
 
 def imported_names(path):
@@ -26,12 +27,18 @@ def imported_names(path):
 def forbidden_for(layer):
     if layer in JOBS:
         return TENSORFLOW | {f"byolkit.{other}" for other in LAYERS - {layer, "pt"}}
+    if layer == "serving":
+        return TENSORFLOW | {"byolkit.tf", "byolkit.retrieval"}
+    if layer in ("losses.py", "ema.py", "evaluator.py"):
+        others = {*LAYERS, "options", "readers", "runs"}
+        return TENSORFLOW | {f"byolkit.{other}" for other in others}
     frameworks = {"pt": TENSORFLOW, "tf": TORCH}.get(layer, TORCH | TENSORFLOW)
     return frameworks | {f"byolkit.{other}" for other in LAYERS - {layer}}
 
 
 def test_imports_point_down():
     files = [path for path in LIBRARY.rglob("*.py") if path != LIBRARY / "__init__.py"]
+    files = [path for path in files if "_released" not in path.parts]
     assert len(files) > 20
     faults = [
         f"{path.relative_to(ROOT)} imports {name}"
@@ -60,6 +67,24 @@ def test_the_framework_free_names_load_no_framework():
     done, modules = modules_loaded_by(code)
     assert done.returncode == 0
     assert not modules & (TORCH | TENSORFLOW)
+
+
+def test_the_five_parts_stand_first_and_alone():
+    done, modules = modules_loaded_by("from byolkit import *")
+    assert done.returncode == 0
+    assert len([name for name in modules if name.startswith("byolkit")]) <= 15
+    parts = {"__init__", "checkpoints", "ema", "evaluator", "losses", "samplers"}
+    assert {path.stem for path in LIBRARY.glob("*.py")} == parts
+
+
+def test_every_released_module_still_imports():
+    from byolkit._released import MOVED
+
+    for old, homes in MOVED.items():
+        for home in map(importlib.import_module, homes):
+            own = [n for n, v in vars(home).items() if getattr(v, "__module__", "") == home.__name__]
+            assert own
+            assert all(getattr(importlib.import_module(old), n) is getattr(home, n) for n in own)
 
 
 @pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*.py")), ids=lambda path: path.stem)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from support.scripts import EMBED, SEARCH, refusal, run_here, started, wait_for
 
-from byolkit.atomic import whole_file, whole_folder, write_whole
 from byolkit.console import say, warn
-from byolkit.errors import UserError, plain_errors
-from byolkit.hardware import threads_per_process
+from byolkit.console.errors import UserError, plain_errors
+from byolkit.files.atomic import whole_file, whole_folder, write_whole
+from byolkit.runs.hardware import threads_per_process
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_link_stays_and_a_second_writer_is_refused():
 def test_a_killed_writers_cache_entry_goes_and_a_living_ones_stays():
     code = """if True:
         import pathlib, time
-        from byolkit.atomic import whole_folder
+        from byolkit.files.atomic import whole_folder
         with whole_folder(pathlib.Path("cache/theirs"), shared=True) as staging:
             (staging / "half").touch()
             time.sleep(60)

@@ -20,7 +20,7 @@ from report import HEADER, Settings, met
 from turns import ROOT
 
 from byolkit.console import format_table, say
-from byolkit.errors import UserError, plain_errors
+from byolkit.console.errors import UserError, plain_errors
 from byolkit.options import parse_options
 
 

@@ -16,7 +16,7 @@ from turns import (
     timed_steps,
 )
 
-from byolkit.hardware import threads_per_process
+from byolkit.runs.hardware import threads_per_process
 
 _SMALL_IMAGES = "cifar10/test.tar.gz"
 _TRAINING_STEPS = 16  # in a turn

@@ -9,7 +9,7 @@ from pathlib import Path
 from turns import ROOT, Record
 
 from byolkit.console import format_bytes
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.options import option
 
 _DATA = Path(os.environ.get("BYOLKIT_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -13,7 +13,7 @@ from report import Settings, met, speed_row
 from turns import Clock, Contender, best_device, run_script, script_options, take_turns
 
 from byolkit.console import format_bytes
-from byolkit.hardware import faster_precision
+from byolkit.runs.hardware import faster_precision
 
 SCRIPT = "pretrain_roberta_byol.py"
 _MEGABATCH = 50  # the batches that the Trainer sorts by length at a time

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from byolkit.atomic import whole_folder
 from byolkit.console import warn
-from byolkit.errors import UserError, first_line
+from byolkit.console.errors import UserError, first_line
+from byolkit.files.atomic import whole_folder
 
 _FORMAT_VERSION = 2  # raise it whenever the same files would give other rows
+_BYTES_HASHED = 2_000_000_000
 
 Columns = Mapping[str, Sequence[Any]]
 
@@ -42,6 +44,13 @@ def hash_files(paths: Iterable[Path]) -> str:
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}. Check the file.") from None
     return digest(hashes)
+
+
+def hash_sample(files: Sequence[Path]) -> str:
+    """All sizes, and the bytes of evenly spaced files: of every file, in a set under 2 GB."""
+    sizes = [file.stat().st_size for file in files]
+    stride = max(1, math.ceil(sum(sizes) / _BYTES_HASHED))
+    return digest(sizes, hash_files(file for file in files[::stride] if os.access(file, os.R_OK)))
 
 
 class CachedTable:

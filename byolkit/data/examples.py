@@ -3,13 +3,16 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from byolkit.console import warn
-from byolkit.randomness import Purpose, permute
+from byolkit.data.randomness import Purpose, permute
+from byolkit.options.groups import SampleOptions
+
+T = TypeVar("T")
 
 MAX_HELD_OUT = 2000
 _HELD_OUT_SHARE = 0.05
@@ -32,7 +35,8 @@ class Stream:
     """Examples that can only be read from the start. Each call of `read` gives the same order."""
 
     read: Callable[[], Iterator[Any]]
-    fingerprint: str
+    fingerprint: str  # of its first examples
+    details: str = ""  # of all its files
 
 
 @dataclass
@@ -91,15 +95,23 @@ class Selection:
 
 
 def indices_in_whole(examples: Examples) -> NDArray[np.int64]:
-    """Where the examples that `at_most` or `hold_out` returned stand in those that it was given."""
+    """Where the examples that `at_most` or `split_examples` returned stand in what it was given."""
     everything = range(len(examples))
     return examples.rows(everything) if isinstance(examples, Part) else np.array(everything)
 
 
+def _innermost(examples: Examples | Stream) -> Examples | Stream:
+    return _innermost(examples.whole) if hasattr(examples, "whole") else examples
+
+
 def is_on_device(examples: Examples | Stream) -> bool:
-    if isinstance(examples, Part | Selection):
-        return is_on_device(examples.whole)
-    return getattr(examples, "is_on_device", False)
+    return getattr(_innermost(examples), "is_on_device", False)
+
+
+def fingerprints(training: Examples | Stream) -> dict[str, str]:
+    """What a resume checks. `details` stands for what the fingerprint of format 1 leaves out."""
+    details = getattr(_innermost(training), "details", "")
+    return {"training": training.fingerprint} | ({"whole training": details} if details else {})
 
 
 def held_out_size(total: int, wanted: int | None = None) -> int:
@@ -126,13 +138,34 @@ def iterate(examples: Examples | Stream) -> Iterator[Any]:
 
 
 def hold_out(
-    examples: Examples, *, max_train: int | None = None, max_eval: int | None = None
+    training: Examples,
+    evaluation: Examples | None = None,
+    *,
+    max_train: int | None = None,
+    max_eval: int | None = None,
 ) -> tuple[Examples, Examples]:
-    """Split into a training part and a small evaluation part."""
-    total = len(examples)
+    """What is trained and evaluated on. Without evaluation data, a small part is held out."""
+    if evaluation is not None:
+        return at_most(training, max_train), at_most(evaluation, max_eval)
+    total = len(training)
     size = held_out_size(total, max_eval)
     if size == 0:
         warn("there is only one example, so it is used for both training and evaluation.")
-        return examples, examples
+        return training, training
     stop = total if max_train is None else min(total, size + max_train)
-    return Part(examples, size, stop), Part(examples, 0, size)
+    return Part(training, size, stop), Part(training, 0, size)
+
+
+def split_examples(
+    training: Examples, evaluation: Examples | None, options: SampleOptions
+) -> tuple[Examples, Examples]:
+    limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
+    return hold_out(training, evaluation, **limits)
+
+
+def split_lists(
+    training: list[T], evaluation: list[T] | None, options: SampleOptions
+) -> tuple[list[T], list[T]]:
+    held_out = None if evaluation is None else Listed(evaluation, "")
+    first, second = split_examples(Listed(training, ""), held_out, options)
+    return list(iterate(first)), list(iterate(second))

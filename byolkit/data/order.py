@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from byolkit.console.errors import UserError
 from byolkit.data.examples import Examples, Stream
-from byolkit.errors import UserError
+from byolkit.data.randomness import Purpose, Seeds, mix, permute
 from byolkit.options import RunOptions
-from byolkit.randomness import Purpose, Seeds, mix, permute
 
 SHUFFLE_BUFFER = 10_000
 _BATCHES_SORTED_TOGETHER = 50

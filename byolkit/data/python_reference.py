@@ -2,7 +2,7 @@
 
 import re
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 
 DESCRIPTION = "the Python language reference"
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from byolkit.data.randomness import Purpose, uniform
 from byolkit.metrics.embeddings import unit_length
-from byolkit.randomness import Purpose, uniform
 
 LEADING = "eval_map"
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from byolkit.errors import UserError, suggestion
+from byolkit.console.errors import UserError, suggestion
 
 _LOWER_IS_BETTER = re.compile(r"(loss|perplexity|error|mse|mae)$")
 _HIGHER_IS_BETTER = re.compile(
@@ -44,6 +44,9 @@ class Monitor:
         self.leading = next(iter(self._higher_is_better), None)
         self.records: dict[str, Record] = {}
 
+    def beats(self, name: str, value: float, other: float) -> bool:
+        return value > other if self._higher_is_better[name] else value < other
+
     def fall_back(self, metrics: Mapping[str, float], name: str) -> None:
         """Follow `name`, if it is measured and the leading one is not: some tags have no F1."""
         if self.leading and self.leading not in metrics and name in metrics:
@@ -52,15 +55,14 @@ class Monitor:
     def improved(self, metrics: Mapping[str, float], step: int) -> bool:
         """Take note of an evaluation. True if the first monitored metric is at its best yet."""
         improved = set()
-        for name, higher_is_better in self._higher_is_better.items():
+        for name in self._higher_is_better:
             if name not in metrics:
                 raise UserError(
                     f"--metric_for_best_model: this run has no {name}.{suggestion(name, metrics)} "
                     f"It measures {', '.join(metrics)}."
                 )
             value, record = metrics[name], self.records.get(name)
-            sign = 1 if higher_is_better else -1
-            if math.isfinite(value) and (record is None or sign * value > sign * record.value):
+            if math.isfinite(value) and (record is None or self.beats(name, value, record.value)):
                 self.records[name] = Record(value, step)
                 improved.add(name)
         return self.leading in improved

@@ -1,5 +1,6 @@
 """Typed options: dataclasses, filled from defaults, then `--config FILE.yaml`, then flags."""
 
+from byolkit.console.errors import UserError
 from byolkit.options.data_groups import (
     ImageDataOptions,
     LabelledDataOptions,
@@ -8,21 +9,21 @@ from byolkit.options.data_groups import (
     check_files,
 )
 from byolkit.options.fields import option
-from byolkit.options.groups import AdamOptions, OptionGroup, RunOptions, TorchOptions
+from byolkit.options.groups import AdamOptions, OptionGroup, ProofOptions, RunOptions, TorchOptions
 from byolkit.options.parsing import parse_command, parse_options
-from byolkit.options.text_methods import method_fallbacks
 
 __all__ = [
     "AdamOptions",
     "ImageDataOptions",
     "LabelledDataOptions",
     "OptionGroup",
+    "ProofOptions",
     "RetrievalDataOptions",
     "RunOptions",
     "TextDataOptions",
     "TorchOptions",
+    "UserError",
     "check_files",
-    "method_fallbacks",
     "option",
     "parse_command",
     "parse_options",

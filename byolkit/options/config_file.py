@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from byolkit.errors import UserError, suggestion
+from byolkit.console.errors import UserError, suggestion
 from byolkit.options.fields import Spec
 from byolkit.readers.lines import read_lines
 

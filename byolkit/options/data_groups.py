@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.options.fields import option
-from byolkit.options.groups import OptionGroup
+from byolkit.options.groups import OptionGroup, SampleOptions
 from byolkit.readers.files import check_exists, check_output
 
 _RETRIEVAL_FILES = (
@@ -30,7 +30,7 @@ class CacheOptions(OptionGroup):
 
 
 @dataclass
-class DatasetOptions(OptionGroup):
+class DatasetOptions(SampleOptions):
     """Hugging Face datasets."""
 
     dataset_name: str | None = option(
@@ -47,7 +47,7 @@ class DatasetOptions(OptionGroup):
         if getattr(self, training) and self.dataset_name:
             raise UserError(f"--{training} and --dataset_name are both given. Choose one.")
         has_training = getattr(self, training) or self.dataset_name
-        if getattr(self, evaluation) and getattr(self, "do_train", True) and not has_training:
+        if getattr(self, evaluation) and self.do_train and not has_training:
             raise UserError(
                 f"--{evaluation} needs --{training}, or --do_train false to only evaluate."
             )
@@ -84,11 +84,7 @@ class TextDataOptions(DatasetOptions, CacheOptions):
         self._check_sources("train_file", "eval_file")
         if self.streaming and not self.has_data:
             raise UserError("--streaming needs --dataset_name or --train_file.")
-        if (
-            self.streaming
-            and getattr(self, "do_train", True)
-            and not getattr(self, "max_steps", None)
-        ):
+        if self.streaming and self.do_train and not getattr(self, "max_steps", None):
             raise UserError("a stream has no length, so --streaming needs --max_steps.")
 
 
@@ -133,7 +129,7 @@ class ImageDataOptions(DatasetOptions, CacheOptions):
 
 
 @dataclass
-class RetrievalDataOptions(CacheOptions):
+class RetrievalDataOptions(CacheOptions, SampleOptions):
     """Queries and passages."""
 
     train_file: str | None = option(
@@ -156,6 +152,14 @@ class RetrievalDataOptions(CacheOptions):
     negatives_file: str | None = option(
         None, "A TREC run whose best passages are the negatives. Default: BM25's.", may_change=True
     )
+    query_column: str | None = option(
+        None, "In --train_file. Default: a usual name.", may_change=True
+    )
+    text_column: str | None = option(
+        None, "Its answers, or the corpus's texts. Likewise.", may_change=True
+    )
+    id_column: str | None = option(None, "In the corpus. Likewise.", may_change=True)
+    train_group_size: int = option(8, "A query's positive and hard negatives.", at_least=1)
     negative_depth: int = option(100, "Negatives come from this many best passages.", at_least=1)
     eval_depth: int = option(100, "Evaluation reranks this many of BM25's passages.", at_least=1)
 
@@ -173,9 +177,13 @@ class RetrievalDataOptions(CacheOptions):
             files["eval_qrels_file"] = "qrels/dev.tsv"
         return {name: str(folder / file) for name, file in files.items()}
 
+    def fallbacks(self) -> dict[str, Any]:
+        stored: dict[str, Any] = getattr(super(), "fallbacks", dict)()
+        return self.beir_files() | stored
+
     def check(self) -> None:
         super().check()
-        trains = getattr(self, "do_train", True)
+        trains = self.do_train
         if self.corpus_file or self.queries_file or self.qrels_file or self.eval_qrels_file:
             judgments = self.qrels_file or self.train_file or (self.eval_qrels_file and not trains)
             if not (self.corpus_file and self.queries_file and judgments) or self.eval_file:
@@ -210,6 +218,7 @@ class LabelledDataOptions(DatasetOptions):
     )
     pair_column: str | None = option(None, "The second text or the context.", may_change=True)
     label_column: str | None = option(None, "The label, tags or answers.", may_change=True)
+    label_names: tuple[str, ...] = option((), "What the labels 0, 1, 2 and so on stand for.")
 
     @property
     def has_data(self) -> bool:

@@ -6,7 +6,7 @@ import math
 import operator
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 _BOUNDS = {
@@ -21,7 +21,7 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 def option(
     default: Any,
-    help: str,
+    help: str = "",
     *,
     at_least: float | None = None,
     above: float | None = None,
@@ -29,19 +29,26 @@ def option(
     below: float | None = None,
     may_change: bool = False,
     alias: str | None = None,
+    when: Mapping[str, Any] | None = None,
+    inferred: bool = False,
+    before: Any = ...,
+    repeats: bool = False,
 ) -> Any:
     """A field of an options dataclass. A default of `...` makes the flag required.
 
-    `may_change` says that a run may resume with another value. A subclass that only sets another
-    default (`learning_rate: float = 1e-3`) keeps all of this.
+    - `may_change`: a run may resume with another value.
+    - `when`: other defaults, by the name of a case (see `OptionGroup.cases`). Later ones win.
+    - `inferred`: the model or the data sets the default. As with `when`, a resume keeps the value.
+    - `before`: the value for runs and configs that were stored before this option existed.
+    - `repeats`: the flag may stand several times, and its values may hold spaces and commas.
+
+    A subclass that gives no help, as in `learning_rate: float = 1e-3`, keeps its parent's settings.
     """
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    metadata = {
-        "help": help,
-        "bounds": {name: bound for name, bound in bounds.items() if bound is not None},
-        "may_change": may_change,
-        "alias": alias,
-    }
+    metadata = {"when": dict(when or {}), "inferred": inferred or bool(when), "before": before}
+    if help:
+        metadata |= {"help": help, "may_change": may_change, "alias": alias, "repeats": repeats}
+        metadata["bounds"] = {name: bound for name, bound in bounds.items() if bound is not None}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -57,6 +64,10 @@ class Spec:
     bounds: dict[str, float] = dataclasses.field(default_factory=dict)
     may_change: bool = False
     alias: str | None = None
+    when: dict[str, Any] = dataclasses.field(default_factory=dict)
+    inferred: bool = False
+    before: Any = ...
+    repeats: bool = False
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -70,6 +81,8 @@ class Spec:
             raise ValueError("it needs a value")
         if self.many:
             items = [written] if isinstance(written, str) else written
+            if self.repeats:
+                return tuple(map(self._convert_one, items))
             words = [word for item in items for word in item.replace(",", " ").split()]
             return tuple(self._convert_one(word) for word in words if word.lower() != "none")
         if not isinstance(written, str):
@@ -137,10 +150,11 @@ def specs_of(options_class: type) -> dict[str, Spec]:
 
 
 def _declaration(options_class: type, name: str) -> tuple[type, dict[str, Any]]:
-    """The nearest class that declares the option with `option(...)`, and what it said."""
+    """The nearest class that gives the option a help text, and all that is said up to there."""
+    said: dict[str, Any] = {}
     for owner in options_class.__mro__:
         if name in inspect.get_annotations(owner):
-            metadata = vars(owner)["__dataclass_fields__"][name].metadata
-            if metadata:
-                return owner, dict(metadata)
-    return options_class, {}
+            said = {**vars(owner)["__dataclass_fields__"][name].metadata, **said}
+            if "help" in said:
+                return owner, said
+    return options_class, said

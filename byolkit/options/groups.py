@@ -3,14 +3,36 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from byolkit.console.errors import UserError
 from byolkit.metrics.monitor import parse_monitored
-from byolkit.options.evaluating import options_for_evaluating
-from byolkit.options.fields import option
+from byolkit.options.fields import option, specs_of
+from byolkit.options.stored import options_for_evaluating, options_for_resuming
+from byolkit.readers.files import check_exists
+
+_IN_EVERY_STORED_CONFIG = {"adam_epsilon", "dataloader_drop_last", "profile", "save_minutes"}
 
 
 @dataclass
 class OptionGroup:
-    settled: ClassVar[frozenset[str]] = frozenset()  # names that were given, or set by a fallback
+    settled: ClassVar[frozenset[str]] = frozenset()  # names that were given, stored or `settle`d
+
+    def __post_init__(self) -> None:
+        specs = specs_of(type(self))
+        vars(self)["settled"] = frozenset(n for n in specs if getattr(self, n) != specs[n].default)
+
+    def cases(self) -> dict[str, bool]:
+        """Which of the cases that `option(when=...)` names hold, as far as the options tell."""
+        return {}
+
+    def suit(self, **cases: bool) -> None:
+        """Give each unsettled option its default for `cases()`, and for these further ones."""
+        specs = [spec for spec in specs_of(type(self)).values() if spec.name not in self.settled]
+        for _ in range(2):  # one case may follow from a default that another has set
+            holding = self.cases() | cases
+            for spec in specs:
+                if spec.when:
+                    suited = [value for case, value in spec.when.items() if holding.get(case)]
+                    setattr(self, spec.name, [spec.default, *suited][-1])
 
     def settle(self, **defaults: Any) -> None:
         """Defaults that only the model or the data can tell. Settled options stay as they are."""
@@ -22,7 +44,20 @@ class OptionGroup:
 
 
 @dataclass
-class RunOptions(OptionGroup):
+class SampleOptions(OptionGroup):
+    """How much data is used."""
+
+    do_train: bool = option(
+        True,
+        "false only evaluates the model or checkpoint, and overwrites nothing.",
+        may_change=True,
+    )
+    max_train_samples: int | None = option(None, "Train on this many examples.", at_least=1)
+    max_eval_samples: int | None = option(None, "Evaluate on this many examples.", at_least=1)
+
+
+@dataclass
+class RunOptions(SampleOptions):
     """The run."""
 
     output_dir: str | None = option(
@@ -33,11 +68,6 @@ class RunOptions(OptionGroup):
     resume_from_checkpoint: str | None = option(
         None,
         "Go back to this checkpoint, once. Later ones are set aside. Default: the newest.",
-        may_change=True,
-    )
-    do_train: bool = option(
-        True,
-        "false only evaluates the model or checkpoint, and overwrites nothing.",
         may_change=True,
     )
     seed: int = option(42, "Decides data order, views, dropout and new weights.", at_least=0)
@@ -58,8 +88,6 @@ class RunOptions(OptionGroup):
     dataloader_drop_last: bool = option(
         False, "Drop an epoch's short last batch, instead of filling it from the epoch's start."
     )
-    max_train_samples: int | None = option(None, "Train on this many examples.", at_least=1)
-    max_eval_samples: int | None = option(None, "Evaluate on this many examples.", at_least=1)
 
     learning_rate: float = option(5e-5, "The peak rate.", above=0)
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = option(
@@ -91,6 +119,7 @@ class RunOptions(OptionGroup):
         (),
         "Metrics to follow, each with :min or :max where its name does not tell. best/ follows "
         "the first.",
+        inferred=True,
     )
     report_to: tuple[str, ...] = option(
         ("tensorboard",),
@@ -108,12 +137,48 @@ class RunOptions(OptionGroup):
     )
 
     def fallbacks(self) -> dict[str, Any]:
-        """A checkpoint that is only evaluated brings the options that it was trained with."""
-        return {} if self.do_train else options_for_evaluating(self)
+        """What a stored run brings: all its options to an evaluation, some to a resume."""
+        specs = specs_of(type(self))
+        stored = options_for_resuming(self) if self.do_train else options_for_evaluating(self)
+        fallbacks = {}
+        if self.settled | stored.keys() >= _IN_EVERY_STORED_CONFIG:
+            fallbacks = {n: spec.before for n, spec in specs.items() if spec.before is not ...}
+        for name, value in stored.items():
+            spec = specs[name]
+            is_kept = (spec.inferred and not spec.may_change) or name in fallbacks
+            if is_kept or not self.do_train:
+                fallbacks[name] = value
+        return fallbacks
+
+    def cases(self) -> dict[str, bool]:
+        return {"demo": not (getattr(self, "has_data", True) or getattr(self, "labels_file", None))}
 
     def check(self) -> None:
         super().check()
         parse_monitored(self.metric_for_best_model)
+
+
+@dataclass
+class ProofOptions(RunOptions):
+    """The proof."""
+
+    labels_file: str | None = option(
+        None, "Examples with labels, to prove the gain. Never trained on.", may_change=True
+    )
+
+    def check(self) -> None:
+        super().check()
+        if not self.labels_file:
+            return
+        check_exists(self.labels_file, "--labels_file")
+        if self.do_train and not getattr(self, "has_data", True):
+            raise UserError("--labels_file is only scored. Add training data or --do_train false.")
+        stored = options_for_resuming(self) if self.do_train else {}
+        if stored and not stored.get("labels_file"):
+            raise UserError(
+                "this run began without --labels_file, so it has no score from before training. "
+                "Leave it out, and then score both the start and the result with --do_train false."
+            )
 
 
 @dataclass

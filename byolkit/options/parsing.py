@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from byolkit.errors import UserError, plain_errors, suggestion
+from byolkit.console.errors import UserError, plain_errors, suggestion
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import Spec, specs_of
 from byolkit.options.groups import OptionGroup
@@ -31,9 +31,9 @@ def parse_options(
 ) -> T:
     """Fill a dataclass from its defaults, then `--config FILE.yaml`, then flags.
 
-    Two methods of the class are called if it has them. `fallbacks()` returns defaults that depend
-    on what was given, such as a demo's when there is no data. `check()` raises UserError for
-    values that do not go together.
+    Two methods of the class are called if it has them. `fallbacks()` returns values that stand in
+    for flags, such as a stored run's. `check()` raises UserError for values that do not go
+    together.
     """
     with plain_errors():
         specs = specs_of(options_class)
@@ -44,6 +44,8 @@ def parse_options(
         options: Any = _filled(options_class, given)
         if hasattr(options, "fallbacks"):
             options = _filled(options_class, options.fallbacks() | given)
+        if isinstance(options, OptionGroup) and any(spec.when for spec in specs.values()):
+            options.suit()
         if hasattr(options, "check"):
             options.check()
         return options
@@ -127,14 +129,25 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
 
 
 def _argument(spec: Spec) -> dict[str, Any]:
+    def shown(value: Any) -> str:
+        return (
+            " ".join(map(str, value))
+            if spec.many
+            else str(value).lower()
+            if spec.kind is bool
+            else str(value)
+        )
+
     text = spec.help
     if spec.default not in (None, ..., (), "") and "Default:" not in text:
-        shown = " ".join(map(str, spec.default)) if spec.many else str(spec.default)
-        text += f" Default: {shown.lower() if spec.kind is bool else shown}."
+        text += f" Default: {shown(spec.default)}."
+    if spec.when:
+        cases = (f"{case.replace('_', ' ')}: {shown(value)}" for case, value in spec.when.items())
+        text += f" ({'; '.join(cases)})"
     metavar = "|".join(spec.choices) or {int: "N", float: "X", bool: "BOOL"}.get(spec.kind, "TEXT")
     argument: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": metavar}
     if spec.many:
-        argument["nargs"] = "+"
+        argument |= {"nargs": "+", "action": "extend" if spec.repeats else "store"}
     elif spec.kind is bool:
         argument |= {"nargs": "?", "const": "true"}
     return argument

@@ -1,7 +1,8 @@
 """Parts for PyTorch loops under Accelerate."""
 
+from byolkit.evaluator import evaluation_mode
 from byolkit.pt.collectives import gather_with_gradients, mean_over_processes
-from byolkit.pt.evaluator import evaluation_mode
+from byolkit.pt.gradient_cache import GradientCache
 from byolkit.pt.heads import mlp_head, share_batch_norm
 from byolkit.pt.launching import launch, launch_job
 from byolkit.pt.loaders import StepLoader, accumulate, evaluation_loader
@@ -10,6 +11,7 @@ from byolkit.pt.state import TrainingState
 
 __all__ = [
     "LARS",
+    "GradientCache",
     "StepLoader",
     "TrainingState",
     "accumulate",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from byolkit.evaluator import full_precision
 from byolkit.pt.collectives import gather_with_gradients
-from byolkit.pt.evaluator import full_precision
 
 _STEPS_BETWEEN_FITS = 20
 _RIDGE = 0.01  # of the mean eigenvalue: directions that hold only noise are not blown up

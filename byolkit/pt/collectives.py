@@ -9,7 +9,9 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor
 
-from byolkit.hardware import describe_precision, faster_precision
+from byolkit.console.errors import UserError, first_line
+from byolkit.evaluator import PATIENT_GROUP, gather_objects
+from byolkit.runs.hardware import describe_precision, faster_precision
 from byolkit.runs.processes import Processes
 
 _LAST_BARRIERS: list[Any] = []
@@ -19,7 +21,24 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def leave_process_group(*other_groups: Any) -> None:
+def join_patient_group() -> None:
+    """Waiting for one process to tokenize a corpus or fit a probe must not time out as NCCL does.
+
+    Gloo still notices at once when a peer has died.
+    """
+    if world_size() == 1 or PATIENT_GROUP:
+        return
+    try:
+        PATIENT_GROUP.append(dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+    except RuntimeError as error:
+        raise UserError(
+            f"the processes cannot reach each other through gloo ({first_line(error)}), which "
+            "does not follow --main_process_ip. On each machine, set GLOO_SOCKET_IFNAME to the "
+            "interface of that network, such as eth0."
+        ) from None
+
+
+def leave_process_group() -> None:
     """Wait for all processes, and make it safe for Python to end.
 
     A gloo thread that frees a finished exchange needs the GIL, and aborts the process if Python
@@ -28,13 +47,15 @@ def leave_process_group(*other_groups: Any) -> None:
     """
     if world_size() == 1:
         return
-    for group in (*other_groups, None):
+    for group in (*PATIENT_GROUP, None):
         if dist.get_backend(group) == "gloo":
             _LAST_BARRIERS.append(dist.barrier(group, async_op=True))
             _LAST_BARRIERS[-1].wait()
         else:
             dist.barrier(group)
     dist.destroy_process_group()
+    _LAST_BARRIERS.extend(PATIENT_GROUP)
+    PATIENT_GROUP.clear()
 
 
 def mean_over_processes(accelerator: Accelerator, value: Tensor) -> Tensor:
@@ -69,11 +90,7 @@ class TorchProcesses(Processes):
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self.rank, self.count = accelerator.process_index, accelerator.num_processes
-        # Waiting for the main process to tokenize a corpus must not time out as a lost peer does.
-        # Gloo still notices at once when a peer has died.
-        self.patient_group: Any = None
-        if world_size() > 1:
-            self.patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        self.scales_loss = accelerator.scaler is not None
 
     def describe(self) -> dict[str, str]:
         accelerator, threads = self._accelerator, torch.get_num_threads()
@@ -86,18 +103,8 @@ class TorchProcesses(Processes):
             "precision": describe_precision(precision, faster_precision(device.type, capability)),
         }
 
-    def broadcast(self, value: Any) -> Any:
-        if self.count == 1:
-            return value
-        box = [value]
-        dist.broadcast_object_list(box, src=0, group=self.patient_group)
-        return box[0]
-
     def gather(self, value: Any) -> list[Any]:
-        gathered = [value] * self.count
-        if self.count > 1:
-            dist.all_gather_object(gathered, value, group=self.patient_group)
-        return gathered
+        return gather_objects(value) if self.count > 1 else [value]
 
     def mean(self, values: Sequence[Any]) -> list[float]:
         device = self._accelerator.device

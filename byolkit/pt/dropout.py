@@ -4,9 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 _LEVELS = 1 << 16
 _ATTENTION = "byolkit"
@@ -14,6 +11,12 @@ _PLAIN_ATTENTION = ("bert", "roberta", "xlm-roberta", "distilbert")
 
 
 def use_quick_dropout(model: Any) -> None:
+    """Swap the model's dropout, and a BERT's attention, for those below. Other masks get drawn."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
+
+    AttentionInterface.register(_ATTENTION, _attention)
+    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
     for module in model.modules():
         if type(module) is nn.Dropout:
             module.__class__ = _QuickDropout
@@ -50,6 +53,8 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **settings: Any
 ) -> Any:
     """torch's own, but for dropout on a CPU, for which it has no fused kernel."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
     p = settings.get("dropout", 0.0)
     if module.is_causal or not _is_quicker(query, p):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
@@ -60,7 +65,3 @@ def _attention(
         scores = scores + attention_mask
     weights = _dropped(scores.softmax(-1).to(value.dtype), p)
     return (weights @ value).transpose(1, 2).contiguous(), None
-
-
-AttentionInterface.register(_ATTENTION, _attention)
-AttentionMaskInterface.register(_ATTENTION, sdpa_mask)

@@ -1,6 +1,6 @@
-"""Hugging Face encoders on packed texts. Importing this loads transformers."""
+"""Hugging Face encoders on packed texts."""
 
-from byolkit.pt.dropout import set_dropout
+from byolkit.pt.dropout import set_dropout, use_quick_dropout
 from byolkit.pt.packed import PackedTexts, Packer, encode, pool
 from byolkit.pt.pretrained import compile_layers, enable_gradient_checkpointing, text_tokenizer
 
@@ -13,4 +13,5 @@ __all__ = [
     "pool",
     "set_dropout",
     "text_tokenizer",
+    "use_quick_dropout",
 ]

@@ -5,7 +5,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from byolkit.errors import UserError
+from byolkit.console import warn
+from byolkit.console.errors import UserError
 from byolkit.pt.collectives import gather_with_gradients
 
 
@@ -22,24 +23,31 @@ def mlp_head(input_size: int, hidden_size: int, output_size: int, norm: str) -> 
 
 
 def share_batch_norm(model: nn.Module, accelerator: Accelerator, per_device_batch: int) -> None:
-    """Make every BatchNorm in `model` take its statistics over all processes. Names stay."""
-    for name, child in model.named_children():
-        if not isinstance(child, _BatchNorm):
-            share_batch_norm(child, accelerator, per_device_batch)
-        elif accelerator.num_processes == 1:
-            if per_device_batch == 1:
-                raise UserError(
-                    "BatchNorm cannot normalise one example. Raise --per_device_train_batch_size, "
-                    "and lower --gradient_accumulation_steps to match."
-                )
-        elif accelerator.device.type == "cuda":
-            setattr(model, name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
-        else:
-            child.__class__ = _SharedBatchNorm
+    """Make torch's own BatchNorms in `model` take their statistics over all processes.
+
+    A subclass may do more than normalise, so it is left as it is, and named.
+    """
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    if accelerator.num_processes == 1:
+        if per_device_batch == 1 and any(norm.training for norm in norms):
+            raise UserError(
+                "BatchNorm cannot normalise one example. Raise --per_device_train_batch_size, "
+                "and lower --gradient_accumulation_steps to match."
+            )
+        return
+    for norm in norms:
+        if type(norm) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+            norm.__class__ = _SharedBatchNorm
+    for kind in {type(norm) for norm in norms if norm.training} - {
+        _SharedBatchNorm,
+        nn.SyncBatchNorm,
+    }:
+        warn(f"{kind.__name__} takes its statistics from each process's own batch.")
 
 
 class _SharedBatchNorm(_BatchNorm):
-    """SyncBatchNorm, which torch offers on GPUs alone, for batches of one size on every process."""
+    """For batches of one size on every process. Unlike SyncBatchNorm it runs on any device, and
+    never waits for it."""
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Any number of dimensions will do."""

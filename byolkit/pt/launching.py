@@ -1,25 +1,34 @@
 """From `accelerate launch` or plain `python` to an Accelerator and a Run, and back out."""
 
+import inspect
 import os
+import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from accelerate.utils import is_torch_xla_available
 
 from byolkit.console import warn
-from byolkit.errors import MEMORY_ADVICE, UserError, plain_errors
-from byolkit.hardware import keep_freed_memory, threads_per_process
+from byolkit.console.errors import MEMORY_ADVICE, UserError, plain_errors
 from byolkit.options import RunOptions
-from byolkit.pt.collectives import TorchProcesses, leave_process_group, world_size
-from byolkit.pt.tracking import check_trackers, open_trackers, record_trace
+from byolkit.pt.collectives import (
+    TorchProcesses,
+    join_patient_group,
+    leave_process_group,
+    world_size,
+)
+from byolkit.pt.tracking import open_trackers, record_trace
 from byolkit.runs import Run
-from byolkit.runs.lifetime import EarlyExit, end_with_launcher, launcher_command
+from byolkit.runs.hardware import keep_freed_memory, threads_per_process, warn_of_unused_gpu
+from byolkit.runs.lifetime import EarlyExit, Stopped, end_with_launcher, launcher_command
+from byolkit.runs.trackers import check_trackers
 
-_SUPPORTED = ("NO", "MULTI_", "XLA")
+_OTHER_TORCH = "Install the build that pytorch.org/get-started names for your GPU."
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
@@ -28,33 +37,79 @@ def launch(options: RunOptions, script: str) -> Iterator[tuple[Accelerator, Run]
     """Join the processes, claim the run folder, and turn the block's faults into plain messages."""
     with plain_errors(), device_errors(MEMORY_ADVICE):
         accelerator = start_accelerator(options.num_threads)
-        check_trackers(options.report_to)
-        trackers = partial(open_trackers, accelerator)
-        processes = TorchProcesses(accelerator)
+        check_trackers(options.report_to, LOGGER_TYPE_TO_CLASS)
+        trackers, processes = partial(open_trackers, accelerator), TorchProcesses(accelerator)
         try:
-            with closing(Run(options, Path(script), processes, trackers, record_trace)) as run:
+            with Run(options, Path(script), processes, trackers, record_trace) as run:
                 torch.manual_seed(options.seed)
                 yield accelerator, run
-        except EarlyExit:
-            leave_process_group(processes.patient_group)
+        except (EarlyExit, Stopped):
+            leave_process_group()
             raise
-        leave_process_group(processes.patient_group)
+        leave_process_group()
 
 
 def start_accelerator(num_threads: int | None) -> Accelerator:
     end_with_launcher()
+    _refuse_unsupported()
     # Unless told to use the CPU, several processes without a GPU would each train on their own.
     on_cpu = not (torch.accelerator.is_available() or is_torch_xla_available())
-    # Buffers need no broadcast: BatchNorm's statistics come from all processes.
-    ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
-    accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[ddp])
+    accelerator = Accelerator(cpu=on_cpu)
+    accelerator.ddp_handler = _Replication()
     _check_launch(accelerator)
+    join_patient_group()
     torch.set_num_threads(
         num_threads or threads_per_process(launched=launcher_command() is not None)
     )
     if accelerator.device.type == "cpu":
         keep_freed_memory()
+        warn_of_unused_gpu(_why_torch_lacks_the_gpu())
+    elif accelerator.device.type == "cuda":
+        _prepare_cuda(accelerator.device)
     return accelerator
+
+
+class _Replication(DistributedDataParallelKwargs):
+    def to_kwargs(self) -> dict[str, bool]:
+        """Buffers need no broadcast: BatchNorm's statistics come from all processes."""
+        known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+        name = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        return {name: False, "gradient_as_bucket_view": True}
+
+
+def _refuse_unsupported() -> None:
+    """From the launcher's variables, since Accelerator fails on them in its own words."""
+    for name in ("DEEPSPEED", "MEGATRON_LM", "FSDP"):
+        if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("1", "true"):
+            raise UserError(
+                f"{name} shards the model, and these scripts replicate it. Launch with "
+                "distributed_type NO or MULTI_GPU."
+            )
+    if os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower() == "fp8":
+        raise UserError("these scripts have no --mixed_precision fp8. Choose bf16, fp16 or no.")
+
+
+def _why_torch_lacks_the_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA. {_OTHER_TORCH}"
+    return (
+        f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}; nvidia-smi shows "
+        f"what yours has. Update the driver. Or: {_OTHER_TORCH}"
+    )
+
+
+def _prepare_cuda(device: torch.device) -> None:
+    major, minor = torch.cuda.get_device_capability(device)
+    built = [
+        int(found[1]) for a in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", a))
+    ]
+    if built and 10 * major + minor < min(built):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for this GPU (sm_{major}{minor}). "
+            f"{_OTHER_TORCH} Or launch with --cpu."
+        )
+    torch.backends.cudnn.benchmark = True  # views have one size
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it takes a second to plan each new shape
 
 
 @contextmanager
@@ -76,11 +131,6 @@ def _check_launch(accelerator: Accelerator) -> None:
         raise UserError(
             f"{launched} processes were started, but they did not connect. Launch with "
             "`accelerate launch --multi_gpu`, on CPUs too."
-        )
-    if not accelerator.distributed_type.value.startswith(_SUPPORTED):
-        raise UserError(
-            f"{accelerator.distributed_type.value} shards the model, and these scripts replicate "
-            "it. Launch with distributed_type NO or MULTI_GPU."
         )
     if accelerator.gradient_accumulation_steps != 1:
         raise UserError("--gradient_accumulation_steps is the script's. Put it after its name.")

@@ -8,7 +8,7 @@ These loaders are already sharded, so never give one to `accelerator.prepare`.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -16,17 +16,21 @@ from accelerate.utils import send_to_device
 from torch import nn
 from torch.utils.data import DataLoader
 
+from byolkit.console.errors import UserError
 from byolkit.data.examples import Examples, Stream, is_on_device
 from byolkit.data.order import DataOrder, StepPlan
-from byolkit.errors import UserError
+from byolkit.data.randomness import Purpose, Seeds, mix
 from byolkit.options import RunOptions
-from byolkit.randomness import Purpose, Seeds, mix
 from byolkit.runs.lifetime import ignore_stop_signals
 from byolkit.samplers import SequentialDistributedSampler
 
 B = TypeVar("B")
 
 MakeBatch = Callable[[Any, Seeds], B]
+
+
+class EvaluationSettings(Protocol):
+    per_device_eval_batch_size: int
 
 
 class MicroBatches(list[B]):
@@ -99,7 +103,7 @@ def gradient_exchange(model: nn.Module, *, enabled: bool) -> Any:
 def evaluation_loader(
     examples: Examples,
     make_batch: MakeBatch[B],
-    options: RunOptions,
+    options: EvaluationSettings,
     accelerator: Accelerator,
 ) -> DataLoader[Any]:
     """This process's shard, for an Evaluator. An example's seed is the same in every run."""
@@ -120,7 +124,7 @@ def _evaluation_batch(examples: Examples, make_batch: MakeBatch[B], indices: Seq
 
 
 def _worker_settings(
-    examples: Examples | Stream, options: RunOptions, device: torch.device
+    examples: Examples | Stream, options: EvaluationSettings, device: torch.device
 ) -> dict[str, Any]:
     if is_on_device(examples):
         return {}

@@ -1,12 +1,15 @@
 """Optimizers whose rate the loop sets, and that never decay biases and norms."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+
+from byolkit.evaluator import evaluation_mode
+from byolkit.pt.collectives import world_size
 
 
 class _AdamSettings(Protocol):
@@ -30,7 +33,7 @@ def parameter_groups(
     rates = {id(p): rate for module, rate in (own_rates or {}).items() for p in module.parameters()}
     groups: dict[tuple[float, bool], list[Tensor]] = {}
     for parameter in model.parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad or getattr(parameter, "is_unused", False):
             key = rates.get(id(parameter), learning_rate), parameter.ndim > 1
             groups.setdefault(key, []).append(parameter)
     return [
@@ -43,6 +46,20 @@ def parameter_groups(
         }
         for (rate, is_weight), parameters in groups.items()
     ]
+
+
+def freeze_unused(pretrained: nn.Module, trial: Callable[[], Tensor]) -> None:
+    """DDP fails on weights that get no gradient, such as a pooler's, so find them by a trial.
+
+    They stay in the optimizer's groups, so that a checkpoint fits any number of processes.
+    """
+    weights = [weight for weight in pretrained.parameters() if weight.requires_grad]
+    if world_size() > 1:
+        with evaluation_mode(pretrained):
+            gradients = torch.autograd.grad(trial().sum(), weights, allow_unused=True)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            if gradient is None:
+                vars(weight.requires_grad_(False))["is_unused"] = True
 
 
 def adamw(

@@ -1,6 +1,7 @@
 """Running a Hugging Face encoder on packed texts, with the result that it gives on each alone."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from byolkit.console import warn
-from byolkit.packing import one_per_row, pack
-from byolkit.pt.evaluator import evaluation_mode
+from byolkit.data.packing import one_per_row, pack, pack_in_few_shapes, round_width
+from byolkit.evaluator import evaluation_mode
 from byolkit.pt.pretrained import first_position, max_positions
 
 
@@ -35,6 +36,7 @@ class Packer:
     max_width: int
     shares_rows: bool = True
     fixed_width: int | None = None
+    has_few_shapes: bool = False
 
     @classmethod
     def for_encoder(
@@ -45,14 +47,17 @@ class Packer:
         if not _gives_the_same_states(encoder, packer):
             warn("this architecture cannot share rows among texts, so batches are padded: slower.")
             packer = replace(packer, shares_rows=False)
-        return replace(packer, fixed_width=fixed_width)
+        on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+        has_few_shapes = torch.accelerator.is_available() and not on_cpu
+        return replace(packer, fixed_width=fixed_width, has_few_shapes=has_few_shapes)
 
     def __call__(self, sequences: Sequence[Sequence[int]]) -> PackedTexts:
         sizes = [len(sequence) for sequence in sequences]
         if self.fixed_width or not self.shares_rows:
-            placement = one_per_row(sizes, self.fixed_width or max(sizes))
+            limit = max(*sizes, self.max_width * self.has_few_shapes)
+            placement = one_per_row(sizes, self.fixed_width or round_width(max(sizes), limit))
         else:
-            placement = pack(sizes, self.max_width)
+            placement = (pack_in_few_shapes if self.has_few_shapes else pack)(sizes, self.max_width)
         lengths, starts = np.array(sizes), np.array(placement.starts)
         owners = np.repeat(np.arange(len(sizes)), lengths)
         offsets = np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]

@@ -1,23 +1,36 @@
 """Hugging Face models and tokenizers: loaded in fp32, with plain errors, and never remote code."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
 from byolkit.console import warn
-from byolkit.errors import UserError, first_line
-from byolkit.pt.dropout import use_quick_dropout
-from byolkit.stamps import read_stamp
-from byolkit.tokenizing import TextTokenizer
+from byolkit.console.errors import UserError, first_line
+from byolkit.data.tokenizing import TextTokenizer
+from byolkit.files.stamps import read_stamp
 
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """While transformers loads or saves: its reports would bury ours on what is missing."""
+    from transformers import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 @contextmanager
@@ -27,7 +40,8 @@ def loading(name: str | Path, flag: str) -> Iterator[None]:
     elif not Path(name).exists() and (str(name).count("/") > 1 or str(name).startswith((".", "/"))):
         raise UserError(f"{flag}: there is no folder {name}. Check the path.")
     try:
-        yield
+        with quietly():
+            yield
     except UserError:
         raise
     except Exception as error:  # transformers, the Hub and safetensors share no class
@@ -39,8 +53,10 @@ def loading(name: str | Path, flag: str) -> Iterator[None]:
 
 
 def load_tokenizer(name: str | Path, flag: str) -> Any:
+    from transformers import AutoTokenizer
+
     with loading(name, flag):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError("its tokenizer has no tokenizer.json")
         # For a folder without tokenizer files, transformers makes one up from the special tokens.
@@ -67,14 +83,17 @@ def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any,
     for parameter in model.parameters():
         # Off the memory-mapped file, which rotation may remove, and aligned like fresh weights.
         parameter.data = parameter.data.clone()
-    use_quick_dropout(model)
     return model.train(), sorted(key for key in report["missing_keys"] if "pooler" not in key)
 
 
 def model_file(name: str | Path, file: str) -> str | None:
     """Where one file of a model in a folder or on the Hub is; None if it has none."""
+    if Path(name).is_dir():
+        return str(Path(name, file)) if Path(name, file).is_file() else None
+    from transformers.utils import cached_file
+
     try:
-        return transformers.utils.cached_file(name, file)
+        return cached_file(name, file)
     except OSError:
         return None
 

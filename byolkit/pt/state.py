@@ -8,8 +8,9 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from byolkit.errors import UserError, first_line
-from byolkit.pt.byol import unwrapped
+from byolkit.console import warn
+from byolkit.console.errors import UserError, first_line
+from byolkit.ema import unwrapped
 
 STATE_FILE = "training_state.pt"
 
@@ -33,6 +34,7 @@ class TrainingState:
         self._norms = [
             m for top in self._modules for m in top.modules() if isinstance(m, _NormBase)
         ]
+        self._was_loaded = False
         self._marked: list[Tensor] = []
 
     def size_in_bytes(self) -> int:
@@ -52,12 +54,17 @@ class TrainingState:
 
     def roll_back(self) -> None:
         """For a skipped step: put those statistics back, and let fp16's loss scale come down."""
+        if self._norms and not self._marked:
+            warn("the script did not call state.mark, so BatchNorm keeps a skipped step's numbers.")
         if self._marked:
             torch._foreach_copy_(self._statistics(), self._marked)
         if self._scaler is not None:
             self._scaler.update()
 
     def save(self, folder: Path) -> None:
+        if not self._was_loaded:
+            warn("the script did not call state.load, so a resume would forget the optimizer.")
+            self._was_loaded = True
         state = {}
         for name, part in self._parts.items():
             state[name] = (
@@ -75,6 +82,7 @@ class TrainingState:
 
     def load(self, folder: Path | None) -> None:
         """Go on from a checkpoint. With None there is nothing to do."""
+        self._was_loaded = True
         if folder is None:
             return
         state = torch.load(folder / STATE_FILE, map_location="cpu", weights_only=True)
@@ -110,6 +118,12 @@ class TrainingState:
 
     def _statistics(self) -> list[Tensor]:
         return [buffer for norm in self._norms for buffer in norm.buffers(recurse=False)]
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    """The buffers that a forward changes."""
+    norms = (module for module in model.modules() if isinstance(module, _NormBase))
+    return [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
 
 
 def _all_finite(value: Any) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.readers.lines import read_lines
 from byolkit.readers.tables import Row
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.readers.lines import MAX_LINE_CHARACTERS, read_lines
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from byolkit.console import warn
-from byolkit.errors import UserError, suggestion
+from byolkit.console.errors import UserError, suggestion
 from byolkit.readers.lines import is_binary
 
 _COMPRESSED = (".gz", ".bz2", ".xz")

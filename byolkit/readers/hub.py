@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from byolkit.errors import UserError, first_line
+from byolkit.console.errors import UserError, first_line
 from byolkit.readers.columns import Column
-from byolkit.readers.tables import Row, row_of
+from byolkit.readers.tables import Row, class_names, row_of, with_names
 
 _EVALUATION_SPLITS = ("validation", "valid", "dev")
 
@@ -57,24 +57,10 @@ def split_files(split: Any) -> list[Path]:
     return [Path(entry["filename"]) for entry in split.cache_files]
 
 
-def split_rows(
-    split: Any, name: str, columns: Sequence[Column], *, class_names: bool = False
-) -> Iterator[Row]:
-    """With `class_names`, a ClassLabel's numbers become its names, and its -1 nothing."""
-    features = (split.features or {}) if class_names else {}
-    names = {
-        key: getattr(getattr(kind, "feature", kind), "names", None)
-        for key, kind in features.items()
-    }
-
-    def named(value: Any, classes: Sequence[str]) -> Any:
-        if isinstance(value, list):
-            return [named(item, classes) for item in value]
-        return None if value is None or value < 0 else classes[value]
-
+def split_rows(split: Any, name: str, columns: Sequence[Column]) -> Iterator[Row]:
+    classes = class_names(split.features or {})
     for number, record in enumerate(_records(split, name), 1):
-        record |= {key: named(record[key], classes) for key, classes in names.items() if classes}
-        yield row_of(record, columns, f"{name}, row {number}")
+        yield row_of(with_names(record, classes), columns, f"{name}, row {number}")
 
 
 def _records(split: Any, name: str) -> Iterator[dict[str, Any]]:

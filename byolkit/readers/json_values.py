@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.readers.lines import read_pieces
 
 MAX_VALUE_CHARACTERS = 200_000_000

@@ -2,18 +2,18 @@
 
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 from byolkit.console import listing
+from byolkit.console.errors import UserError
 from byolkit.data.examples import Listed, at_most, iterate
-from byolkit.errors import UserError
 from byolkit.readers.columns import Column
 from byolkit.readers.files import find_data_files
 from byolkit.readers.tables import read_rows
 
 MAX_ROWS = 20_000  # to score, since every row is compared with every other
 
-Rows = list[tuple[str, str]]  # text and label
+Rows = list[tuple[str, str]]  # a text or a picture's path, and its label
 
 TEXT_NAMES = (
     *("text", "sentence", "sentence1", "#1 String", "premise", "question1", "text1", "text_a"),
@@ -25,36 +25,41 @@ LABEL_NAMES = (
 )
 
 
+ID = Column(("id", "idx", "index", "uid", "guid"), required=False)
+
+
 def class_name(label: str) -> str:
     """A spreadsheet's 1.0 is the class 1."""
     whole = re.fullmatch(r"([-\N{MINUS SIGN}]?\d+)[.,]0+|(\N{MINUS SIGN}\d+)", label)
     return str(int((whole[1] or whole[2]).replace("\N{MINUS SIGN}", "-"))) if whole else label
 
 
-def read_labelled(options: Any) -> tuple[Rows, str]:
+def read_labelled(name: str, columns: Sequence[Column], noun: str = "texts") -> tuple[Rows, str]:
     """The rows of `--labels_file` to score, and what the summary says of them."""
-    name, columns = options.labels_file, _columns(options.text_column, options.label_column)
     table = read_rows(find_data_files(name, "--labels_file"), columns, by_position=True)
-    cells = [row.values for row in table]
-    usable = [(text, class_name(label)) for text, label in cells if text and label]
+    return usable_rows([row.values for row in table], name, noun)
+
+
+def usable_rows(cells: Sequence[Sequence[str]], name: str, noun: str) -> tuple[Rows, str]:
+    usable = [(example, class_name(label)) for example, label in cells if example and label]
     rows = list(iterate(at_most(Listed(usable, ""), MAX_ROWS)))
     classes = Counter(label for _, label in rows)
     if len(classes) < 2 or max(classes.values()) < 2:
         raise UserError(
-            f"--labels_file: {name} has {len(rows):,} labelled texts in {len(classes):,} classes "
+            f"--labels_file: {name} has {len(rows):,} labelled {noun} in {len(classes):,} classes "
             f"({listing(sorted(classes))}). Scoring needs two classes, and one with two rows. "
             "Add rows, or check --label_column."
         )
     count = f"{len(rows):,}" + f" of {len(usable):,}" * (len(rows) < len(usable))
     notes = [f"{name}: {count} rows in {len(classes):,} classes ({listing(sorted(classes))})"]
     if skipped := len(cells) - len(usable):
-        notes.append(f"{skipped:,} without a text or a label skipped")
-    if repeats := len(rows) - len({text for text, _ in rows}):
-        notes.append(f"{repeats:,} repeat another row's text, which flatters every score")
+        notes.append(f"{skipped:,} without a {noun[:-1]} or a label skipped")
+    if repeats := len(rows) - len({example for example, _ in rows}):
+        notes.append(f"{repeats:,} repeat another row's {noun[:-1]}, which flatters every score")
     return rows, "; ".join(notes)
 
 
-def _columns(text_column: str | None, label_column: str | None) -> tuple[Column, Column]:
+def labelled_columns(text_column: str | None, label_column: str | None) -> tuple[Column, Column]:
     """`--text_column` is also the training file's, so here a name is only the first choice."""
     text, label = (
         Column(TEXT_NAMES, "--text_column"),

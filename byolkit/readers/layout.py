@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.readers.columns import Column, as_number, plain_name
 from byolkit.readers.delimited import Dialect, Record, first_few, possible_dialects, read_records
 from byolkit.readers.files import data_suffix

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.console import warn
-from byolkit.errors import UserError, first_line
+from byolkit.console.errors import UserError, first_line
 
 MAX_LINE_CHARACTERS = 10_000_000
 

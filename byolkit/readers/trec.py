@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from byolkit.atomic import whole_file
 from byolkit.console import warn
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.files.atomic import whole_file
 from byolkit.metrics.ranking import ranked
 from byolkit.readers.columns import Column, as_number, parse_number
 from byolkit.readers.files import data_suffix, find_data_files

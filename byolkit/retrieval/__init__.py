@@ -7,8 +7,9 @@ from byolkit.retrieval.export import export_retriever
 from byolkit.retrieval.index import Hit, Index
 from byolkit.retrieval.loading import load_retriever, start_retriever
 from byolkit.retrieval.model import Encoded, Retriever
+from byolkit.retrieval.qdrant import export_qdrant
 from byolkit.retrieval.reranking import Reranker, rerank_run
-from byolkit.retrieval.scoring import equal_tokens, join
+from byolkit.retrieval.scoring import bm25_scores, equal_tokens, join
 from byolkit.retrieval.texts import is_the_query, read_queries
 from byolkit.retrieval.training_data import load_training_data
 
@@ -20,10 +21,12 @@ __all__ = [
     "Reranker",
     "Retriever",
     "TrainingBatch",
+    "bm25_scores",
     "build_index",
     "contrastive_targets",
     "equal_tokens",
     "export_anserini",
+    "export_qdrant",
     "export_retriever",
     "is_the_query",
     "join",

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from byolkit.atomic import whole_file
 from byolkit.console import warn
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.files.atomic import whole_file
 from byolkit.retrieval.index import Index
+from byolkit.retrieval.qdrant import sparse_passages
 
 _SCALE = 100  # Lucene's impacts are whole numbers
 
@@ -20,10 +21,14 @@ def export_anserini(index: Index, path: Path, queries: Mapping[str, str] | None 
     A topic repeats each token as often as its weight says, which is how Anserini takes weights.
     """
     settings = index.retriever.settings
-    if (settings.token_dim, settings.cls_dim, settings.token_relu) != (1, 0, True):
+    if (settings.token_dim, settings.cls_dim, settings.token_relu) != (
+        1,
+        0,
+        True,
+    ) or settings.bm25_weight:
         raise UserError(
             "only uniCOIL has one weight for each token. "
-            "Train with --token_dim 1 --token_relu --cls_dim 0."
+            "Train with --token_dim 1 --token_relu --cls_dim 0 --bm25_weight 0."
         )
     tokenizer = index.retriever.tokenizer
     vocabulary = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
@@ -33,16 +38,16 @@ def export_anserini(index: Index, path: Path, queries: Mapping[str, str] | None 
 
 
 def _passages(index: Index, vocabulary: list[str]) -> Iterator[str]:
-    names = index.collection.scan("id")
-    for shard in index.shards:
-        vectors: list[dict[str, int]] = [{} for _ in range(len(shard.pooled))]
-        tokens = np.repeat(np.arange(len(vocabulary)), np.diff(shard.starts)).tolist()
-        weights = (shard.vectors[:, 0] * _SCALE).round().astype(int).tolist()
-        for token, passage, weight in zip(tokens, shard.passages.tolist(), weights, strict=True):
-            if weight > vectors[passage].get(vocabulary[token], 0):
-                vectors[passage][vocabulary[token]] = weight
-        for vector in vectors:
-            yield json.dumps({"id": next(names), "contents": "", "vector": vector})
+    contents, size = index.collection, len(vocabulary)
+    for shard, rows in zip(contents.shards, contents.rows, strict=True):
+        sparse = sparse_passages(shard, contents.statistics(size))
+        for row, weights in zip(rows.tolist(), sparse, strict=True):
+            impacts = {vocabulary[i - size]: round(w * _SCALE) for i, w in weights.items()}
+            vector = {token: impact for token, impact in impacts.items() if impact}
+            if row >= 0:
+                yield json.dumps(
+                    {"id": contents.column("id", [row])[0], "contents": "", "vector": vector}
+                )
 
 
 def _topics(index: Index, vocabulary: list[str], queries: Mapping[str, str]) -> Iterator[str]:

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit.randomness import Seeds, mix
+from byolkit.data.randomness import Seeds, mix
 from byolkit.retrieval.collection import Collection
-from byolkit.retrieval.model import Inputs, Preprocessor
+from byolkit.retrieval.model import Inputs, Preprocessor, WholeTexts
 from byolkit.runs.processes import Processes
 
 _POSITIVE, _NEGATIVE, _FILLER = range(3)
@@ -29,23 +29,29 @@ class TrainingBatch(NamedTuple):
 
 
 class GroupSampler:
-    """A `make_batch`. Random passages fill a group that has too few hard negatives."""
+    """Draws each query's passages. Random ones fill a group that has too few hard negatives."""
 
     def __init__(self, collection: Collection, preprocess: Preprocessor, group_size: int) -> None:
         self._collection, self._preprocess, self._size = collection, preprocess, group_size
 
-    def __call__(self, queries: list[dict[str, Any]], seeds: Seeds) -> TrainingBatch:
-        rows = [
-            row
-            for query, seed in zip(queries, seeds, strict=True)
-            for row in self._group(query, seed)
-        ]
-        passages = self._collection.column("tokens", rows)
-        keys = _Keys(
-            np.array(self._collection.column("key", rows)), [q["positive_keys"] for q in queries]
+    def draw(
+        self, queries: list[dict[str, Any]], seeds: Seeds
+    ) -> tuple[list[list[int]], WholeTexts | None, _Keys]:
+        """The passages' tokens, what BM25 needs of them, and what tells the positives."""
+        pairs, collection = zip(queries, seeds, strict=True), self._collection
+        rows = [row for query, seed in pairs for row in self._group(query, seed)]
+        positives = [query["positive_keys"] for query in queries]
+        keys = _Keys(np.array(collection.column("key", rows)), positives)
+        return (
+            collection.column("tokens", rows),
+            collection.whole_texts(rows, self._preprocess),
+            keys,
         )
+
+    def __call__(self, queries: list[dict[str, Any]], seeds: Seeds) -> TrainingBatch:
+        passages, whole, keys = self.draw(queries, seeds)
         return TrainingBatch(
-            self._preprocess([query["tokens"] for query in queries], passages), keys
+            self._preprocess([q["tokens"] for q in queries], passages, whole), keys
         )
 
     def _group(self, query: dict[str, Any], seed: np.uint64) -> list[int]:

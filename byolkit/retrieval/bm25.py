@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 
-import bm25s
 import numpy as np
 
-from byolkit.words import search_terms
+from byolkit.data.words import search_terms
 
 
 class BM25:
     """Lower-cased words, no stemming and no stop list, with Anserini's k1 and b. Held in memory."""
 
     def __init__(self, texts: Iterable[str]) -> None:
+        import bm25s
+
         self._index = bm25s.BM25(k1=0.9, b=0.4)
         numbers: dict[str, int] = {}
         ids = [[numbers.setdefault(t, len(numbers)) for t in search_terms(text)] for text in texts]

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from byolkit.console.errors import UserError
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_files
-from byolkit.errors import UserError
+from byolkit.data.tokenizing import TextTokenizer, bounded_batches
+from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix, find_data_files
-from byolkit.retrieval.texts import read_passages, text_key
-from byolkit.tokenizing import TextTokenizer, bounded_batches
+from byolkit.retrieval.model import Preprocessor, WholeTexts
+from byolkit.retrieval.texts import PASSAGE, read_passages, text_key
+from byolkit.retrieval.word_pieces import Statistics
 
 # `key` stands for the text, so that a copy of a positive under another id is known as one.
 _SCHEMA = pa.schema(
@@ -29,6 +32,7 @@ class Collection:
     def __init__(self, table: CachedTable) -> None:
         self.table = table
         self.fingerprint = table.fingerprint
+        self._statistics: Statistics | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -45,6 +49,22 @@ class Collection:
         wanted = set(ids)
         return {name: row for row, name in enumerate(self.scan("id")) if name in wanted}
 
+    def whole_texts(self, rows: Sequence[int], preprocess: Preprocessor) -> WholeTexts | None:
+        """For a score with BM25. The first call counts the collection's words, and caches them."""
+        if not preprocess.bm25_weight:
+            return None
+
+        def count(counts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+            frequencies, _, counts["length"] = preprocess.pieces.statistics(self.scan("text"))
+            yield {"passages": frequencies.tolist()}
+
+        if self._statistics is None:
+            folder = self.table.folder.with_name(f"{self.table.folder.name}-words")
+            table = cached_table(folder, pa.schema({"passages": pa.int64()}), count)
+            frequencies = table.dataset.data.column("passages").to_numpy()
+            self._statistics = Statistics(frequencies, len(self), table.counts["length"])
+        return WholeTexts(self.column("text", rows), self._statistics)
+
     def describe(self) -> str:
         cut = self.table.counts["cut"]
         return f"{len(self):,} passages" + (
@@ -58,11 +78,18 @@ def files_content(files: Sequence[Path]) -> str:
 
 
 def collection_from_files(
-    pattern: str, tokenizer: TextTokenizer, cache_dir: str | None
+    pattern: str,
+    tokenizer: TextTokenizer,
+    cache_dir: str | None,
+    columns: Sequence[Column] = PASSAGE,
 ) -> Collection:
     files = find_data_files(pattern, "--corpus_file")
     return build_collection(
-        pattern, files_content(files), lambda: read_passages(files), tokenizer, cache_dir
+        pattern,
+        digest(files_content(files), [c.given for c in columns]),
+        lambda: read_passages(files, columns),
+        tokenizer,
+        cache_dir,
     )
 
 

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from accelerate.utils import send_to_device
 from safetensors.torch import save_file
 from torch import Tensor
 
-from byolkit.cards import write_card
-from byolkit.errors import UserError
-from byolkit.pt.evaluator import evaluation_mode
-from byolkit.retrieval.model import Encoded, Retriever
+from byolkit.console.errors import UserError
+from byolkit.data.cache import digest, hash_files
+from byolkit.evaluator import evaluation_mode
+from byolkit.files.cards import write_card
+from byolkit.files.stamps import read_stamp, write_stamp
+from byolkit.pt.pretrained import quietly
+from byolkit.retrieval.model import Encoded, Retriever, UntrainedRetriever, WholeTexts
 from byolkit.retrieval.scoring import coil_score
-from byolkit.stamps import write_stamp
 
 HEADS_FILE = "heads.safetensors"
 
@@ -40,15 +41,39 @@ Score = Callable[[Encoded, Encoded], Tensor]
 
 def export_retriever(folder: Path, retriever: Retriever, score: Score, started_from: str) -> None:
     """`score` is the training script's. Its sample tells an index whether it was edited."""
-    retriever.encoder.save_pretrained(folder)
+    with quietly():
+        retriever.encoder.save_pretrained(folder)
     retriever.tokenizer.save_pretrained(folder)
     save_file(
         {name: v.cpu() for name, v in retriever.heads.state_dict().items()}, folder / HEADS_FILE
     )
     settings = dataclasses.asdict(retriever.settings)
     facts = {"Started from": started_from, **{name: str(value) for name, value in settings.items()}}
-    write_card(folder, "A COIL retriever", facts, _USAGE, ["text-retrieval"])
+    write_card(
+        folder,
+        "A COIL retriever",
+        facts,
+        _USAGE,
+        ["feature-extraction", "text-retrieval"],
+        start=started_from,
+    )
     write_stamp(folder, "coil", settings=settings, probe_scores=_probe(retriever, score).tolist())
+
+
+def export_untrained(folder: Path, retriever: UntrainedRetriever) -> None:
+    """As an index keeps it: a sentence encoder, with the prompts that the index uses."""
+    retriever.modules_after.save_with(folder, retriever.encoder, retriever.tokenizer)
+    settings, scores = dataclasses.asdict(retriever.settings), _probe(retriever, coil_score)
+    write_stamp(folder, "encoder", settings=settings, probe_scores=scores.tolist())
+
+
+def model_fingerprint(folder: Path) -> str:
+    stamp = read_stamp(folder)
+    weights = sorted(folder.glob("model*.safetensors"))
+    is_trained = stamp.get("kind") != "encoder"
+    weights += [folder / HEADS_FILE] if is_trained else sorted(folder.glob("*/*.safetensors"))
+    found = [path for path in weights if path.is_file()]
+    return digest(hash_files(found), stamp.get("settings"))
 
 
 def check_score(retriever: Retriever, stored: list[list[float]], place: str) -> None:
@@ -68,8 +93,10 @@ def _probe(retriever: Retriever, score: Score) -> Tensor:
     plain = [i for i in range(min(len(retriever.tokenizer), 400)) if i not in special][-6:]
     ids = [retriever.preprocess.queries.cut(words) for words in (plain, plain[:3] * 2, plain[2:])]
     ids += retriever.preprocess.queries(PROBE_TEXTS)
-    inputs = retriever.preprocess(ids, ids)
+    texts = list(map(retriever.preprocess.queries.text, ids))
+    whole = WholeTexts(texts, retriever.preprocess.pieces.statistics(texts))
+    inputs = retriever.preprocess(ids, ids, whole)
     with evaluation_mode(retriever):
         # The class's forward, because Accelerate wraps the instance's in mixed precision.
-        on_device = send_to_device(inputs, retriever.encoder.device)
+        on_device = inputs.to(retriever.encoder.device)
         return score(*inputs.split(*type(retriever).forward(retriever, on_device))).cpu()

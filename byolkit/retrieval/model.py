@@ -1,20 +1,23 @@
 """One encoder for queries and passages, with a head for tokens and one for the pooled state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from byolkit.pt.evaluator import evaluation_mode
+from byolkit.evaluator import evaluation_mode
 from byolkit.pt.packed import PackedTexts, Packer, encode, pool
 from byolkit.pt.pretrained import text_tokenizer
+from byolkit.pt.sentence_modules import Pooler, SentenceModules
+from byolkit.retrieval.word_pieces import Statistics, WordPieces, Words
 
 Ids = Sequence[Sequence[int]]
+
+COSINE_WEIGHT = 2.0  # beside BM25's share
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Settings:
     score_separator: bool
     max_query_length: int
     max_passage_length: int
+    bm25_weight: float = 0.0
+    query_prompt: str = ""
+    passage_prompt: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,14 @@ class Terms:
     ids: NDArray[np.int64]
     owners: NDArray[np.int64]  # the text that each is in, rising
     texts: int
+    words: Words | None = None  # BM25's weights, if the score has that part
+
+
+class WholeTexts(NamedTuple):
+    """What BM25 needs beside a batch's tokens."""
+
+    passages: Sequence[str]  # uncut
+    statistics: Statistics  # of their collection
 
 
 class Encoded(NamedTuple):
@@ -52,6 +66,14 @@ class Inputs(NamedTuple):
     positions: Tensor  # of their terms among the packed tokens
     queries: Terms
     passages: Terms
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Inputs":
+        texts = (
+            part if part is None else part.to(device, non_blocking=non_blocking)
+            for part in self.texts
+        )
+        positions = self.positions.to(device, non_blocking=non_blocking)
+        return self._replace(texts=PackedTexts._make(texts), positions=positions)
 
     def split(self, tokens: Tensor, pooled: Tensor) -> tuple[Encoded, Encoded]:
         """The retriever's outputs as queries and passages."""
@@ -72,17 +94,28 @@ class Preprocessor:
         self.passages = text_tokenizer(
             tokenizer, encoder, settings.max_passage_length, "--max_passage_length"
         )
+        self.queries.prepare_texts(settings.query_prompt, lower_case=False)
+        self.passages.prepare_texts(settings.passage_prompt, lower_case=False)
+        self.bm25_weight = settings.bm25_weight
+        self.pieces = WordPieces(self.passages, len(tokenizer), tokenizer.all_special_ids)
         self._packer = Packer.for_encoder(encoder, tokenizer.pad_token_id)
         self._can_match = np.full(len(tokenizer), settings.token_dim > 0)
         kept = {tokenizer.sep_token_id} if settings.score_separator else set()
         self._can_match[list(set(tokenizer.all_special_ids) - kept)] = False
 
-    def __call__(self, queries: Ids, passages: Ids) -> Inputs:
+    def __call__(self, queries: Ids, passages: Ids, whole: WholeTexts | None = None) -> Inputs:
         """Both go through one forward, where short queries fill the gaps between passages."""
         texts = self._packer([*queries, *passages])
         starts = texts.starts.numpy()
-        query_terms, query_offsets = self._terms(queries)
-        passage_terms, passage_offsets = self._terms(passages)
+        query_terms, query_offsets = self._terms(queries, len(self.queries.prefix))
+        passage_terms, passage_offsets = self._terms(passages, len(self.passages.prefix))
+        if self.bm25_weight and whole:
+            asked = self.pieces.count(list(map(self.queries.text, queries)))
+            asked = whole.statistics.of_queries(asked)
+            asked = asked._replace(values=self.bm25_weight * asked.values)
+            found = whole.statistics.of_passages(self.pieces.count(whole.passages))
+            query_terms = replace(query_terms, words=asked)
+            passage_terms = replace(passage_terms, words=found)
         positions = [
             starts[query_terms.owners] + query_offsets,
             starts[len(queries) + passage_terms.owners] + passage_offsets,
@@ -91,16 +124,18 @@ class Preprocessor:
             texts, torch.from_numpy(np.concatenate(positions)), query_terms, passage_terms
         )
 
-    def _terms(self, sequences: Ids) -> tuple[Terms, NDArray[np.int64]]:
+    def _terms(self, sequences: Ids, prompt_tokens: int) -> tuple[Terms, NDArray[np.int64]]:
         lengths = np.array([len(sequence) for sequence in sequences], dtype=np.int64)
         ids = np.array([token for sequence in sequences for token in sequence], dtype=np.int64)
         owners = np.repeat(np.arange(len(sequences)), lengths)
         offsets = np.arange(len(ids)) - (np.cumsum(lengths) - lengths)[owners]
-        kept = self._can_match[ids]
+        kept = self._can_match[ids] & (offsets >= prompt_tokens)
         return Terms(ids[kept], owners[kept], len(sequences)), offsets[kept]
 
 
 class Retriever(nn.Module):
+    """train_coil.py overrides `forward` with a copy of it, for you to edit. An index runs this."""
+
     def __init__(self, encoder: Any, tokenizer: Any, settings: Settings) -> None:
         super().__init__()
         self.encoder, self.tokenizer, self.settings = encoder, tokenizer, settings
@@ -124,9 +159,11 @@ class Retriever(nn.Module):
         return tokens.float(), pooled.float()
 
     @torch.no_grad()
-    def encode_ids(self, queries: Ids = (), passages: Ids = ()) -> tuple[Encoded, Encoded]:
+    def encode_ids(
+        self, queries: Ids = (), passages: Ids = (), whole: WholeTexts | None = None
+    ) -> tuple[Encoded, Encoded]:
         """For use after training: no dropout and no gradient, on the retriever's device."""
-        inputs = send_to_device(self.preprocess(queries, passages), self.encoder.device)
+        inputs = self.preprocess(queries, passages, whole).to(self.encoder.device)
         with evaluation_mode(self):
             return inputs.split(*self(inputs))
 
@@ -134,6 +171,30 @@ class Retriever(nn.Module):
         self, queries: Sequence[str] = (), passages: Sequence[str] = ()
     ) -> tuple[Encoded, Encoded]:
         return self.encode_ids(self.preprocess.queries(queries), self.preprocess.passages(passages))
+
+
+class UntrainedRetriever(Retriever):
+    """A sentence encoder as it is. Its score is BM25's share + 2 x its own cosine."""
+
+    def __init__(
+        self, encoder: Any, tokenizer: Any, modules: SentenceModules, prompts: Sequence[str]
+    ) -> None:
+        length = modules.max_seq_length = modules.length_for(encoder, tokenizer)
+        sizes = 0, 0, "mean", False, False, False, False, length, length
+        super().__init__(encoder, tokenizer, Settings(*sizes, 1.0, prompts[0], prompts[1]))
+        self.modules_after, sides = modules, (self.preprocess.queries, self.preprocess.passages)
+        self.poolers = nn.ModuleList()
+        for side, prompt in zip(sides, prompts, strict=True):
+            side.prepare_texts(prompt, lower_case=modules.lower_case)
+            skipped = len(side.prefix) * bool(prompt)
+            self.poolers.append(Pooler(modules, encoder.config.hidden_size, skipped))
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        states, count = encode(self.encoder, inputs.texts), inputs.queries.texts
+        poolers: Any = self.poolers
+        queries, passages = (pooler.finished(pooler(states, inputs.texts)) for pooler in poolers)
+        pooled = nn.functional.normalize(torch.cat([queries[:count], passages[count:]]))
+        return pooled.new_zeros(0, 0), COSINE_WEIGHT**0.5 * pooled
 
 
 def _head(inputs: int, outputs: int, layer_norm: bool, relu: bool) -> nn.Sequential:

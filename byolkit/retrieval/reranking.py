@@ -2,24 +2,34 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from byolkit.console.errors import UserError
 from byolkit.data.examples import Listed
-from byolkit.errors import UserError
+from byolkit.evaluator import Evaluator, full_precision
 from byolkit.metrics.ranking import ranked
-from byolkit.pt.evaluator import Evaluator, full_precision
-from byolkit.pt.loaders import evaluation_loader
+from byolkit.pt.collectives import TorchProcesses
+from byolkit.pt.loaders import EvaluationSettings, evaluation_loader
 from byolkit.retrieval.collection import Collection, collection_from_files
 from byolkit.retrieval.export import Score
 from byolkit.retrieval.model import Inputs, Preprocessor, Retriever
 from byolkit.retrieval.scoring import coil_score
-from byolkit.retrieval.texts import is_the_query, read_queries
+from byolkit.retrieval.texts import is_the_query, passage_columns, read_queries
 
 Scores = dict[str, dict[str, float]]  # query id: passage id: score
+
+
+class _Settings(Protocol):
+    corpus_file: str
+    queries_file: str
+    run_file: str
+    top_k: int
+    cache_dir: str | None
+    per_device_eval_batch_size: int
 
 
 class Reranker:
@@ -31,7 +41,7 @@ class Reranker:
         candidates: Mapping[str, Sequence[int]],
         collection: Collection,
         retriever: Retriever,
-        options: Any,
+        options: EvaluationSettings,
         accelerator: Accelerator,
     ) -> None:
         # By passage, so that one which several queries share is encoded once in its batch.
@@ -65,13 +75,19 @@ class Reranker:
         return scores
 
 
-def rerank_run(run: Scores, retriever: Retriever, options: Any, accelerator: Accelerator) -> Scores:
+def rerank_run(
+    run: Scores, retriever: Retriever, options: _Settings, accelerator: Accelerator
+) -> Scores:
     """New scores for the best `options.top_k` passages of each query of `run`."""
     texts = read_queries(options.queries_file)
-    with accelerator.main_process_first():
-        collection = collection_from_files(
-            options.corpus_file, retriever.preprocess.passages, options.cache_dir
-        )
+
+    def prepared() -> Collection:
+        tokenizer, columns = retriever.preprocess.passages, passage_columns(options)
+        found = collection_from_files(options.corpus_file, tokenizer, options.cache_dir, columns)
+        found.whole_texts([], retriever.preprocess)
+        return found
+
+    collection = TorchProcesses(accelerator).main_first(prepared)
     best = {query: ranked(scores)[: options.top_k] for query, scores in run.items()}
     wanted = {passage for passages in best.values() for passage in passages}
     rows = collection.rows_of(wanted)
@@ -106,7 +122,8 @@ def _pair_batch(
     seeds: Any,
 ) -> tuple[Inputs, Tensor]:
     rows, names = (list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))
-    inputs = preprocess([queries[name] for name in names], collection.column("tokens", rows))
+    passages, whole = collection.column("tokens", rows), collection.whole_texts(rows, preprocess)
+    inputs = preprocess([queries[name] for name in names], passages, whole)
     return inputs, torch.tensor(
         [names.index(name) * len(rows) + rows.index(row) for row, name in pairs]
     )

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from byolkit.pt.collectives import gather_with_gradients
 from byolkit.retrieval.model import Encoded, Terms
+from byolkit.retrieval.word_pieces import Words
 from byolkit.runs.processes import Processes
 
 
@@ -59,11 +60,28 @@ def equal_tokens(queries: Encoded, passages: Encoded) -> Matches:
     return Matches(moved(query_tokens), moved(passage_tokens), moved(slots), moved(cells), shape)
 
 
+def bm25_scores(queries: Encoded, passages: Encoded) -> Tensor | float:
+    """(queries, passages), times `--bm25_weight`. It has nothing to learn."""
+    asked, found = queries.terms.words, passages.terms.words
+    if asked is None or found is None:
+        return 0.0
+    shared = np.intersect1d(asked.ids, found.ids)
+
+    def table(words: Words, texts: int) -> NDArray[np.float32]:
+        weights, kept = np.zeros((texts, len(shared)), np.float32), np.isin(words.ids, shared)
+        weights[words.owners[kept], shared.searchsorted(words.ids[kept])] = words.values[kept]
+        return weights
+
+    scores = table(asked, queries.terms.texts) @ table(found, passages.terms.texts).T
+    return torch.from_numpy(scores).to(queries.pooled.device, non_blocking=True)
+
+
 def coil_score(queries: Encoded, passages: Encoded) -> Tensor:
     """(queries, passages). This is the score that an index reproduces."""
     matches = equal_tokens(queries, passages)
     products = queries.tokens[matches.query_tokens] * passages.tokens[matches.passage_tokens]
-    return matches.total(matches.best(products.sum(1))) + queries.pooled @ passages.pooled.T
+    token_scores = matches.total(matches.best(products.sum(1)))
+    return token_scores + queries.pooled @ passages.pooled.T + bm25_scores(queries, passages)
 
 
 def join(parts: Sequence[Encoded], processes: Processes | None = None) -> Encoded:
@@ -86,6 +104,11 @@ def join(parts: Sequence[Encoded], processes: Processes | None = None) -> Encode
 def _joined_terms(parts: Sequence[Terms]) -> Terms:
     firsts = np.cumsum([0, *(part.texts for part in parts)])
     owners = [part.owners + first for part, first in zip(parts, firsts, strict=False)]
-    return Terms(
-        np.concatenate([part.ids for part in parts]), np.concatenate(owners), int(firsts[-1])
-    )
+    bags = [
+        part.words._replace(owners=part.words.owners + first)
+        for part, first in zip(parts, firsts, strict=False)
+        if part.words
+    ]
+    words = Words(*map(np.concatenate, zip(*bags, strict=True))) if bags else None
+    ids = np.concatenate([part.ids for part in parts])
+    return Terms(ids, np.concatenate(owners), int(firsts[-1]), words)

@@ -3,10 +3,12 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from byolkit.console import warn
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix, find_data_files
 from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows, sample_rows
@@ -15,7 +17,7 @@ from byolkit.readers.trec import check_id
 QUESTION = Column(("question", "query", "questions", "q", "anchor", "prompt"))
 ANSWER = Column(("answer", "positive", "passage", "answers", "a", "pos", "response"))
 
-_PASSAGE = (
+PASSAGE = (
     Column(("_id", "docid", "pid", "passage_id", "corpus_id", "docno")),
     Column(("text", "contents", "passage", "content", "body")),
     Column(("title",), required=False),
@@ -52,18 +54,36 @@ class AnswerIds:
         return f"a{number}", number > known
 
 
-def read_passages(files: Sequence[Path]) -> Iterator[tuple[str, str]]:
-    """Ids and texts. An FAQ gives its answers, and plain text one passage for each line."""
+def passage_columns(options: object) -> tuple[Column, ...]:
+    """`--id_column` and `--text_column`, where a script has them, overrule the usual names."""
+    named = [
+        replace(column, flag=f"--{flag}", given=getattr(options, flag, None))
+        for column, flag in zip(PASSAGE, ("id_column", "text_column"), strict=False)
+    ]
+    return *named, PASSAGE[2]
+
+
+def read_passages(
+    files: Sequence[Path], columns: Sequence[Column] = PASSAGE
+) -> Iterator[tuple[str, str]]:
+    return ((name, text) for name, text, _ in read_corpus(files, columns))
+
+
+def read_corpus(
+    files: Sequence[Path], columns: Sequence[Column] = PASSAGE
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Ids, texts and any other fields. An FAQ gives its answers, and plain text its lines."""
     answer_ids = AnswerIds()
     for path in files:
-        if _is_faq(path):
-            for _, (question, answer) in read_rows([path], (QUESTION, ANSWER), by_position=True):
+        if not any(column.given for column in columns) and _is_faq(path):
+            rows = read_rows([path], (QUESTION, ANSWER), by_position=True, with_rest=True)
+            for _, (question, answer, rest) in rows:
                 if question and answer:
                     name, is_new = answer_ids(answer)
-                    yield from [(name, answer)] if is_new else []
+                    yield from [(name, answer, {"question": question, **rest})] if is_new else []
         else:
-            for _, (name, text, *title) in _with_ids(path, _PASSAGE, several=len(files) > 1):
-                yield name, with_title(title[0] if title else None, text)
+            for _, (name, text, title, rest) in _with_ids(path, columns, several=len(files) > 1):
+                yield name, with_title(title, text), rest | ({"title": title} if title else {})
 
 
 def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
@@ -71,7 +91,7 @@ def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
     queries: dict[str, str] = {}
     files = find_data_files(pattern, flag)
     for path in files:
-        for place, (name, text) in _with_ids(path, _QUERY, several=len(files) > 1):
+        for place, (name, text, _) in _with_ids(path, _QUERY, several=len(files) > 1):
             if queries.setdefault(name, text) != text:
                 raise UserError(f"{place}: another query has the id {name} too. Make ids unique.")
     if not queries:
@@ -80,13 +100,13 @@ def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
 
 
 def _with_ids(path: Path, columns: Sequence[Column], *, several: bool) -> Iterable[Row]:
-    if lacks_ids := _lacks_ids(path, columns):
+    if lacks_ids := not columns[0].given and _lacks_ids(path, columns):
         warn(f"{path} has no column {columns[0].label!r}, so its rows' numbers are the ids.")
     if lacks_ids or _is_plain_text(path):
         prefix = "_".join(path.stem.split()) + "-" if several else ""
-        lines = enumerate(read_rows([path], columns[1:]), 1)
-        return (Row(r.place, (f"{prefix}{n}", *r.values)) for n, r in lines if any(r.values))
-    rows = read_rows([path], columns, by_position=True)
+        lines = enumerate(read_rows([path], columns[1:], with_rest=True), 1)
+        return (Row(r.place, (f"{prefix}{n}", *r.values)) for n, r in lines if any(r.values[:-1]))
+    rows = read_rows([path], columns, by_position=True, with_rest=True)
     return (Row(place, (check_id(values[0], place), *values[1:])) for place, values in rows)
 
 
@@ -110,11 +130,11 @@ def _is_plain_text(path: Path) -> bool:
 
 def _is_faq(path: Path) -> bool:
     """It says so in its header, or its first column holds sentences where ids would be."""
-    if _is_plain_text(path) or sample_rows(path, _PASSAGE, by_position=False):
+    if _is_plain_text(path) or sample_rows(path, PASSAGE, by_position=False):
         return False
     if sample_rows(path, (QUESTION, ANSWER), by_position=False):
         return True
-    if _lacks_ids(path, _PASSAGE):
+    if _lacks_ids(path, PASSAGE):
         return False
     rows = sample_rows(path, (QUESTION, ANSWER), by_position=True) or []
     return sum(" " in row.values[0] for row in rows) > len(rows) / 2

@@ -1,13 +1,13 @@
 """Training files that hold their own texts: FAQs, triples, Tevatron's and COIL's JSON Lines."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from byolkit.console import listing, warn
+from byolkit.console.errors import UserError
 from byolkit.data import python_reference
-from byolkit.errors import UserError
 from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix
 from byolkit.readers.json_values import read_json_values
@@ -25,43 +25,34 @@ _RELEVANT |= {"0": False, "-1": False, "false": False, "no": False}
 Decode = Callable[[list[int]], str]
 
 
-@dataclass
-class Group:
-    """One row: a query, and the texts that do and do not answer it."""
-
-    query: str
-    positives: list[str]
-    negatives: list[str]
+Group = tuple[str, list[str], list[str]]  # a query, and the texts that do and do not answer it
 
 
-def read_groups(files: Sequence[Path], decode: Decode) -> Iterator[Group]:
+def read_groups(
+    files: Sequence[Path], decode: Decode, pair: Sequence[Column] = (QUESTION, ANSWER)
+) -> Iterator[Group]:
     """`decode` turns the token ids of COIL's layout back into text."""
     for path in files:
-        if data_suffix(path) in JSON_SUFFIXES and _has_lists(path):
-            groups = _json_groups(path, decode)
-        else:
-            groups = _table_groups(path)
-        for group in groups:
-            positives, negatives = (
-                list(filter(None, t)) for t in (group.positives, group.negatives)
-            )
-            if group.query and (positives or not group.positives):
-                yield Group(group.query, positives, negatives)
+        has_lists = data_suffix(path) in JSON_SUFFIXES and _has_lists(path)
+        for query, positives, negatives in (
+            _json_groups(path, decode) if has_lists else _table_groups(path, pair)
+        ):
+            if query and (any(positives) or not positives):
+                yield query, list(filter(None, positives)), list(filter(None, negatives))
 
 
 def demo_groups() -> list[Group]:
     """A paragraph's first sentence is a query, and the rest of the paragraph its answer."""
-    groups = []
+    groups: list[Group] = []
     for paragraphs in python_reference.reference_paragraphs().values():
         for paragraph in paragraphs:
             first, *rest = python_reference.split_sentences(paragraph)
             if len(first.split()) >= 6 and len(" ".join(rest).split()) >= 12:
-                groups.append(Group(first, [" ".join(rest)], []))
+                groups.append((first, [" ".join(rest)], []))
     return groups
 
 
-def _table_groups(path: Path) -> Iterator[Group]:
-    pair = QUESTION, ANSWER
+def _table_groups(path: Path, pair: Sequence[Column]) -> Iterator[Group]:
     named: list[Column] = []
     if sample_rows(path, pair, by_position=False):
         optional = [replace(c, required=False) for c in (_LABEL, _NEGATIVE, *_NEGATIVES)]
@@ -73,20 +64,20 @@ def _table_groups(path: Path) -> Iterator[Group]:
     elif sample_rows(path, [*pair, _NEGATIVE], by_position=True):
         named = [_NEGATIVE]
     has_label = bool(named) and named[0].usual == _LABEL.usual
-    is_judged = has_label and _labels_judge(path)
+    is_judged = has_label and _labels_judge(path, pair)
     for place, (query, answer, *rest) in read_rows([path], [*pair, *named], by_position=True):
         label = rest.pop(0) if has_label else ""
         cells_of = (cell if isinstance(cell, list) else [cell] for cell in rest)
         negatives = [_NEGATIVE.convert(text, place) for cell in cells_of for text in cell]
         if is_judged and not _RELEVANT.get(class_name(label or "").lower(), True):
-            yield Group(query, [], [answer, *negatives])
+            yield query, [], [answer, *negatives]
         else:
-            yield Group(query, [answer], negatives)
+            yield query, [answer], negatives
 
 
-def _labels_judge(path: Path) -> bool:
+def _labels_judge(path: Path, pair: Sequence[Column]) -> bool:
     """Whether the label says if a passage answers its query. It may be a category instead."""
-    rows = read_rows([path], [QUESTION, ANSWER, replace(_LABEL, required=False)], quiet=True)
+    rows = read_rows([path], [*pair, replace(_LABEL, required=False)], quiet=True)
     labels = {class_name(row.values[2] or "").lower() for row in rows} - {""}
     if "0" in labels and not labels <= _RELEVANT.keys():
         warn(
@@ -125,4 +116,4 @@ def _json_groups(path: Path, decode: Decode) -> Iterable[Group]:
             ) from None
         except ValueError as error:
             raise UserError(f"{place}: {error}") from None
-        yield Group(query, positives, negatives)
+        yield query, positives, negatives

@@ -2,25 +2,34 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
 
 from byolkit.console import warn
+from byolkit.console.errors import UserError
+from byolkit.data import python_reference
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_files
-from byolkit.data.examples import Examples, Listed, at_most, hold_out
-from byolkit.errors import UserError
+from byolkit.data.examples import Examples, Listed, split_lists
+from byolkit.data.sources import named_source
+from byolkit.data.tokenizing import bounded_batches
 from byolkit.metrics.ranking import ranked, ranking_metrics
+from byolkit.options import RetrievalDataOptions
 from byolkit.readers.files import find_data_files
 from byolkit.readers.trec import read_run
 from byolkit.retrieval.bm25 import BM25
-from byolkit.retrieval.collection import Collection
-from byolkit.retrieval.judged import Query, find_judged
+from byolkit.retrieval.collection import (
+    Collection,
+    build_collection,
+    collection_from_files,
+    files_content,
+)
+from byolkit.retrieval.judged import Query, own_passages, read_judged
 from byolkit.retrieval.model import Retriever
-from byolkit.retrieval.texts import is_the_query
-from byolkit.tokenizing import bounded_batches
+from byolkit.retrieval.texts import is_the_query, passage_columns
+from byolkit.retrieval.train_files import demo_groups
 
 _ROWS = pa.list_(pa.int64())
 _TRAINING = pa.schema(
@@ -46,6 +55,7 @@ class HeldOut:
     qrels: dict[str, dict[str, float]]
     bm25_metrics: dict[str, float]
     fingerprint: str
+    new_qrels: dict[str, dict[str, float]] = field(default_factory=dict)  # no passage is trained on
 
 
 @dataclass
@@ -56,10 +66,11 @@ class TrainingData:
     summary: dict[str, str]
 
 
-def load_training_data(options: Any, retriever: Retriever) -> TrainingData:
+def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> TrainingData:
     """Mined once and cached. With no data named, the demo's."""
-    judged = find_judged(options, retriever)
-    collection, tokenize = judged.collection, retriever.preprocess.queries
+    name, content, collection = _collection(options, retriever)
+    collection.whole_texts([], retriever.preprocess)  # before loader workers would each count
+    tokenize = retriever.preprocess.queries
     bm25 = cache(lambda: BM25(collection.scan("text")))
 
     def search(query: Query, depth: int) -> tuple[list[int], list[float]]:
@@ -73,24 +84,13 @@ def load_training_data(options: Any, retriever: Retriever) -> TrainingData:
 
     @cache
     def split() -> tuple[list[Query], list[Query]]:
-        training, evaluation = judged.read()
-        training = _answerable(training, collection, judged.name)
-        limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
-        if evaluation is None:
-            parts = hold_out(Listed(training, ""), **limits)
-        elif not _answerable(evaluation, collection, judged.name):
+        training, evaluation = read_judged(options, retriever.tokenizer)
+        training = _answerable(training, collection, name)
+        if evaluation is not None and not _answerable(evaluation, collection, name):
             raise UserError(f"{options.eval_file} holds no queries with an answer. Check the file.")
-        else:
-            parts = (
-                at_most(Listed(training or evaluation, ""), limits["max_train"]),
-                at_most(Listed(evaluation, ""), limits["max_eval"]),
-            )
         if options.do_train and not training:
-            raise UserError(
-                f"{judged.name} has no queries with an answer to train on. Check the files."
-            )
-        first, second = (part.take(range(len(part))) for part in parts)
-        return first, second
+            raise UserError(f"{name} has no queries with an answer to train on. Check the files.")
+        return split_lists(training, evaluation, options)
 
     def training_rows(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
         queries = split()[0]
@@ -128,7 +128,7 @@ def load_training_data(options: Any, retriever: Retriever) -> TrainingData:
 
     def table(kind: str, schema: pa.Schema, rows: Any, *settings: Any) -> CachedTable:
         sizes = options.max_train_samples, options.max_eval_samples
-        key = judged.content, collection.fingerprint, tokenize.fingerprint, sizes, settings
+        key = content, collection.fingerprint, tokenize.fingerprint, sizes, settings
         return cached_table(cache_folder(options.cache_dir, kind, *key), schema, rows)
 
     held_out = _held_out(
@@ -149,9 +149,33 @@ def load_training_data(options: Any, retriever: Retriever) -> TrainingData:
         options.train_group_size > 1,
     )
     train.fingerprint = digest(train.fingerprint, collection.fingerprint)
+    taught = train.dataset.data.column("positives").combine_chunks().flatten().unique().to_pylist()
+    seen = set(collection.column("id", taught))
+    held_out.new_qrels = {
+        query: grades
+        for query, grades in held_out.qrels.items()
+        if seen.isdisjoint(passage for passage, grade in grades.items() if grade >= 1)
+    }
+    about += f"; {len(held_out.new_qrels):,} ask for new passages"
     mined = f"; BM25 negatives for {train.counts['mined']:,}" if train.counts["mined"] else ""
-    data = f"{judged.name}: {collection.describe()}, {len(train):,} queries{mined}"
+    data = f"{name}: {collection.describe()}, {len(train):,} queries{mined}"
     return TrainingData(collection, train, held_out, {"data": data, "evaluation": about})
+
+
+def _collection(options: RetrievalDataOptions, retriever: Retriever) -> tuple[str, str, Collection]:
+    """Its name, a hash of all that the queries are read from, and the collection."""
+    tokenizer, cache_dir = retriever.preprocess.passages, options.cache_dir
+    flags = ("train_file", "eval_file", "queries_file", "qrels_file", "eval_qrels_file")
+    sources = {flag: named_source(options, flag) for flag in flags}
+    hashes = {flag: files_content(source.files) for flag, source in sources.items() if source}
+    content = digest(hashes or demo_groups(), options.query_column, options.text_column)
+    if name := options.corpus_file:
+        columns = passage_columns(options)
+        return name, content, collection_from_files(name, tokenizer, cache_dir, columns)
+    demo = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own pairs)"
+    name = options.train_file or options.eval_file or demo
+    passages = partial(own_passages, options, retriever.tokenizer)
+    return name, content, build_collection(name, content, passages, tokenizer, cache_dir)
 
 
 def _positive_rows(query: Query, rows: Mapping[str, int]) -> list[int]:

@@ -1,5 +1,6 @@
-"""A training run: its folder, log and checkpoints. Nothing here knows a framework."""
+"""A training run: its folder, clock, log and schedules. Nothing here knows a framework."""
 
 from byolkit.runs.run import Run
+from byolkit.runs.schedules import ema_schedule, learning_rate_schedule
 
-__all__ = ["Run"]
+__all__ = ["Run", "ema_schedule", "learning_rate_schedule"]

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from byolkit.atomic import checksum, whole_folder
-from byolkit.errors import UserError
+from byolkit.checkpoints import list_checkpoints
+from byolkit.console.errors import UserError
+from byolkit.files.atomic import checksum, whole_folder
+from byolkit.files.stamps import FORMAT_VERSION, DamagedError, read_versioned
 from byolkit.runs.progress import Progress
-from byolkit.runs.rotation import list_checkpoints
-from byolkit.stamps import FORMAT_VERSION, DamagedError, read_versioned
 
 MANIFEST = "checkpoint.json"
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from byolkit.console import format_number, format_table
+from byolkit.metrics.monitor import Monitor
 
 Metrics = Mapping[str, float]
 
@@ -34,3 +36,37 @@ def comparison_table(
     for row in rows:
         row.append("{:+.3f} to {:+.3f}".format(*intervals[row[0]]) if row[0] in intervals else "")
     return format_table([["", *columns, "change, 95% interval"], *rows])
+
+
+def closing_words(
+    first: Metrics,
+    final: Metrics,
+    conclusion: Conclusion,
+    monitor: Monitor,
+    folder: Path,
+    step: int,
+) -> list[str]:
+    """The paragraphs that end a training run."""
+    sentence, where = conclusion.sentence, f"The model is in {folder / 'model'}"
+    name = monitor.leading or ""
+    best = monitor.records.get(name)
+    if (
+        best
+        and best.step != step
+        and name in final
+        and monitor.beats(name, best.value, final[name])
+    ):
+        untrained = " (the starting model)" * (best.step == 0)
+        where += (
+            f"\nStep {best.step:,}{untrained} had a better {name}, {format_number(best.value)}, "
+            f"and is in {folder / 'best'}"
+        )
+        if (
+            not conclusion.verdict
+            and name in first
+            and monitor.beats(name, first[name], final[name])
+        ):
+            before, after = format_number(first[name]), format_number(final[name])
+            sentence = f"{name} got worse, from {before} to {after}. {sentence}".strip()
+    table = comparison_table({"before": first, "after": final}, conclusion.intervals)
+    return [table, conclusion.note, sentence, where]

@@ -1,14 +1,17 @@
 """Whether a run may go on from a checkpoint with the options and data that it has now."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.data.cache import hash_files
+from byolkit.files.stamps import read_stamp
 from byolkit.options import RunOptions
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import specs_of
+from byolkit.readers.files import find_files
 from byolkit.runs.progress import Progress
 
 _CURE = "Change that back to resume, or choose a new --output_dir to start afresh."
@@ -27,15 +30,33 @@ def check_options(checkpoint: Path, options: RunOptions) -> None:
         raise UserError(f"cannot resume from {checkpoint}: {changes}. {_CURE}")
 
 
-def check_finished(folder: Path, options: RunOptions, *, resumable: bool) -> None:
+def asked_files(options: RunOptions) -> dict[str, str]:
+    """A hash of each file that is only scored or predicted."""
+    patterns = {name: getattr(options, name, None) for name in ("predict_file", "sts_file")}
+    return {n: hash_files(find_files(p, f"--{n}")) for n, p in patterns.items() if p}
+
+
+def check_finished(
+    folder: Path, options: RunOptions, data: Mapping[str, str], *, resumable: bool
+) -> None:
     """A finished run does no more work, so it must not seem to have done what is newly asked."""
-    asked = [name for name in ("predict_file", "sts_file") if getattr(options, name, None)]
-    if changes := _changes(folder, options, asked if resumable else [*asked, *_THE_WORK]):
+    asked = asked_files(options)
+    changes = _changes(folder, options, [*asked] if resumable else [*asked, *_THE_WORK])
+    if not changes and (
+        name := _other_data(read_stamp(folder / "model").get("inputs", {}), {**data, **asked})
+    ):
+        changes = f"the {name} data is not what it was"
+    if changes:
         raise UserError(
             f"the run in {folder} has finished, and {changes}. To score or predict with its model, "
             f"give --do_train false and {folder / 'model'} as the model. To train anew, choose a "
             "new --output_dir."
         )
+
+
+def _other_data(saved: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    """The first kind of data that differs. Earlier releases noted fewer kinds."""
+    return next((name for name in now if saved.get(name, now[name]) != now[name]), None)
 
 
 def _changes(folder: Path, options: RunOptions, also_fixed: Collection[str]) -> str:
@@ -56,11 +77,10 @@ def check_data(checkpoint: Path, saved: Progress, now: Progress, total_steps: in
             f"--per_device_train_batch_size x --gradient_accumulation_steps) was "
             f"{saved.global_batch} and is now {now.global_batch}. {_CURE}"
         )
-    for name in sorted(saved.data.keys() | now.data.keys(), reverse=True):  # training first
-        if saved.data.get(name) != now.data.get(name):
-            raise UserError(
-                f"cannot resume from {checkpoint}: the {name} data is not what it was. {_CURE}"
-            )
+    if name := _other_data(saved.data, now.data):
+        raise UserError(
+            f"cannot resume from {checkpoint}: the {name} data is not what it was. {_CURE}"
+        )
     if saved.step > total_steps:
         raise UserError(
             f"{checkpoint} is past the last step, {total_steps}. Raise --max_steps or "

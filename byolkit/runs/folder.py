@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from byolkit.atomic import disk_errors, recover, remove_folder, unused_path, write_whole
+from byolkit.checkpoints import checkpoint_step, list_checkpoints
 from byolkit.console import warn
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.files.atomic import disk_errors, recover, remove_folder, unused_path, write_whole
+from byolkit.files.stamps import DamagedError, read_stamp
 from byolkit.runs.checkpoints import named_checkpoint, read_progress
 from byolkit.runs.lock import LOCK, FolderLock
 from byolkit.runs.progress import Progress
-from byolkit.runs.rotation import checkpoint_step, list_checkpoints
-from byolkit.stamps import DamagedError, read_stamp
 
 _ENVIRONMENT = "environment.json"
 _REWOUND_TO = ".byolkit-rewound-to"

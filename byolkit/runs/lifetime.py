@@ -21,6 +21,13 @@ class EarlyExit(SystemExit):
     """An exit that all processes take together, so they can still part in good order."""
 
 
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, put off until the step had ended. All processes raise it together."""
+
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
 class StopRequest:
     """Notes SIGTERM and Ctrl-C, so that the loop can end at a step's edge.
 

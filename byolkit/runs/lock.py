@@ -6,9 +6,9 @@ import os
 import time
 from pathlib import Path
 
-from byolkit.atomic import disk_errors
 from byolkit.console import warn
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.files.atomic import disk_errors
 
 LOCK = ".byolkit-lock"
 _PATIENCE_SECONDS = 3  # a script whose launcher was killed a moment ago is still ending

@@ -1,28 +1,18 @@
 """Where a run's numbers go: metrics.jsonl, the trackers and the console."""
 
-import dataclasses
 import json
 import math
 import os
 import sys
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from tqdm import tqdm
 
-from byolkit.atomic import disk_errors, write_whole
-from byolkit.console import escaped, format_number, say
-
-
-class Tracker(Protocol):
-    def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
-
-    def image(self, step: int, name: str, pixels: Any) -> None:
-        """`pixels` is a uint8 array of shape (height, width, 3)."""
-
-    def close(self) -> None: ...
+from byolkit.console import format_number, say
+from byolkit.files.atomic import disk_errors, write_whole
+from byolkit.runs.trackers import Tracker
 
 
 def strict_json(values: Mapping[str, Any], indent: int | None = None) -> str:
@@ -32,29 +22,6 @@ def strict_json(values: Mapping[str, Any], indent: int | None = None) -> str:
         for name, value in values.items()
     }
     return json.dumps(finite, indent=indent) + "\n"
-
-
-def flat_options(options: Any) -> dict[str, bool | int | float | str]:
-    """The options that are set, in the types that HParams take."""
-    flat: dict[str, bool | int | float | str] = {}
-    for name, value in dataclasses.asdict(options).items():
-        if isinstance(value, tuple | list):
-            flat[name] = escaped(" ".join(map(str, value)))
-        elif value is not None:
-            flat[name] = value if isinstance(value, bool | int | float) else escaped(str(value))
-    return flat
-
-
-def project_name() -> str:
-    return os.environ.get("WANDB_PROJECT") or "byolkit"
-
-
-def wandb_settings(folder: Path, steps_done: int) -> dict[str, Any]:
-    """A resumed run goes on in the same W&B run."""
-    saved_id = folder / "wandb-id"
-    if not (steps_done and saved_id.exists()):
-        write_whole(saved_id, uuid.uuid4().hex[:12])
-    return {"id": saved_id.read_text(), "resume": "allow", "dir": str(folder)}
 
 
 def is_evaluation(record: Mapping[str, Any]) -> bool:
@@ -130,8 +97,7 @@ class RunLog:
         self._trackers = []
 
     def _record(self, step: int, values: Mapping[str, float]) -> None:
-        with disk_errors(self._path):
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(strict_json({"step": step, **values}))
-            for tracker in self._trackers:
-                tracker.scalars(step, values)
+        with disk_errors(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(strict_json({"step": step, **values}))
+        for tracker in self._trackers:
+            tracker.scalars(step, values)

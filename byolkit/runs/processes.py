@@ -3,16 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 
 T = TypeVar("T")
 
 
 class Processes:
-    """One process on its own. To join several, override `broadcast`, `gather` and `mean`."""
+    """One process on its own. To join several, override `gather` and `mean`."""
 
     rank = 0
     count = 1
+    scales_loss = False  # as fp16 does
 
     def describe(self) -> dict[str, str]:
         """Lines for the start-up summary and for environment.json."""
@@ -20,7 +21,7 @@ class Processes:
 
     def broadcast(self, value: Any) -> Any:
         """The main process's value, on all."""
-        return value
+        return self.gather(value if self.rank == 0 else None)[0]
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in rank order, on all. It travels between the hosts."""

@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from byolkit.atomic import disk_errors, unused_path
 from byolkit.console import say
+from byolkit.files.atomic import disk_errors, unused_path
 
 T = TypeVar("T")
 

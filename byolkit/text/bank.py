@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,16 +14,26 @@ from torch import Tensor, nn
 
 from byolkit.console import say
 from byolkit.data.examples import Examples, Listed, Stream, iterate, shuffled
+from byolkit.data.randomness import Seeds
+from byolkit.evaluator import Evaluator
 from byolkit.pt.bank import Bank, Entries
-from byolkit.pt.evaluator import Evaluator
 from byolkit.pt.loaders import evaluation_loader
 from byolkit.pt.packed import PackedTexts
-from byolkit.randomness import Seeds
 from byolkit.text.encoder import TextEncoder
 from byolkit.text.views import crop
 
 _LONG_TEXT_TOKENS = 96
 _READ_FOR_EACH_ROW = 10  # the search for distinct texts ends there
+
+
+class _Settings(Protocol):
+    bank_size: int
+    bank_centering: bool
+    bank_whitening: float
+    bank_word_weight: float
+    crop_length: int
+    online_crop_share: float
+    per_device_eval_batch_size: int
 
 
 class CleanTexts(NamedTuple):
@@ -39,7 +49,11 @@ class TextBank(Bank):
     """A row for each distinct training text, or for a fixed sample of `--bank_size`."""
 
     def __init__(
-        self, train: Examples | Stream, encoder: TextEncoder, options: Any, accelerator: Accelerator
+        self,
+        train: Examples | Stream,
+        encoder: TextEncoder,
+        options: _Settings,
+        accelerator: Accelerator,
     ) -> None:
         super().__init__(accelerator.device, encoder.model.config.vocab_size, options)
         self._encoder, self._options, self._accelerator = encoder, options, accelerator

@@ -4,14 +4,15 @@ An example is {"first": ids, "second": ids or None}; the second is a pair's othe
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
+from byolkit.console.errors import UserError
 from byolkit.data import python_reference
-from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_files
+from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_sample
 from byolkit.data.examples import (
     MAX_HELD_OUT,
     Examples,
@@ -19,16 +20,16 @@ from byolkit.data.examples import (
     Stream,
     at_most,
     held_out_size,
-    hold_out,
+    split_examples,
 )
-from byolkit.errors import UserError
+from byolkit.data.sources import Source, find_sources
+from byolkit.data.tokenizing import TextTokenizer, bounded_batches
+from byolkit.files.vectors import Input
+from byolkit.options import TextDataOptions
 from byolkit.readers.columns import Column
-from byolkit.readers.files import data_suffix, find_data_files
-from byolkit.readers.hub import load_splits, split_files, split_rows
-from byolkit.readers.labels import read_labelled
+from byolkit.readers.files import find_data_files
+from byolkit.readers.labels import labelled_columns, read_labelled
 from byolkit.readers.tables import Row, read_rows
-from byolkit.tokenizing import TextTokenizer, bounded_batches
-from byolkit.vectors import Input
 
 _SCHEMA = pa.schema({"first": pa.list_(pa.int32()), "second": pa.list_(pa.int32())})
 _COUNTED = {
@@ -46,18 +47,8 @@ class TextData:
     summary: dict[str, str]
 
 
-@dataclass
-class _Source:
-    name: str
-    rows: Callable[[], Iterable[Row]]
-    content: Callable[[], str]  # a hash; for a stream it is never asked
-
-
-def load_texts(options: Any, tokenizer: TextTokenizer) -> TextData:
-    """Tokenized once and memory-mapped, unless streamed. With no data named, the demo's text.
-
-    `options` is TextDataOptions and RunOptions.
-    """
+def load_texts(options: TextDataOptions, tokenizer: TextTokenizer) -> TextData:
+    """Tokenized once and memory-mapped, unless streamed. With no data named, the demo's text."""
     training, evaluation = _sources(options)
     if training is None:  # only evaluating
         assert evaluation is not None
@@ -65,21 +56,17 @@ def load_texts(options: Any, tokenizer: TextTokenizer) -> TextData:
         return TextData(examples, examples, {"evaluation": notes})
 
     train: Examples | Stream
+    given, notes = None, ""
+    if evaluation is not None:
+        given, notes = _evaluation_examples(evaluation, options, tokenizer)
     if options.streaming:
-        train, held_out = _streamed(training, options, tokenizer, holds_out=evaluation is None)
-        about = f"{training.name}, streamed"
+        train, head = _streamed(training, options, tokenizer, holds_out=given is None)
+        held_out, about = given or head, f"{training.name}, streamed"
     else:
         table = _tokenized(training, options, tokenizer)
-        if evaluation is None:
-            limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
-            train, held_out = hold_out(table, **limits)
-        else:
-            train = at_most(table, options.max_train_samples)
+        train, held_out = split_examples(table, given, options)
         about = _describe(training.name, len(train), table)
-    if evaluation is None:
-        notes = f"{len(held_out):,} examples held out from the training data"
-    else:
-        held_out, notes = _evaluation_examples(evaluation, options, tokenizer)
+    notes = notes or f"{len(held_out):,} examples held out from the training data"
     return TextData(train, held_out, {"data": about, "evaluation": notes})
 
 
@@ -89,54 +76,21 @@ def texts_to_embed(pattern: str, text_column: str | None) -> Iterator[Input]:
         yield Input(place, text or None, "blank")
 
 
-def _sources(options: Any) -> tuple[_Source | None, _Source | None]:
+def _sources(options: TextDataOptions) -> tuple[Source | None, Source | None]:
+    if options.has_data:
+        return find_sources(options, "train_file", "eval_file")
+    if name := getattr(options, "labels_file", None):  # only evaluating
+        columns = labelled_columns(options.text_column, getattr(options, "label_column", None))
+        return None, Source(name, texts=[text for text, _ in read_labelled(name, columns)[0]])
+    name = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own text)"
+    return Source(name, texts=list(python_reference.sentence_sections())), None
+
+
+def _rows(source: Source, options: TextDataOptions) -> Iterator[Row]:
     columns = [Column(("text",), "--text_column", options.text_column)]
     if options.pair_column:
         columns.append(Column(("pair",), "--pair_column", options.pair_column))
-    chosen = [options.text_column, options.pair_column]
-
-    def from_files(pattern: str, flag: str) -> _Source:
-        files = find_data_files(pattern, flag)
-        formats = [data_suffix(file) for file in files]
-        return _Source(
-            pattern,
-            lambda: read_rows(files, columns),
-            lambda: digest(hash_files(files), formats, chosen),
-        )
-
-    def from_split(split: Any, name: str) -> _Source:
-        return _Source(
-            name,
-            lambda: split_rows(split, name, columns),
-            lambda: digest(hash_files(split_files(split)), len(split), chosen),
-        )
-
-    training = evaluation = None
-    if name := options.dataset_name:
-        splits = load_splits(name, options.dataset_config_name, streaming=options.streaming)
-        training = from_split(splits[0], name)
-        evaluation = None if splits[1] is None else from_split(splits[1], f"{name} (validation)")
-    elif options.train_file:
-        training = from_files(options.train_file, "--train_file")
-    elif getattr(options, "labels_file", None) and not options.eval_file:  # only evaluating
-        evaluation = _labelled_source(options)
-    elif not options.eval_file:
-        training = _demo_source()
-    if options.eval_file:
-        evaluation = from_files(options.eval_file, "--eval_file")
-    return training, evaluation
-
-
-def _labelled_source(options: Any) -> _Source:
-    texts = [text for text, _ in read_labelled(options)[0]]
-    name = options.labels_file
-    return _Source(name, lambda: (Row(name, (text,)) for text in texts), lambda: digest(texts))
-
-
-def _demo_source() -> _Source:
-    texts = list(python_reference.sentence_sections())
-    name = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own text)"
-    return _Source(name, lambda: (Row(name, (text,)) for text in texts), lambda: digest(texts))
+    return source.rows(columns)
 
 
 def _examples(
@@ -162,41 +116,49 @@ def _examples(
         yield examples
 
 
-def _tokenized(source: _Source, options: Any, tokenizer: TextTokenizer) -> CachedTable:
+def _tokenized(source: Source, options: TextDataOptions, tokenizer: TextTokenizer) -> CachedTable:
     def prepare(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
-        for examples in _examples(source.rows(), tokenizer, counts):
+        for examples in _examples(_rows(source, options), tokenizer, counts):
             yield {name: [example[name] for example in examples] for name in _SCHEMA.names}
         if not counts["tokens"]:
             raise _no_text(source)
 
-    folder = cache_folder(options.cache_dir, "texts", source.content(), tokenizer.fingerprint)
+    key = source.content(), options.text_column, options.pair_column, tokenizer.fingerprint
+    folder = cache_folder(options.cache_dir, "texts", *key)
     return cached_table(folder, _SCHEMA, prepare)
 
 
-def _read(source: _Source, tokenizer: TextTokenizer, start: int, stop: int | None) -> Iterator[Any]:
-    examples = itertools.chain.from_iterable(_examples(source.rows(), tokenizer, {}))
+def _read(
+    rows: Iterable[Row], tokenizer: TextTokenizer, start: int, stop: int | None
+) -> Iterator[Any]:
+    examples = itertools.chain.from_iterable(_examples(rows, tokenizer, {}))
     return itertools.islice(examples, start, stop)
 
 
 def _streamed(
-    source: _Source, options: Any, tokenizer: TextTokenizer, *, holds_out: bool
+    source: Source, options: TextDataOptions, tokenizer: TextTokenizer, *, holds_out: bool
 ) -> tuple[Stream, Examples]:
     """The stream and its head. The head stands for its content, and is held out if need be."""
-    head = list(_read(source, tokenizer, 0, 20 * MAX_HELD_OUT))
+    head = list(_read(_rows(source, options), tokenizer, 0, 20 * MAX_HELD_OUT))
     if not head:
         raise _no_text(source)
     start = held_out_size(len(head), options.max_eval_samples) if holds_out else 0
     stop = options.max_train_samples and start + options.max_train_samples
     held_out = head[: max(start, 1)]
-    stream = Stream(lambda: _read(source, tokenizer, start, stop), digest(head, start))
+    files = hash_sample(source.files) if source.files else ""
+    stream = Stream(
+        lambda: _read(_rows(source, options), tokenizer, start, stop), digest(head, start), files
+    )
     return stream, Listed(held_out, digest(held_out))
 
 
 def _evaluation_examples(
-    source: _Source, options: Any, tokenizer: TextTokenizer
+    source: Source, options: TextDataOptions, tokenizer: TextTokenizer
 ) -> tuple[Examples, str]:
     if options.streaming and not options.eval_file:
-        head = list(_read(source, tokenizer, 0, options.max_eval_samples or MAX_HELD_OUT))
+        head = list(
+            _read(_rows(source, options), tokenizer, 0, options.max_eval_samples or MAX_HELD_OUT)
+        )
         if not head:
             raise _no_text(source)
         return Listed(head, digest(head)), f"{source.name}: the first {len(head):,} examples"
@@ -212,7 +174,7 @@ def _describe(name: str, used: int, table: CachedTable) -> str:
     return "; ".join([f"{name}: {share} examples, {mean_length:.0f} tokens on average", *notes])
 
 
-def _no_text(source: _Source) -> UserError:
+def _no_text(source: Source) -> UserError:
     return UserError(
         f"{source.name} holds no text: it is empty, or every row is blank. Check the file."
     )

@@ -2,32 +2,57 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoModelForMaskedLM
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.files.stamps import read_stamp
+from byolkit.pt.optimizers import freeze_unused
 from byolkit.pt.packed import Packer, encode
 from byolkit.pt.pretrained import (
     load_tokenizer,
     load_weights,
     load_with_report,
     loading,
-    max_positions,
     text_tokenizer,
 )
-from byolkit.stamps import read_stamp
+from byolkit.pt.sentence_modules import Pooler, SentenceModules
 from byolkit.text.masked_lm import load_masked_lm
 from byolkit.text.masking import Masker
-from byolkit.text.sentence_modules import Pooler, SentenceModules
 from byolkit.text.views import TokenDeleter
 
 _FLAG = "--model_name_or_path"
-_PLAIN_LENGTH = 128
 _POOLINGS = {"mean": ("mean",), "first": ("cls",)}
+
+
+class MethodSettings(Protocol):
+    """The text script's options for its model and its losses."""
+
+    do_train: bool
+    model_name_or_path: str
+    config_name: str | None
+    tokenizer_name: str | None
+    max_seq_length: int
+    pad_to_max_length: bool
+    prompt: str
+    learning_rate: float
+    mlm_weight: float
+    mlm_probability: float
+    byol_weight: float
+    num_neighbors: int
+    contrastive_weight: float
+
+    @property
+    def pooling(self) -> str | None: ...
+
+    @property
+    def settled(self) -> frozenset[str]: ...
+
+    def settle(self, **defaults: Any) -> None: ...
 
 
 class TextEncoder:
@@ -53,7 +78,7 @@ class TextEncoder:
         skipped = len(self.tokenize.prefix) if modules.prompt else 0
         self.pooler = Pooler(modules, model.config.hidden_size, skipped)
 
-    def summary(self, options: Any) -> dict[str, str]:
+    def summary(self, options: MethodSettings) -> dict[str, str]:
         modules = self.modules
         parts = [self.model.config.model_type, f"{self.model.num_parameters() / 1e6:.1f}M weights"]
         parts += [f"{' + '.join(modules.modes)} pooling", *modules.layer_kinds]
@@ -66,7 +91,7 @@ class TextEncoder:
         return lines | ({"method": method} if options.do_train else {})
 
 
-def load_encoder(options: Any, checkpoint: Path | None) -> TextEncoder:
+def load_encoder(options: MethodSettings, checkpoint: Path | None) -> TextEncoder:
     """The checkpoint's or the starting model. It fills in the options that default to its own."""
     name = str(checkpoint or options.model_name_or_path)
     config_name = None if checkpoint else options.config_name
@@ -75,23 +100,24 @@ def load_encoder(options: Any, checkpoint: Path | None) -> TextEncoder:
     needs_head = "mlm_weight" in options.settled or (options.do_train and not has_other_loss)
     if config_name or (needs_head and options.mlm_weight > 0):
         names = {"config_name": config_name, "tokenizer_name": tokenizer_name}
-        model, tokenizer = load_masked_lm(name, **names)
+        model, tokenizer = load_masked_lm(name, **names, quick_dropout=False)
     else:
         model = _with_its_own_head(name)
         flag = "--tokenizer_name" if tokenizer_name else _FLAG
         tokenizer = load_tokenizer(tokenizer_name or name, flag)
+        freeze_unused(model.base_model, lambda: model.base_model(torch.full((1, 2), 5))[0])
     has_head = model is not model.base_model
 
     with loading(name, _FLAG):
         own = None if config_name else SentenceModules.load(name)
-        modules = own or SentenceModules(max_seq_length=_PLAIN_LENGTH)
+        modules = own or SentenceModules(max_seq_length=options.max_seq_length)
         options.settle(
             mlm_weight=float(has_head),
             pooling=next((key for key in _POOLINGS if _POOLINGS[key] == modules.modes), None),
-            max_seq_length=_own_length(modules, model, tokenizer),
+            max_seq_length=modules.length_for(model, tokenizer),
             prompt=modules.prompt,
         )
-        modules.modes = _POOLINGS.get(options.pooling, modules.modes)
+        modules.modes = _POOLINGS.get(options.pooling or "", modules.modes)
         modules.max_seq_length = options.max_seq_length
         modules.use_prompt(options.prompt)
         loaded = TextEncoder(model, tokenizer, modules, is_padded=options.pad_to_max_length)
@@ -100,8 +126,6 @@ def load_encoder(options: Any, checkpoint: Path | None) -> TextEncoder:
     if options.mlm_weight:
         spared = len(loaded.tokenize.prefix)
         loaded.damage = Masker(tokenizer, options.mlm_probability, loaded.fixed_length, spared)
-    elif getattr(loaded.encoder, "pooler", None) is not None:
-        loaded.encoder.pooler.requires_grad_(False)  # DDP refuses weights that get no gradient
     return loaded
 
 
@@ -114,7 +138,7 @@ def load_text_embedder(
     with loading(name, "--model"):
         plain = SentenceModules(max_seq_length=read_stamp(Path(name)).get("max_seq_length", 512))
         modules = SentenceModules.load(name) or plain
-        modules.max_seq_length = _own_length(modules, model, tokenizer)
+        modules.max_seq_length = modules.length_for(model, tokenizer)
         modules.use_prompt(modules.prompt if prompt is None else prompt)
         loaded = TextEncoder(model, tokenizer, modules)
     model.to(device)
@@ -128,7 +152,7 @@ def load_text_embedder(
     return embed
 
 
-def describe_losses(options: Any) -> str:
+def describe_losses(options: MethodSettings) -> str:
     neighbors = getattr(options, "num_neighbors", 0)
     towards = f" towards {neighbors} neighbour{'s' * (neighbors > 1)}" if neighbors else ""
     names = {
@@ -159,8 +183,3 @@ def _with_its_own_head(name: str) -> Any:
     if missing:  # again, so that the warning is about the weights that will be used
         return load_weights(AutoModel if lacks_head else AutoModelForMaskedLM, name, _FLAG)
     return model
-
-
-def _own_length(modules: SentenceModules, model: Any, tokenizer: Any) -> int:
-    wanted = modules.max_seq_length or tokenizer.model_max_length
-    return min(wanted, max_positions(model.base_model))

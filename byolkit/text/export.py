@@ -1,15 +1,14 @@
 """A text model's folder, which transformers and sentence-transformers load without byolkit."""
 
-import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from byolkit.cards import write_card
+from byolkit.files.cards import write_card
+from byolkit.files.stamps import write_stamp
+from byolkit.pt.sentence_modules import SentenceModules
 from byolkit.runs import Run
-from byolkit.stamps import write_stamp
-from byolkit.text.encoder import TextEncoder, describe_losses
-from byolkit.text.sentence_modules import SentenceModules
+from byolkit.text.encoder import MethodSettings, TextEncoder, describe_losses
 
 _USAGE = """
 from sentence_transformers import SentenceTransformer
@@ -23,19 +22,21 @@ masked_lm = AutoModelForMaskedLM.from_pretrained("path/to/this/folder")
 """
 
 
-def export_encoder(folder: Path, encoder: TextEncoder, run: Run) -> None:
+def export_encoder(folder: Path, encoder: TextEncoder, options: MethodSettings, run: Run) -> None:
     """With a card that has the run's data, step and scores."""
-    options: Any = run.options
-    data = options.train_file or options.dataset_name or "the Python language reference"
-    facts = {"Trained on": data, "Scored on": options.labels_file, **run.report()}
-    _export(folder, encoder.model, encoder.tokenizer, encoder.modules, options, facts)
+    named, (facts, scores) = vars(options), run.report()
+    data = named["train_file"] or named["dataset_name"] or "the Python language reference"
+    facts = {"Trained on": data, "Scored on": named["labels_file"], **facts}
+    _export(folder, encoder.model, encoder.tokenizer, encoder.modules, options, facts, scores)
 
 
-def export_text_model(folder: Path, masked_lm: Any, tokenizer: Any, options: Any) -> None:
+def export_text_model(
+    folder: Path, masked_lm: Any, tokenizer: Any, options: MethodSettings
+) -> None:
     """`options` gives `pooling`, `max_seq_length`, and the model that training started from."""
     modes = ("cls" if options.pooling == "first" else "mean",)
     modules = SentenceModules(modes, max_seq_length=options.max_seq_length)
-    _export(folder, masked_lm, tokenizer, modules, options, {})
+    _export(folder, masked_lm, tokenizer, modules, options, {}, {})
 
 
 def _export(
@@ -43,27 +44,22 @@ def _export(
     model: Any,
     tokenizer: Any,
     modules: SentenceModules,
-    options: Any,
+    options: MethodSettings,
     results: Mapping[str, object],
+    scores: Mapping[str, float],
 ) -> None:
-    model.save_pretrained(folder)
-    modules.save(folder, model.config.hidden_size)
-    tokenizer = copy.deepcopy(tokenizer)  # whoever loads it must cut where training did
-    tokenizer.model_max_length, tokenizer.truncation_side = modules.max_seq_length, "right"
-    tokenizer.init_kwargs.pop("max_length", None)
-    tokenizer.backend_tokenizer.no_padding()
-    tokenizer.backend_tokenizer.enable_truncation(modules.max_seq_length)
-    tokenizer.save_pretrained(folder)
-
+    modules.save_with(folder, model, tokenizer)
+    start = None if options.config_name else options.model_name_or_path
     facts = {
-        "Started from": "random weights" if options.config_name else options.model_name_or_path,
+        "Started from": start or "random weights",
         "Pooling": ", ".join([*modules.modes, *modules.layer_kinds]),
         "Tokens per text": modules.max_seq_length,
         "Prompt": modules.prompt,
         **results,
     }
     has_head = model is not model.base_model
-    tags = ["fill-mask"] * has_head + ["sentence-transformers", "sentence-similarity"]
+    tags = ["sentence-similarity", "sentence-transformers"] + ["fill-mask"] * has_head
     title = f"A text encoder trained with {describe_losses(options)}"
-    write_card(folder, title, facts, _USAGE + _MASKED_LM_USAGE * has_head, tags)
+    usage, library = _USAGE + _MASKED_LM_USAGE * has_head, "sentence-transformers"
+    write_card(folder, title, facts, usage, tags, library=library, start=start, scores=scores)
     write_stamp(folder, "text", pooling=options.pooling, max_seq_length=modules.max_seq_length)

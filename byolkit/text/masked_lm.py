@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForMaskedLM
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.pt.dropout import use_quick_dropout
+from byolkit.pt.optimizers import freeze_unused
 from byolkit.pt.packed import PackedTexts, model_inputs
 from byolkit.pt.pretrained import load_tokenizer, load_weights, loading
 
@@ -20,6 +22,7 @@ def load_masked_lm(
     config_name: str | None = None,
     tokenizer_name: str | None = None,
     checkpoint: Path | None = None,
+    quick_dropout: bool = True,
 ) -> tuple[Any, Any]:
     """The model and its tokenizer: a checkpoint's, pretrained, or new from `config_name`."""
     if checkpoint:
@@ -38,13 +41,20 @@ def load_masked_lm(
             "LM. Choose an encoder such as roberta-base."
         )
     if config_name is None:
-        return load_weights(AutoModelForMaskedLM, name, _FLAG), tokenizer
+        model = load_weights(AutoModelForMaskedLM, name, _FLAG)
+    else:
+        model = _with_random_weights(config_name, tokenizer)
+    if quick_dropout:
+        use_quick_dropout(model)
+    freeze_unused(model.base_model, lambda: model.base_model(torch.full((1, 2), 5))[0])
+    return model, tokenizer
+
+
+def _with_random_weights(config_name: str, tokenizer: Any) -> Any:
     with loading(config_name, "--config_name"):
         config = AutoConfig.from_pretrained(config_name, trust_remote_code=False)
         config.vocab_size, config.pad_token_id = len(tokenizer), tokenizer.pad_token_id
-        model = AutoModelForMaskedLM.from_config(config, trust_remote_code=False)
-    use_quick_dropout(model)
-    return model.float(), tokenizer
+        return AutoModelForMaskedLM.from_config(config, trust_remote_code=False).float()
 
 
 def predict_masked(masked_lm: Any, texts: PackedTexts, positions: Tensor) -> tuple[Tensor, Tensor]:

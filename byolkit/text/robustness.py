@@ -6,14 +6,13 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from byolkit.data.examples import Examples
+from byolkit.data.randomness import Seeds
+from byolkit.data.tokenizing import TextTokenizer
+from byolkit.evaluator import Evaluator
 from byolkit.metrics.embeddings import match_accuracy
-from byolkit.options import RunOptions
-from byolkit.pt.evaluator import Evaluator
-from byolkit.pt.loaders import evaluation_loader
+from byolkit.pt.loaders import EvaluationSettings, evaluation_loader
 from byolkit.pt.packed import PackedTexts, Packer, Pooling, encode, pool
-from byolkit.randomness import Seeds
 from byolkit.text.noise import WordNoise
-from byolkit.tokenizing import TextTokenizer
 
 _PROBABILITY = 0.5  # with much less, every encoder finds every original
 
@@ -26,7 +25,7 @@ class RobustnessEvaluator:
         examples: Examples,
         tokenizer: TextTokenizer,
         packer: Packer,
-        options: RunOptions,
+        options: EvaluationSettings,
         accelerator: Accelerator,
     ) -> None:
         self._noise, self._packer = WordNoise(tokenizer, _PROBABILITY, ["spacing"]), packer

@@ -6,18 +6,17 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from byolkit.console.errors import UserError
 from byolkit.data.cache import digest
 from byolkit.data.examples import Listed
-from byolkit.errors import UserError
+from byolkit.data.tokenizing import TextTokenizer
+from byolkit.evaluator import Evaluator
 from byolkit.metrics.correlation import spearman
-from byolkit.options import RunOptions
-from byolkit.pt.evaluator import Evaluator
-from byolkit.pt.loaders import evaluation_loader
+from byolkit.pt.loaders import EvaluationSettings, evaluation_loader
 from byolkit.pt.packed import PackedTexts, Packer, Pooling, encode, pool
 from byolkit.readers.columns import Column
 from byolkit.readers.files import find_data_files
 from byolkit.readers.tables import read_rows
-from byolkit.tokenizing import TextTokenizer
 
 _COLUMNS = (
     Column(("sentence1", "text1", "sent1", "sentence_a", "text_a", "s1")),
@@ -50,7 +49,7 @@ class SimilarityEvaluator:
         pattern: str,
         tokenizer: TextTokenizer,
         packer: Packer,
-        options: RunOptions,
+        options: EvaluationSettings,
         accelerator: Accelerator,
     ) -> None:
         self._tokenizer, self._packer = tokenizer, packer

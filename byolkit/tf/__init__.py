@@ -1,6 +1,7 @@
 """Parts for TensorFlow loops. Nothing here imports torch."""
 
 from byolkit.tf.batches import Predictor, StepLoader
+from byolkit.tf.encoder import dropout
 from byolkit.tf.export import export_model, export_saved_model
 from byolkit.tf.launching import launch
 from byolkit.tf.model import TaskModel, load_task_model
@@ -19,6 +20,7 @@ __all__ = [
     "TaskModel",
     "TrainingState",
     "build_optimizer",
+    "dropout",
     "export_model",
     "export_saved_model",
     "launch",

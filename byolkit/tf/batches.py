@@ -5,7 +5,7 @@ batch size and length, and each replica picks its slice inside it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from byolkit.data.examples import Listed
 from byolkit.data.order import DataOrder
-from byolkit.randomness import Purpose, mix
+from byolkit.data.randomness import Purpose, mix
+from byolkit.options import RunOptions
+from byolkit.tf.settings import Shapes
 from byolkit.tf.tasks import Split
 from byolkit.tf.tasks.base import Window
 
@@ -33,7 +35,7 @@ _STEP_SPECS = {
 
 
 class _Padding:
-    def __init__(self, pad_id: int, options: Any) -> None:
+    def __init__(self, pad_id: int, options: Shapes) -> None:
         self._pad_id, self._limit = pad_id, options.max_seq_length
         self._is_fixed, self._is_coarse = bool(options.tpu), options.xla
         self._labels_every_token = options.task == "token-classification"
@@ -83,7 +85,7 @@ class StepLoader:
     its `share` of the step. The weights of a whole step, over all replicas, add up to 1.
     """
 
-    def __init__(self, split: Split, pad_id: int, options: Any, processes: Any) -> None:
+    def __init__(self, split: Split, pad_id: int, options: Shapes, processes: Any) -> None:
         self._windows, self._strategy = split.windows, processes.strategy
         self._pad = _Padding(pad_id, options)
         first = processes.rank * processes.local_replicas
@@ -91,7 +93,7 @@ class StepLoader:
         lengths = np.array([len(window.ids) for window in split.windows])
         self.order = DataOrder(
             Listed(split.windows, split.fingerprint),
-            options,
+            cast(RunOptions, options),
             processes.rank,
             self._strategy.num_replicas_in_sync,
             lengths=lengths if options.group_by_length else None,
@@ -129,7 +131,7 @@ class Predictor:
     """Runs `forward(batch) -> (logits, losses)` over a split, on all replicas and workers."""
 
     def __init__(
-        self, forward: Callable[[Batch], Any], pad_id: int, options: Any, processes: Any
+        self, forward: Callable[[Batch], Any], pad_id: int, options: Shapes, processes: Any
     ) -> None:
         self._processes, self._size = processes, options.per_device_eval_batch_size
         self._pad = _Padding(pad_id, options)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 
 _BERT_NAMES = {
     "block": "encoder.layer",

@@ -1,7 +1,9 @@
 """A fine-tuned model for transformers, and a SavedModel for TensorFlow Serving."""
 
 import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -9,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 from safetensors.numpy import save_file
 
-from byolkit.cards import write_card
-from byolkit.stamps import write_stamp
-from byolkit.tf.model import TaskModel
+from byolkit.files.cards import write_card
+from byolkit.files.stamps import read_stamp, write_stamp
+from byolkit.tf.model import TaskModel, load_task_model
 from byolkit.tf.pretrained import FAMILIES, HEAD_CLASSES, Pretrained
+from byolkit.tf.settings import ModelSettings
+from byolkit.tf.strings import string_inputs
 
 _USAGE = """
     from transformers import AutoModelFor{head}, AutoTokenizer
@@ -25,7 +29,9 @@ _OUTSIDE_THE_ENCODER = ("classifier", "pre_classifier", "qa_outputs")
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
-def export_model(folder: Path, model: TaskModel, pretrained: Pretrained, options: Any) -> None:
+def export_model(
+    folder: Path, model: TaskModel, pretrained: Pretrained, options: ModelSettings
+) -> None:
     prefix, family = FAMILIES[pretrained.config["model_type"]]
     head = HEAD_CLASSES[model.task]
     weights = {}
@@ -51,14 +57,18 @@ def export_model(folder: Path, model: TaskModel, pretrained: Pretrained, options
     for name, content in pretrained.tokenizer_files.items():
         (folder / name).write_bytes(content)
     facts = {"Started from": options.model_name_or_path, "Labels": ", ".join(model.labels[:50])}
-    write_card(
-        folder, f"An encoder for {model.task}", facts, _USAGE.format(head=head), [model.task]
-    )
+    title, usage = f"An encoder for {model.task}", _USAGE.format(head=head)
+    start = options.model_name_or_path
+    write_card(folder, title, facts, usage, [model.task], library="transformers", start=start)
     write_stamp(folder, model.task, max_seq_length=options.max_seq_length)
 
 
 def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -> None:
-    """It takes int32 `input_ids`, `attention_mask` and `token_type_ids` of any one shape."""
+    """`saved_model/1/`, numbered for TensorFlow Serving, and `saved_model/` itself.
+
+    Both take int32 `input_ids`, `attention_mask` and `token_type_ids` of any one shape. Only the
+    numbered one may take strings too, since those need tensorflow-text wherever it is loaded.
+    """
     # A copy outside the strategy and in fp32, so that one process can save it and any can serve it.
     policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy("float32")
@@ -82,4 +92,41 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
     module.weights = [variable.value for variable in plain.variables]
     signature = [tf.TensorSpec([None, None], tf.int32, name) for name in _INPUTS]
     module.serve = tf.function(serve, input_signature=signature, autograph=False)
-    tf.saved_model.save(module, str(folder / "saved_model"), signatures=module.serve)
+    module.labels = tf.function(lambda: {"labels": tf.constant(model.labels)}, input_signature=[])
+    signatures = {"serving_default": module.serve, "labels": module.labels}
+    tf.saved_model.save(module, str(folder / "saved_model"), signatures=signatures)
+
+    length = read_stamp(folder).get("max_seq_length", pretrained.max_length)
+    takes_texts = model.task == "text-classification"
+    if takes_texts and (
+        inputs_of := string_inputs(pretrained.tokenizer, length, pretrained.pad_id)
+    ):
+
+        def serve_texts(texts: tf.Tensor) -> dict[str, tf.Tensor]:
+            outputs = serve(*inputs_of(texts))
+            if len(model.labels) > 1:
+                outputs["label"] = tf.gather(model.labels, tf.argmax(outputs["logits"], 1))
+                outputs["score"] = tf.reduce_max(tf.nn.softmax(outputs["logits"]), 1)
+            return outputs
+
+        strings = [tf.TensorSpec([None], tf.string, "texts")]
+        module.serve_texts = tf.function(serve_texts, input_signature=strings, autograph=False)
+        signatures["texts"] = module.serve_texts
+    tf.saved_model.save(module, str(folder / "saved_model/1"), signatures=signatures)
+    for saved in (folder / "saved_model", folder / "saved_model/1"):
+        (saved / "assets.extra").mkdir()
+        (saved / "assets.extra/labels.json").write_text(json.dumps(model.labels))
+        for name, content in pretrained.tokenizer_files.items():
+            (saved / "assets.extra" / name).write_bytes(content)
+
+
+def saved_model_of(source: Path, folder: Path) -> None:
+    """From a run's `model/`, `best/` or checkpoint. A SavedModel of its own is its script's."""
+    if (source / "saved_model/1").is_dir():
+        shutil.copytree(source / "saved_model", folder / "saved_model")
+        return
+    pretrained, stamp = Pretrained(source), read_stamp(source)
+    settings: Any = SimpleNamespace(dropout=None, seed=0)
+    model = load_task_model(pretrained, stamp["kind"], pretrained.labels, settings)
+    write_stamp(folder, "saved-model", max_seq_length=stamp["max_seq_length"])
+    export_saved_model(folder, model, pretrained)

@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import keras
 import tensorflow as tf
 
-from byolkit.errors import MEMORY_ADVICE, UserError, first_line, plain_errors
-from byolkit.hardware import keep_freed_memory, threads_per_process
+from byolkit.console.errors import MEMORY_ADVICE, UserError, first_line, plain_errors
+from byolkit.options import RunOptions
 from byolkit.runs import Run
+from byolkit.runs.hardware import keep_freed_memory, threads_per_process, warn_of_unused_gpu
 from byolkit.runs.lifetime import end_with_launcher
-from byolkit.tf.tracking import check_trackers, open_trackers, record_trace
+from byolkit.runs.trackers import Tracker, check_trackers, open_trackers
+from byolkit.tf.settings import Devices
+from byolkit.tf.tracking import record_trace
 from byolkit.tf.workers import StrategyProcesses, configure_cluster
 
 _POLICIES = {"no": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
@@ -21,16 +24,16 @@ _LOST_PEER = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.Canc
 
 
 @contextmanager
-def launch(options: Any, script: str) -> Iterator[tuple[tf.distribute.Strategy, Run]]:
+def launch(options: RunOptions, script: str) -> Iterator[tuple[tf.distribute.Strategy, Run]]:
     """Join the devices, claim the run folder, and turn the block's faults into plain messages."""
     with plain_errors():
         try:
             end_with_launcher()
             check_trackers(options.report_to)
             _set_precision()
-            _configure_devices(options)
-            processes = StrategyProcesses(_strategy(options))
-            with closing(Run(options, Path(script), processes, open_trackers, record_trace)) as run:
+            _configure_devices(cast(Devices, options))
+            processes = StrategyProcesses(_strategy(cast(Devices, options)))
+            with Run(options, Path(script), processes, _trackers, record_trace) as run:
                 yield processes.strategy, run
         except (tf.errors.ResourceExhaustedError, MemoryError):
             raise UserError(f"out of memory. {MEMORY_ADVICE}") from None
@@ -41,6 +44,10 @@ def launch(options: Any, script: str) -> Iterator[tuple[tf.distribute.Strategy, 
             ) from None
 
 
+def _trackers(run: Run) -> list[Tracker]:
+    return open_trackers(run.folder, run.step, run.options)
+
+
 def _set_precision() -> None:
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if precision not in _POLICIES:
@@ -48,7 +55,7 @@ def _set_precision() -> None:
     keras.config.set_dtype_policy(_POLICIES[precision])
 
 
-def _configure_devices(options: Any) -> None:
+def _configure_devices(options: Devices) -> None:
     gpus = tf.config.list_physical_devices("GPU")
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
         gpus = []
@@ -56,6 +63,9 @@ def _configure_devices(options: Any) -> None:
         gpus = [gpus[int(os.environ["LOCAL_RANK"]) % len(gpus)]]
     if not gpus:
         keep_freed_memory()
+        warn_of_unused_gpu(
+            "TensorFlow lacks its CUDA libraries. Run: pip install 'tensorflow[and-cuda]'"
+        )
     with suppress(RuntimeError):  # in a notebook TensorFlow may have started, and keeps its own
         tf.config.set_visible_devices(gpus, "GPU")
         for gpu in gpus:
@@ -70,7 +80,7 @@ def _configure_devices(options: Any) -> None:
             )
 
 
-def _strategy(options: Any) -> tf.distribute.Strategy:
+def _strategy(options: Devices) -> tf.distribute.Strategy:
     if options.tpu:  # only when asked, because the resolver calls the cloud's metadata server
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(options.tpu)
         return tf.distribute.TPUStrategy(resolver)

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.tf.encoder import Encoder, bert_settings, dense, dropout
 from byolkit.tf.pretrained import FAMILIES, Pretrained
+from byolkit.tf.settings import ModelSettings
 
 _TEXT_HEADS = {  # the hidden layer, its activation, and the output layer
     "bert": ("pooler.dense", "tanh", "classifier"),
@@ -21,7 +22,8 @@ class TaskModel(keras.Model):
     """Gives fp32 logits of shape (batch, choices, classes).
 
     A text makes one choice. Tagging makes one for each token. A question makes two, its answer's
-    start and end, and their classes are the token positions.
+    start and end, and their classes are the token positions. train_tf.py overrides `call` with a
+    copy of it, for you to edit.
     """
 
     def __init__(
@@ -38,14 +40,14 @@ class TaskModel(keras.Model):
         self.task, self.labels = task, tuple(labels)
         self.encoder = Encoder(settings, first_position)
         self.hidden_layer = None
-        self._rate = settings.get("classifier_dropout") or settings["hidden_dropout_prob"]
+        self.head_dropout = settings.get("classifier_dropout") or settings["hidden_dropout_prob"]
         output_name = "classifier"
         if task == "text-classification":
             name, activation, output_name = _TEXT_HEADS[family]
             self.hidden_layer = dense(name, hidden, hidden, 2 * seed + 1, activation=activation)
-            self._rate = settings.get("seq_classif_dropout", self._rate)
+            self.head_dropout = settings.get("seq_classif_dropout", self.head_dropout)
         elif task == "question-answering":
-            output_name, self._rate = "qa_outputs", settings.get("qa_dropout", 0)
+            output_name, self.head_dropout = "qa_outputs", settings.get("qa_dropout", 0)
         self.output_layer = dense(output_name, hidden, len(labels), 2 * seed + 2, dtype="float32")
         self.built = True
 
@@ -53,7 +55,7 @@ class TaskModel(keras.Model):
         states = self.encoder(inputs, seed=seed)
         if self.hidden_layer is not None:
             states = self.hidden_layer(states[:, :1])
-        logits = self.output_layer(dropout(states, self._rate, seed, 1))
+        logits = self.output_layer(dropout(states, self.head_dropout, seed, 1))
         if self.task == "question-answering":  # padding is no answer, however much a batch has
             return tf.where(
                 inputs["attention_mask"][:, None] > 0, tf.transpose(logits, [0, 2, 1]), -1e4
@@ -62,21 +64,31 @@ class TaskModel(keras.Model):
 
     def stored_weights(self) -> Iterator[tuple[str, Any, bool]]:
         """Each weight's name in transformers, its variable, and whether it is stored transposed."""
-        for layer in self._flatten_layers():
-            if hasattr(layer, "stored_as"):
-                for variable, role in zip(layer.weights, ("weight", "bias"), strict=False):
-                    is_kernel = isinstance(layer, keras.layers.Dense) and role == "weight"
-                    yield f"{layer.stored_as}.{role}", variable, is_kernel
+        for layer in _stored_layers(self):
+            for variable, role in zip(layer.weights, ("weight", "bias"), strict=False):
+                is_kernel = isinstance(layer, keras.layers.Dense) and role == "weight"
+                yield f"{layer.stored_as}.{role}", variable, is_kernel
+
+
+def _stored_layers(parent: keras.layers.Layer) -> Iterator[Any]:
+    for name, value in vars(parent).items():
+        for part in value if isinstance(value, list) else [value]:
+            if isinstance(part, keras.layers.Layer) and not name.startswith("_"):
+                yield from [part] if hasattr(part, "stored_as") else _stored_layers(part)
 
 
 def load_task_model(
-    pretrained: Pretrained, task: str, labels: Sequence[str], options: Any
+    pretrained: Pretrained,
+    task: str,
+    labels: Sequence[str],
+    options: ModelSettings,
+    model_class: type[TaskModel] = TaskModel,
 ) -> TaskModel:
     """The output layer is kept only if the model was fine-tuned for this task with these labels."""
     config = dict(pretrained.config)
     if options.dropout is not None:
         config |= {key: options.dropout for key in config if "dropout" in key}
-    model = TaskModel(config, pretrained.first_position, task, labels, options.seed)
+    model = model_class(config, pretrained.first_position, task, labels, options.seed)
     has_head = pretrained.is_tuned_for(task) and (
         task == "question-answering" or pretrained.labels == list(labels)
     )

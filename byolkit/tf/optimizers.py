@@ -6,10 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from byolkit.errors import UserError, suggestion
+from byolkit.console.errors import UserError, suggestion
+from byolkit.tf.settings import OptimizerSettings
 
 
-def build_optimizer(model: keras.Model, options: Any) -> keras.optimizers.Optimizer:
+def build_optimizer(model: keras.Model, options: OptimizerSettings) -> keras.optimizers.Optimizer:
     """Any Keras optimizer by name, without decay on biases and norms. Call it in the scope."""
     classes: dict[str, Any] = {
         name.lower(): value
@@ -32,13 +33,20 @@ def build_optimizer(model: keras.Model, options: Any) -> keras.optimizers.Optimi
 class FusedAdamW(keras.optimizers.AdamW):
     """Keras' formula in one kernel. Keras itself passes over each weight a dozen times."""
 
+    def build(self, variables: Any) -> None:
+        super().build(variables)
+        self._places = {_identity(variable.value): n for n, variable in enumerate(variables)}
+
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        index = self._get_variable_index(variable)
+        momentum, velocity = (
+            [v for v in self.variables if v.name.endswith(kind)][self._places[_identity(variable)]]
+            for kind in ("momentum", "velocity")
+        )
         step = tf.cast(self.iterations + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
-            m=self._momentums[index].value.handle,
-            v=self._velocities[index].value.handle,
+            m=momentum.value.handle,
+            v=velocity.value.handle,
             beta1_power=self.beta_1**step,
             beta2_power=self.beta_2**step,
             lr=tf.cast(learning_rate, tf.float32),
@@ -47,3 +55,8 @@ class FusedAdamW(keras.optimizers.AdamW):
             epsilon=self.epsilon,
             grad=gradient,
         )
+
+
+def _identity(variable: tf.Variable) -> int:
+    """The same for each replica's copy."""
+    return id(tf.distribute.get_strategy().extended.value_container(variable))

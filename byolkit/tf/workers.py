@@ -16,9 +16,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from byolkit.atomic import write_whole
-from byolkit.errors import UserError
-from byolkit.hardware import describe_precision, faster_precision
+from byolkit.console.errors import UserError
+from byolkit.files.atomic import write_whole
+from byolkit.runs.hardware import describe_precision, faster_precision
 from byolkit.runs.processes import Processes
 
 _SECONDS_TO_MEET = 120
@@ -55,8 +55,11 @@ class StrategyProcesses(Processes):
         self.strategy = strategy
         self.local_replicas = len(strategy.extended.worker_devices)
         self.count = strategy.num_replicas_in_sync // self.local_replicas
+        self.scales_loss = keras.config.dtype_policy().name == "mixed_float16"
         if self.count > 1:
-            self.rank = strategy.extended._id_in_cluster
+            cluster = strategy.cluster_resolver
+            follows_chief = cluster.task_type != "chief" and "chief" in cluster.cluster_spec().jobs
+            self.rank = cluster.task_id + follows_chief
             os.environ["RANK"] = str(self.rank)  # so that only the first one speaks
 
     def describe(self) -> dict[str, str]:
@@ -81,9 +84,6 @@ class StrategyProcesses(Processes):
         sizes = self._joined(np.array([len(words)], np.int32))
         parts = np.split(self._joined(words), np.cumsum(sizes)[:-1])
         return [pickle.loads(part.tobytes()) for part in parts]  # from this run's own workers
-
-    def broadcast(self, value: Any) -> Any:
-        return self.gather(value if self.rank == 0 else None)[0]
 
     def mean(self, values: Sequence[Any]) -> list[float]:
         own = tf.stack([tf.cast(value, tf.float32) for value in values]).numpy()

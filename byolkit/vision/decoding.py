@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from byolkit.errors import first_line
+from byolkit.console.errors import first_line
 
 MAX_PIXELS = 150_000_000
 

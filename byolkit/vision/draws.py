@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit.randomness import Seeds, mix, uniform
+from byolkit.data.randomness import Seeds, mix, uniform
 from byolkit.vision.augment import on_device
 from byolkit.vision.filters import group_size
 

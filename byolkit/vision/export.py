@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torchvision import transforms
 
-from byolkit.cards import write_card
-from byolkit.errors import UserError
-from byolkit.stamps import read_stamp, write_stamp
-from byolkit.vectors import Input
+from byolkit.console.errors import UserError
+from byolkit.files.cards import write_card
+from byolkit.files.stamps import read_stamp, write_stamp
+from byolkit.files.vectors import Input
 from byolkit.vision.augment import normalize
 from byolkit.vision.backbones import build_backbone, load_backbone_weights
 from byolkit.vision.decoding import UnreadableImageError, decode

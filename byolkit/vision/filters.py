@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from byolkit.pt.evaluator import full_precision
+from byolkit.evaluator import full_precision
 
 _LARGEST_DENSE_SIDE = 64  # above it, a CPU is quicker if it skips a matrix's zeros
 _CACHED_VALUES = 200_000

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from byolkit.console import warn
+from byolkit.console.errors import UserError, first_line
 from byolkit.data.cache import cache_root, digest, hash_files
-from byolkit.errors import UserError, first_line
 from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix, find_files
 from byolkit.readers.hub import load_shards, load_splits, split_files

@@ -24,10 +24,10 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from byolkit.atomic import whole_folder
 from byolkit.console import warn
+from byolkit.console.errors import UserError
 from byolkit.data.cache import cache_folder
-from byolkit.errors import UserError
+from byolkit.files.atomic import whole_folder
 from byolkit.vision.augment import on_device
 from byolkit.vision.decoding import UnreadableImageError, decode
 from byolkit.vision.sources import Source

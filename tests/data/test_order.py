@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from byolkit.data.examples import Listed, Stream, hold_out
 from byolkit.data.order import DataOrder
+from byolkit.data.randomness import mix, permute, uniform
 from byolkit.options import RunOptions
-from byolkit.randomness import mix, permute, uniform
 
 
 def served(examples, per_device, accumulation=1, processes=1, after=0, **options):

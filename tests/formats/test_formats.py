@@ -22,8 +22,8 @@ from support.scripts import (
     run_here,
 )
 
+from byolkit.files.stamps import FORMAT_VERSION
 from byolkit.options import parse_options
-from byolkit.stamps import FORMAT_VERSION
 
 JOBS = {"text": TEXT, "image": IMAGE, "coil": COIL, "tf": TF}
 RELEASE = "b447080"

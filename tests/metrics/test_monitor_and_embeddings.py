@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.metrics.correlation import pearson, spearman
 from byolkit.metrics.embeddings import collapse_metrics, match_accuracy, warn_of_collapse
 from byolkit.metrics.monitor import Monitor

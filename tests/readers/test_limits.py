@@ -10,7 +10,7 @@ from support.scripts import run_process
 CAPPED_READ = """
 import resource, sys
 from pathlib import Path
-from byolkit.errors import plain_errors
+from byolkit.console.errors import plain_errors
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
 

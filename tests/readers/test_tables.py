@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.scripts import real_data
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 from byolkit.readers import json_values, lines
 from byolkit.readers.columns import Column
 from byolkit.readers.files import find_data_files

@@ -6,9 +6,9 @@ import pytest
 from support.scripts import COIL, import_script, real_data
 
 from byolkit import retrieval
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.data.randomness import mix
 from byolkit.metrics.ranking import ranked, ranking_metrics
-from byolkit.randomness import mix
 from byolkit.readers.trec import read_qrels, read_run, write_run
 from byolkit.retrieval.bm25 import BM25
 from byolkit.retrieval.texts import read_passages, read_queries

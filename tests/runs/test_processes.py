@@ -114,7 +114,7 @@ def test_bad_data_gives_one_message_on_two_processes(toy):
 
 def test_a_fault_in_the_middle_of_a_run_ends_it_and_its_workers(toy):
     line = "        state.mark()\n"
-    fault = "        raise __import__('byolkit.errors').errors.UserError('a fault')\n"
+    fault = "        raise UserError('a fault')\n"
     script = edited_copy(TEXT, Path("mine"), (line, line + fault))
     command = [sys.executable, script, *flags(toy(dataloader_num_workers=2))]
     assert run_process(command, status=2, timeout=90).endswith("error: a fault\n")

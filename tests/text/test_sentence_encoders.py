@@ -24,7 +24,7 @@ from support.scripts import (
 from support.text import neighbor_options
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
-from byolkit.tokenizing import TextTokenizer
+from byolkit.data.tokenizing import TextTokenizer
 
 TEXTS = [*sentences(6), *sentences(2, 1, 60, 200), "W1 w2"]
 

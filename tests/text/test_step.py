@@ -14,9 +14,9 @@ from torch.nn.functional import normalize
 
 from byolkit import pt, update_ema
 from byolkit.data.examples import Listed
+from byolkit.data.randomness import mix
 from byolkit.options import parse_options
 from byolkit.pt.loaders import MicroBatches
-from byolkit.randomness import mix
 from byolkit.text import Masker, TextBank, load_encoder
 
 script = import_script(TEXT)

@@ -10,14 +10,14 @@ from sklearn.metrics import f1_score
 from support.scripts import TF, import_script, real_data
 from tokenizers import BertWordPieceTokenizer
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.data.sources import Source
 from byolkit.metrics.answers import answer_metrics
 from byolkit.metrics.classification import classification_metrics
 from byolkit.metrics.entities import entity_metrics
 from byolkit.readers.conll import read_conll
 from byolkit.readers.files import find_data_files
 from byolkit.tf.tasks import _TASKS, Split
-from byolkit.tf.tasks.base import Source
 
 Options = import_script(TF).Options
 

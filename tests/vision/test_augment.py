@@ -8,7 +8,7 @@ from support.scripts import IMAGE, import_script
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as reference
 
-from byolkit.randomness import mix
+from byolkit.data.randomness import mix
 from byolkit.vision import Draws, Pictures, augment
 
 script = import_script(IMAGE)

@@ -4,18 +4,19 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from byolkit.atomic import unused_path, whole_file
 from byolkit.console import say, warn
+from byolkit.console.errors import UserError
 from byolkit.data import python_reference
 from byolkit.data.cache import digest
-from byolkit.data.examples import Examples, Listed, at_most, hold_out
-from byolkit.errors import UserError
-from byolkit.readers.files import find_data_files
-from byolkit.readers.hub import load_splits
+from byolkit.data.examples import split_lists
+from byolkit.data.sources import Source, find_sources, named_source
+from byolkit.files.atomic import unused_path, whole_file
+from byolkit.options import LabelledDataOptions
 from byolkit.tf.pretrained import Pretrained
-from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window
+from byolkit.tf.settings import TaskSettings
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window
 from byolkit.tf.tasks.spans import QuestionAnswering
 from byolkit.tf.tasks.texts import TextClassification, demo_examples
 from byolkit.tf.tasks.tokens import TokenClassification
@@ -59,65 +60,48 @@ class TaskData:
     summary: dict[str, str]
 
 
-def load_task_data(options: Any, pretrained: Pretrained) -> TaskData:
+def load_task_data(options: LabelledDataOptions, pretrained: Pretrained) -> TaskData:
     """With no data named, the demo's."""
-    if options.max_seq_length > pretrained.max_length:
+    settings = cast(TaskSettings, options)
+    if settings.max_seq_length > pretrained.max_length:
         raise UserError(
-            f"--max_seq_length is {options.max_seq_length}, but the model has "
+            f"--max_seq_length is {settings.max_seq_length}, but the model has "
             f"{pretrained.max_length} positions. Lower it."
         )
-    task = _TASKS[options.task](options, pretrained.tokenizer)
-    sources = {
-        name: Source(pattern, find_data_files(pattern, f"--{name}"), None, name != "predict_file")
-        for name in ("train_file", "eval_file", "predict_file")
-        if (pattern := getattr(options, name))
-    }
-    if options.dataset_name:
-        splits = load_splits(options.dataset_name, options.dataset_config_name)
-        named = zip(("train_file", "eval_file"), splits, strict=True)
-        sources = {
-            n: Source(options.dataset_name, split=s) for n, s in named if s is not None
-        } | sources
-    read = {name: _read(task, source) for name, source in sources.items()}
-    title = sources["train_file"].name if "train_file" in sources else ""
-    if not sources:
+    task = _TASKS[settings.task](settings, pretrained.tokenizer)
+    first, second = find_sources(options, "train_file", "eval_file")
+    training, evaluation = (_read(task, source) if source else [] for source in (first, second))
+    title = first.name if first else ""
+    if not options.has_data:
         title = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own data)"
-        read["train_file"] = demo_examples()
+        training = demo_examples()
 
-    training, evaluation = read.get("train_file", []), read.get("eval_file", [])
-    is_tuned = pretrained.is_tuned_for(options.task)
+    is_tuned = pretrained.is_tuned_for(settings.task)
     if not (is_tuned or options.do_train):
         raise UserError(
-            f"--do_train false: {pretrained.name} is not fine-tuned for {options.task}. "
+            f"--do_train false: {pretrained.name} is not fine-tuned for {settings.task}. "
             "Give a run's model/ or a checkpoint, and its --task."
         )
     task.learn_labels(training or evaluation, pretrained.labels if is_tuned else [])
-    limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
-    parts: tuple[Examples, Examples]
-    if evaluation or not training:
-        parts = (
-            at_most(Listed(training, ""), limits["max_train"]),
-            at_most(Listed(evaluation, ""), limits["max_eval"]),
-        )
-    else:
-        parts = hold_out(Listed(training, ""), **limits)
-    train, held_out = (Split(task, part.take(range(len(part)))) for part in parts)
+    parts = split_lists(training, evaluation if evaluation or not training else None, options)
+    train, held_out = (Split(task, part) for part in parts)
     to_predict = None
-    if "predict_file" in read:
-        to_predict = Split(task, _without_hidden_labels(read["predict_file"], task))
+    if source := named_source(options, "predict_file"):
+        examples = _read(task, source, needs_labels=False)
+        to_predict = Split(task, _without_hidden_labels(examples, task))
 
     labels = "regression" if task.is_regression else ", ".join(task.labels[:8])
     labels += f" and {len(task.labels) - 8} more" if len(task.labels) > 8 else ""
     summary = {
-        "task": options.task
-        if options.task == "question-answering"
-        else f"{options.task}: {labels}"
+        "task": settings.task
+        if settings.task == "question-answering"
+        else f"{settings.task}: {labels}"
     }
     if options.do_train:
         summary["data"] = (
             f"{title}: {len(train.examples):,} examples in {len(train.windows):,} sequences"
         )
-    where = sources["eval_file"].name if evaluation else "held out from the training data"
+    where = second.name if second else "held out from the training data"
     if held_out.examples:
         summary["evaluation"] = f"{len(held_out.examples):,} examples, {where}"
     return TaskData(task, train, held_out, to_predict, summary)
@@ -141,13 +125,13 @@ def _without_hidden_labels(examples: list[Example], task: Task) -> list[Example]
     return examples
 
 
-def _read(task: Task, source: Source) -> list[Example]:
-    examples = list(task.read(source))
+def _read(task: Task, source: Source, *, needs_labels: bool = True) -> list[Example]:
+    examples = list(task.read(source, needs_labels=needs_labels))
     if blank := [example.place for example in examples if example.is_blank]:
         warn(f"{len(blank):,} rows have no text, such as {blank[0]}. Their predictions are empty.")
     if len(blank) == len(examples):
         raise UserError(f"{source.name} holds no examples. Check the file.")
-    if source.needs_labels and (bare := next((e for e in examples if e.label is None), None)):
+    if needs_labels and (bare := next((e for e in examples if e.label is None), None)):
         raise UserError(
             f"{bare.place}: no label. Add one, or name the labels' column with --label_column."
         )

@@ -1,19 +1,18 @@
 """What the three tasks have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from byolkit.errors import UserError, suggestion
-from byolkit.readers.columns import Column, as_number
-from byolkit.readers.hub import split_rows
-from byolkit.readers.tables import Row, read_rows
+from byolkit.console.errors import UserError, suggestion
+from byolkit.data.sources import Source
+from byolkit.readers.columns import as_number
+from byolkit.tf.settings import TaskSettings
 
 Logits = NDArray[np.float32]
 Prediction = dict[str, Any]
@@ -39,25 +38,11 @@ class Window:
     spans: list[Any] = field(default_factory=list)  # what each token stands for, if that matters
 
 
-@dataclass
-class Source:
-    """Files, or a split of a Hugging Face dataset."""
-
-    name: str
-    files: Sequence[Path] = ()
-    split: Any = None
-    needs_labels: bool = True
-
-    def rows(self, columns: Sequence[Column], *, by_position: bool = False) -> Iterator[Row]:
-        if self.split is None:
-            return read_rows(self.files, columns, by_position=by_position)
-        return split_rows(self.split, self.name, columns, class_names=True)
-
-
 class Task(ABC):
-    def __init__(self, options: Any, tokenizer: Tokenizer) -> None:
+    def __init__(self, options: TaskSettings, tokenizer: Tokenizer) -> None:
         self.options, self.tokenizer = options, tokenizer
         self.labels: list[str] = []
+        self.names: Sequence[str] = getattr(options, "label_names", ())
 
     @property
     def is_regression(self) -> bool:
@@ -68,7 +53,7 @@ class Task(ABC):
         return "f1"
 
     @abstractmethod
-    def read(self, source: Source) -> Iterable[Example]: ...
+    def read(self, source: Source, *, needs_labels: bool = True) -> Iterable[Example]: ...
 
     @abstractmethod
     def learn_labels(self, examples: Sequence[Example], known: Sequence[str]) -> None:
@@ -86,6 +71,14 @@ class Task(ABC):
     def metrics(
         self, examples: Sequence[Example], predictions: Sequence[Prediction]
     ) -> dict[str, float]: ...
+
+    def _named(self, label: str, place: str) -> str:
+        """`--label_names` are the names of 0, 1, 2 and so on."""
+        if not (self.names and label.isdecimal()):
+            return label
+        if int(label) >= len(self.names):
+            raise UserError(f"{place}: --label_names has no name for {label}. Give one for each.")
+        return self.names[int(label)]
 
     def _choose_labels(self, found: set[str], known: Sequence[str]) -> None:
         by_number = all(label.isdecimal() and int(label) < len(known) for label in found)

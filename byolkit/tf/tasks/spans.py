@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.data.sources import Source
 from byolkit.metrics.answers import answer_metrics
 from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix
 from byolkit.readers.json_values import read_json_values
 from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows, row_of
-from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window, softmax
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window, softmax
 
 _MAX_QUESTION_TOKENS = 64
 
@@ -21,7 +22,7 @@ class QuestionAnswering(Task):
 
     _may_abstain = False
 
-    def read(self, source: Source) -> Iterable[Example]:
+    def read(self, source: Source, *, needs_labels: bool = True) -> Iterable[Example]:
         for place, (question, context, answers, name) in self._rows(source):
             if not isinstance(context, str):
                 raise UserError(f"{place}: the context is not a text. Mend or remove the row.")

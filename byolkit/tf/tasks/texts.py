@@ -4,17 +4,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from byolkit.console.errors import UserError
 from byolkit.data import python_reference
-from byolkit.errors import UserError
+from byolkit.data.sources import Source
 from byolkit.metrics.classification import classification_metrics
 from byolkit.metrics.correlation import pearson, spearman
 from byolkit.readers.columns import Column, as_number, parse_number
 from byolkit.readers.delimited import first_few
 from byolkit.readers.files import data_suffix
-from byolkit.readers.labels import LABEL_NAMES, TEXT_NAMES, class_name
+from byolkit.readers.labels import ID, LABEL_NAMES, TEXT_NAMES, class_name
 from byolkit.readers.lines import read_lines
 from byolkit.readers.tables import Row, sample_rows
-from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window, softmax
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window, softmax
 
 _PAIRS = (
     "sentence2",
@@ -26,7 +27,6 @@ _PAIRS = (
     "text_pair",
     "question",
 )
-_ID = Column(("id", "idx", "index", "uid", "guid"), required=False)
 _REGRESSION = ["score"]
 
 
@@ -55,18 +55,18 @@ class TextClassification(Task):
     def leading_metric(self) -> str:
         return "spearman" if self.is_regression else "accuracy"
 
-    def read(self, source: Source) -> Iterable[Example]:
-        for place, (text, pair, label, name) in self._rows(source):
-            label = class_name(label or "")
-            if label and not (text or pair) and source.needs_labels:
+    def read(self, source: Source, *, needs_labels: bool = True) -> Iterable[Example]:
+        for place, (text, pair, label, name) in self._rows(source, needs_labels):
+            label = self._named(class_name(label or ""), place)
+            if label and not (text or pair) and needs_labels:
                 raise UserError(f"{place}: a label without a text. Mend or remove the row.")
-            if text or pair or not source.needs_labels:
+            if text or pair or not needs_labels:
                 is_blank = not (text or pair)
                 yield Example(
                     place, (text, pair), None if is_blank else label or None, is_blank, name
                 )
 
-    def _rows(self, source: Source) -> Iterable[Row]:
+    def _rows(self, source: Source, needs_labels: bool) -> Iterable[Row]:
         options = self.options
         text = Column(TEXT_NAMES, "--text_column", options.text_column)
         pair = Column(_PAIRS, "--pair_column", options.pair_column, required=False)
@@ -87,10 +87,7 @@ class TextClassification(Task):
             is_table = data_suffix(path) in (".csv", ".tsv", ".tab")
             # Without a header or tabs, the commas in a file to predict are its texts' own.
             is_plain = not (
-                source.needs_labels
-                or is_table
-                or data_suffix(path) == ".parquet"
-                or _has_tabs(path)
+                needs_labels or is_table or data_suffix(path) == ".parquet" or _has_tabs(path)
             )
             by_name = (has_header and is_table) or is_plain
             usable = [layout for layout in layouts if not (by_name and layout[1])]
@@ -98,7 +95,7 @@ class TextClassification(Task):
                 layout for layout in usable if sample_rows(path, layout[0], by_position=layout[1])
             )
             columns, by_position = next(found, layouts[0])
-        rows = list(source.rows([*columns, _ID], by_position=by_position))
+        rows = list(source.rows([*columns, ID], by_position=by_position))
         if all(row.values[0] == row.values[1] for row in rows):  # `question` is the only text
             return [Row(place, (values[0], None, *values[2:])) for place, values in rows]
         return rows

@@ -5,13 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from byolkit.console import listing, warn
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.data.sources import Source
 from byolkit.metrics.entities import entity_metrics, tag_scheme
 from byolkit.readers.columns import Column
 from byolkit.readers.conll import read_conll
 from byolkit.readers.files import data_suffix
 from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows
-from byolkit.tf.tasks.base import Example, Logits, Prediction, Source, Task, Window, softmax
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window, softmax
 
 
 class TokenClassification(Task):
@@ -19,14 +20,14 @@ class TokenClassification(Task):
     def leading_metric(self) -> str:
         return "f1" if tag_scheme(self.labels) else "accuracy"
 
-    def read(self, source: Source) -> Iterable[Example]:
+    def read(self, source: Source, *, needs_labels: bool = True) -> Iterable[Example]:
         for place, (words, tags) in self._rows(source):
             if not isinstance(words, list) or not isinstance(tags, list | None):
                 raise UserError(f'{place}: write lists, as in {{"tokens": ["Hi"], "tags": ["O"]}}.')
             if tags is not None and len(tags) != len(words):
                 raise UserError(f"{place}: {len(words)} words and {len(tags)} tags. Give one each.")
-            if words or not source.needs_labels:
-                labels = list(map(str, tags)) if tags else None
+            if words or not needs_labels:
+                labels = [self._named(str(tag), place) for tag in tags] if tags else None
                 yield Example(place, list(map(str, words)), labels, is_blank=not words)
 
     def _rows(self, source: Source) -> Iterator[Row]:
@@ -57,7 +58,7 @@ class TokenClassification(Task):
         if scheme is None:
             warn(
                 f"the tags ({listing(self.labels)}) mark no entity's start, so there is accuracy "
-                "and no F1. For F1, write them in the form O, B-TYPE and I-TYPE."
+                "and no F1. For F1, write them as O, B-TYPE and I-TYPE, or give --label_names."
             )
 
     def windows(self, example: Example) -> list[Window]:

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from byolkit.atomic import whole_file
 from byolkit.console import say, warn
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.files.atomic import whole_file
 
 __all__ = ["write_vectors"]
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
 
 _STAGING = ".byolkit-partial"
 _REPLACED = ".byolkit-replaced"

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from byolkit.data.words import characters, join_words, search_terms, split_words
 from byolkit.metrics.answers import answer_metrics
-from byolkit.words import characters, join_words, search_terms, split_words
 
 FAQS = [
     {

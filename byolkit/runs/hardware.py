@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from byolkit.console import warn
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
@@ -41,6 +43,20 @@ def describe_precision(in_use: str, faster: str | None) -> str:
     if in_use != "fp32" or faster is None:
         return in_use
     return f"fp32 (this hardware is faster with: accelerate launch --mixed_precision {faster})"
+
+
+def warn_of_unused_gpu(cause: str) -> None:
+    """For a job on the CPU. `cause` is the framework's, for when the user did not ask for that."""
+    was_asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    if was_asked or not _has_nvidia_gpu():
+        return
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        cause = "CUDA_VISIBLE_DEVICES hides it. Unset that to use it."
+    warn(f"this runs on the CPU, though there is a GPU: {cause}")
+
+
+def _has_nvidia_gpu() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
 
 
 def _cpu_flags() -> set[str]:

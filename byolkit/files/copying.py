@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from byolkit.atomic import write_whole
 from byolkit.console import say
-from byolkit.errors import UserError, plain_errors, suggestion
+from byolkit.console.errors import UserError, plain_errors, suggestion
+from byolkit.files.atomic import write_whole
 
 _CONFIG_PREFIXES = {
     "pretrain_roberta_byol": "text",
@@ -16,7 +16,7 @@ _CONFIG_PREFIXES = {
 
 
 def main() -> None:
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     bundled = package / "bundled" if (package / "bundled").is_dir() else package.parent  # a clone
     scripts = {path.stem: path for path in sorted((bundled / "scripts").glob("*.py"))}
     parser = argparse.ArgumentParser(prog="byolkit", description=__doc__)

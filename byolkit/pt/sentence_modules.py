@@ -1,5 +1,7 @@
 """What sentence-transformers keeps beside an encoder: pooling, later modules, length, prompts."""
 
+import copy
+import inspect
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from byolkit.pt.packed import PackedTexts, pool
-from byolkit.pt.pretrained import model_file, model_json
+from byolkit.pt.pretrained import max_positions, model_file, model_json, quietly
 
 _MODES = {  # in the order in which the older configs join them
     "cls": "pooling_mode_cls_token",
@@ -68,6 +70,11 @@ class SentenceModules:
     def layer_kinds(self) -> list[str]:
         return [type(layer).__name__.lstrip("_") for layer in self.layers]
 
+    def length_for(self, model: Any, tokenizer: Any) -> int:
+        return min(
+            self.max_seq_length or tokenizer.model_max_length, max_positions(model.base_model)
+        )
+
     def use_prompt(self, prompt: str) -> None:
         """Make it the default, under the name that the model has for it, or a new one."""
         if prompt != self.prompt:
@@ -116,7 +123,23 @@ class SentenceModules:
             else:
                 raise ValueError(f"the weights of {path} are missing")
 
-    def save(self, folder: Path, hidden_size: int) -> None:
+    def save_with(self, folder: Path, model: Any, tokenizer: Any) -> None:
+        """A whole sentence encoder. Its tokenizer cuts where ours does."""
+        with quietly():
+            model.save_pretrained(folder)
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.model_max_length, tokenizer.truncation_side = self.max_seq_length, "right"
+        tokenizer.init_kwargs.pop("max_length", None)
+        tokenizer.backend_tokenizer.no_padding()
+        tokenizer.backend_tokenizer.enable_truncation(self.max_seq_length)
+        tokenizer.save_pretrained(folder)
+        encoder, arguments = model.base_model, {}
+        can_pool = "add_pooling_layer" in inspect.signature(type(encoder)).parameters
+        if can_pool and getattr(encoder, "pooler", None) is None:  # or it is reported as missing
+            arguments = {"model_args": {"add_pooling_layer": False}}
+        self._save(folder, model.config.hidden_size, arguments)
+
+    def _save(self, folder: Path, hidden_size: int, arguments: dict[str, Any]) -> None:
         """In the older layout, which every version of sentence-transformers reads."""
         pooling: dict[str, Any] = {"word_embedding_dimension": hidden_size}
         if self.modes == tuple(mode for mode in _MODES if mode in self.modes):
@@ -137,7 +160,7 @@ class SentenceModules:
             for i, k in enumerate(kinds)
         ]
         length = {"max_seq_length": self.max_seq_length, "do_lower_case": self.lower_case}
-        files = {"modules.json": listed, "sentence_bert_config.json": length}
+        files = {"modules.json": listed, "sentence_bert_config.json": length | arguments}
         files["1_Pooling/config.json"] = pooling
         if self.settings:
             files["config_sentence_transformers.json"] = self.settings

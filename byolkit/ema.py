@@ -1,31 +1,11 @@
-"""BYOL's loss and its moving-average target (Grill et al. 2020, arXiv 2006.07733)."""
+"""BYOL's moving-average target (Grill et al. 2020, arXiv 2006.07733)."""
 
 import re
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 _WRAPPERS = re.compile(r"(?<![^.])_orig_mod\.")  # what torch.compile adds to a name
-
-
-def byol_loss(prediction: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """`2 - 2 cos(prediction, target)` over the last dimension: one direction of BYOL's loss.
-
-    No gradient reaches `target`. `reduction` is "mean", "sum" or "none".
-    """
-    if prediction.shape != target.shape:
-        raise ValueError(f"shapes differ: {tuple(prediction.shape)} and {tuple(target.shape)}")
-    # Near a cosine of 1, half precision has no digits left for the loss.
-    precise = torch.promote_types(prediction.dtype, torch.float32)
-    predicted = functional.normalize(prediction.to(precise), dim=-1)
-    wanted = functional.normalize(target.detach().to(precise), dim=-1)
-    losses = 2 - 2 * (predicted * wanted).sum(dim=-1)
-    if reduction == "none":
-        return losses
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
-    return losses.mean() if reduction == "mean" else losses.sum()
 
 
 @torch.no_grad()

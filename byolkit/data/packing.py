@@ -7,6 +7,7 @@ from typing import NamedTuple
 # Attention costs more in wider rows. At this width it has doubled a token's cost, about.
 _WIDTH_THAT_DOUBLES_COST = 1500
 _WIDTHS_TRIED = 12
+_NARROWEST_FIXED_WIDTH = 128
 
 
 class Placement(NamedTuple):
@@ -29,6 +30,20 @@ def pack(lengths: Sequence[int], max_width: int) -> Placement:
     longest_first = sorted(range(len(lengths)), key=lambda text: -lengths[text])
     placements = [_best_fit(lengths, longest_first, capacity) for capacity in sorted(capacities)]
     return min(placements, key=lambda p: p.rows * p.width * (_WIDTH_THAT_DOUBLES_COST + p.width))
+
+
+def pack_in_few_shapes(lengths: Sequence[int], max_width: int) -> Placement:
+    """For devices that plan their kernels for each shape. The width is a power of two, and the
+    rows are one of four counts between two powers."""
+    width = round_width(max(*lengths, _NARROWEST_FIXED_WIDTH), max(*lengths, max_width))
+    longest_first = sorted(range(len(lengths)), key=lambda text: -lengths[text])
+    rows, used, starts = _best_fit(lengths, longest_first, width)
+    unit = 1 << max(0, rows.bit_length() - 3)
+    return Placement(-(-rows // unit) * unit, width, [s // used * width + s % used for s in starts])
+
+
+def round_width(length: int, limit: int) -> int:
+    return min(1 << (length - 1).bit_length(), limit)
 
 
 def _best_fit(lengths: Sequence[int], order: Sequence[int], capacity: int) -> Placement:

@@ -1,20 +1,23 @@
 """Which checkpoint a command means to evaluate or resume, and the options that come with it."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from byolkit.checkpoints import list_checkpoints
+from byolkit.files.stamps import read_stamp
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import specs_of
-from byolkit.stamps import read_stamp
+
+if TYPE_CHECKING:
+    from byolkit.options.groups import RunOptions
 
 _MODEL_OPTIONS = ("model_name_or_path", "init_from")
 _TRAINING_SOURCES = ("train_file", "train_dir", "dataset_name")
 
 
-def options_for_evaluating(options: Any) -> dict[str, Any]:
+def options_for_evaluating(options: "RunOptions") -> dict[str, Any]:
     """If a checkpoint is meant, and not a plain model, `resume_from_checkpoint` is among them."""
     from byolkit.runs.checkpoints import MANIFEST, named_checkpoint
-    from byolkit.runs.rotation import list_checkpoints
 
     specs = specs_of(type(options))
     model_option = next((name for name in _MODEL_OPTIONS if name in specs), None)
@@ -51,10 +54,8 @@ def _image_settings(model: str | None) -> dict[str, Any]:
     return settings | {name: tuple(stamp[name]) for name in ("image_mean", "image_std")}
 
 
-def options_for_resuming(options: Any) -> dict[str, Any]:
+def options_for_resuming(options: "RunOptions") -> dict[str, Any]:
     """The options of the run that this command would resume; nothing for a new run."""
-    from byolkit.runs.rotation import list_checkpoints
-
     for named in filter(None, (options.resume_from_checkpoint, options.output_dir)):
         folder = Path(named).expanduser()
         has_trained = list_checkpoints(folder) or (folder / "results.json").exists()

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from byolkit.options import RunOptions
-from byolkit.schedules import ema_schedule, learning_rate_schedule
+from byolkit.runs.schedules import ema_schedule, learning_rate_schedule
 
 
 def rates(total, **options):

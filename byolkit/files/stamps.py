@@ -4,15 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from byolkit.atomic import write_whole
-from byolkit.errors import UserError
+from byolkit.console.errors import UserError
+from byolkit.files.atomic import write_whole
 
 STAMP = "byolkit.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of checkpoints, and of every kind that is not named below
+VERSIONS = {"index": 2, "coil": 2, "image": 2}
 
 
 def write_stamp(folder: Path, kind: str, **facts: Any) -> None:
-    stamp = {"format_version": FORMAT_VERSION, "kind": kind, **facts}
+    stamp = {"format_version": VERSIONS.get(kind, FORMAT_VERSION), "kind": kind, **facts}
     write_whole(folder / STAMP, json.dumps(stamp, indent=2) + "\n")
 
 
@@ -24,13 +25,14 @@ def read_stamp(folder: Path) -> dict[str, Any]:
 def read_versioned(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
-        newer = stored["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError):
+        known = VERSIONS.get(stored.get("kind"), FORMAT_VERSION)
+        newer = stored["format_version"] > known
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise DamagedError(f"{path} is missing or damaged. Copy the folder again.") from None
     if newer:
         raise UserError(
             f"{path.parent} has format version {stored['format_version']}, and this byolkit reads "
-            f"up to {FORMAT_VERSION}. Upgrade byolkit."
+            f"up to {known}. Upgrade byolkit."
         )
     return stored
 

@@ -1,6 +1,6 @@
 import pytest
 
-from byolkit import hardware
+from byolkit.runs import hardware
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,9 @@ Outputs = dict[str, Tensor]
 
 _PADDING = -100  # where batches differ in length; transformers' metrics expect it
 
+# `launch` puts a group here whose members may wait for days while one of them works alone.
+PATIENT_GROUP: list[Any] = []
+
 
 class Evaluator:
     """Runs `predict` over a loader and turns what it returns into metrics.
@@ -63,11 +66,11 @@ class Evaluator:
         """Metrics whose keys start with `eval_`, or with `eval_NAME_`."""
         outputs = self.outputs(model, predict, losses_only=self.compute_metrics is None)
         metrics = {}
-        if not self._is_sharded or _rank() == 0:
+        if not self._is_sharded or torch.distributed.get_rank() == 0:
             metrics = {key: _mean_loss(outputs, key) for key in outputs if _is_loss(key)}
             metrics |= self.compute_metrics(outputs) if self.compute_metrics else {}
         if self._is_sharded:  # a last digit that differs could split the processes over best/
-            [metrics] = _broadcast([metrics])
+            metrics = gather_objects(metrics)[0]
         prefix = f"eval_{name}_" if name else "eval_"
         return {prefix + key.removeprefix("eval_"): float(value) for key, value in metrics.items()}
 
@@ -92,7 +95,7 @@ class Evaluator:
                 if real > 0:
                     parts.append({k: _real_rows(k, v, rows, real) for k, v in part.items()})
         if self._is_sharded:
-            parts = [part for shard in _gather(parts) for part in shard]
+            parts = [part for shard in gather_objects(parts) for part in shard]
         if not parts:
             raise ValueError("the loader has no examples to evaluate")
         return {key: _joined([part[key] for part in parts]) for key in parts[0]}
@@ -168,18 +171,10 @@ def _device_of(model: nn.Module) -> torch.device:
     return next((weight.device for weight in model.parameters()), torch.device("cpu"))
 
 
-def _rank() -> int:
-    return torch.distributed.get_rank()
-
-
-def _gather(value: Any) -> list[Any]:
+def gather_objects(value: Any) -> list[Any]:
+    """Every process's value, in rank order, on all."""
     if not torch.distributed.is_initialized():
         raise RuntimeError("the sampler has several replicas, but there is no process group")
     gathered = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(gathered, value)
+    torch.distributed.all_gather_object(gathered, value, group=next(iter(PATIENT_GROUP), None))
     return gathered
-
-
-def _broadcast(box: list[Any]) -> list[Any]:
-    torch.distributed.broadcast_object_list(box, src=0)
-    return box

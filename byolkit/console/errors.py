@@ -36,8 +36,8 @@ def plain_errors() -> Iterator[None]:
             time.sleep(_SECONDS_FOR_MAIN_TO_REPORT)
         write_lines([f"error: {error}"], sys.stderr)
         raise SystemExit(2) from None
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
+    except KeyboardInterrupt as stop:
+        raise SystemExit(getattr(stop, "status", 130)) from None
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

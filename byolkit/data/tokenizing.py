@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from tokenizers import Tokenizer
 
+from byolkit.console.errors import UserError
 from byolkit.data.cache import digest
-from byolkit.errors import UserError
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""What is written to disk: whole or absent, stamped with its format, and described by a card."""

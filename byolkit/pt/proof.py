@@ -1,0 +1,50 @@
+"""The proof that an encoder got better on labelled examples, or did not."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from byolkit.metrics import labelled
+from byolkit.runs.closing import Conclusion
+
+
+class Proof:
+    """Gives `eval_map` and its kin. Its state is each row's marks at step 0."""
+
+    def __init__(self, labels: Sequence[str], also_trained_on: int, noun: str) -> None:
+        self._labels = np.unique(labels, return_inverse=True)[1]
+        self._also_trained_on, self._noun = also_trained_on, noun
+        self._before: dict[str, labelled.Marks] = {}
+        self._latest: dict[str, labelled.Marks] = {}
+
+    def describe(self) -> str:
+        return f"{self._also_trained_on:,} are also training {self._noun}"
+
+    def score(self, vectors: Tensor, step: int) -> dict[str, float]:
+        self._latest = labelled.mark_rows(vectors.numpy(), self._labels)
+        if step == 0:
+            self._before = self._latest
+        return labelled.scores(self._latest)
+
+    def conclusion(self) -> Conclusion:
+        changes = labelled.changes(self._before, self._latest)
+        verdict, sentence = labelled.judge(changes, len(self._labels))
+        note = ""
+        if self._also_trained_on:
+            note = (
+                f"{self._also_trained_on:,} of the {len(self._labels):,} rows are also training "
+                f"{self._noun}. Their labels were not used, but new {self._noun} may gain less."
+            )
+        intervals = {name: (change.low, change.high) for name, change in changes.items()}
+        return Conclusion(sentence, verdict, intervals, note)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A checkpoint holds no NaN, so -1 stands for it."""
+        return {
+            name: torch.from_numpy(marks).nan_to_num(-1) for name, marks in self._before.items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._before = {name: m.where(m >= 0, torch.nan).numpy() for name, m in state.items()}

@@ -1,0 +1,125 @@
+"""TensorBoard and Weights & Biases, for either framework."""
+
+import dataclasses
+import importlib.util
+import io
+import os
+import time
+import uuid
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from byolkit.console import escaped
+from byolkit.console.errors import UserError, first_line, suggestion
+from byolkit.files.atomic import disk_errors, write_whole
+from byolkit.options import RunOptions
+
+
+class Tracker:
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        raise NotImplementedError
+
+    def image(self, step: int, name: str, pixels: Any) -> None:
+        """`pixels` is a uint8 array of shape (height, width, 3). Only TensorBoard shows it."""
+
+    def close(self) -> None:
+        """For one that holds a connection."""
+
+
+class _TensorBoard(Tracker):
+    """Each event is written at once, so a kill loses none and a full disk is reported here."""
+
+    def __init__(self, folder: Path, steps_done: int, options: RunOptions) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        self._path = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._write(0, file_version="brain.Event:2")
+        # This makes TensorBoard drop what an earlier launch logged after the checkpoint.
+        first_to_redo = steps_done + 1 if steps_done else 0
+        self._write(first_to_redo, session_log=SessionLog(status=SessionLog.START))
+        self._write(first_to_redo, summary=hparams_pb(_flat(options)))
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        entries = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._write(step, summary={"value": entries})
+
+    def image(self, step: int, name: str, pixels: Any) -> None:
+        from PIL import Image
+
+        Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+        image = {"height": pixels.shape[0], "width": pixels.shape[1], "colorspace": 3}
+        image["encoded_image_string"] = png.getvalue()
+        self._write(step, summary={"value": [{"tag": name, "image": image}]})
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        event = Event(wall_time=time.time(), step=step, **content)
+        with disk_errors(self._path):
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("ab") as file:
+                RecordWriter(file).write(event.SerializeToString())
+
+
+class _Wandb(Tracker):
+    """A resumed run goes on in the same W&B run."""
+
+    def __init__(self, folder: Path, steps_done: int, options: RunOptions) -> None:
+        import wandb
+
+        saved_id = folder / "wandb-id"
+        if not (steps_done and saved_id.exists()):
+            write_whole(saved_id, uuid.uuid4().hex[:12])
+        try:
+            self._run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT") or "byolkit",
+                config=dataclasses.asdict(options),
+                id=saved_id.read_text(),
+                resume="allow",
+                dir=str(folder),
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"--report_to: wandb did not start ({first_line(error)}). Log in, or leave it out."
+            ) from None
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log(dict(values), step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+TRACKERS = {"tensorboard": _TensorBoard, "wandb": _Wandb}
+
+
+def check_trackers(names: Sequence[str], others: Collection[str] = ()) -> None:
+    """`others` are those that the framework adds."""
+    known = sorted({*TRACKERS, *others})
+    for name in names:
+        if name not in known:
+            raise UserError(
+                f"--report_to: unknown tracker {name!r}.{suggestion(name, known)} This script "
+                f"reports to {', '.join(known)}."
+            )
+        if importlib.util.find_spec(name) is None:
+            raise UserError(f"--report_to: {name} is not installed. Run: pip install {name}")
+
+
+def open_trackers(folder: Path, steps_done: int, options: RunOptions) -> list[Tracker]:
+    names = [name for name in options.report_to if name in TRACKERS]
+    return [TRACKERS[name](folder, steps_done, options) for name in names]
+
+
+def _flat(options: RunOptions) -> dict[str, bool | int | float | str]:
+    """The options that are set, in the types that HParams take."""
+    flat: dict[str, bool | int | float | str] = {}
+    for name, value in dataclasses.asdict(options).items():
+        if isinstance(value, tuple | list):
+            flat[name] = escaped(" ".join(map(str, value)))
+        elif value is not None:
+            flat[name] = value if isinstance(value, bool | int | float) else escaped(str(value))
+    return flat
