@@ -82,7 +82,9 @@ def test_every_released_module_still_imports():
 
     for old, homes in MOVED.items():
         for home in map(importlib.import_module, homes):
-            own = [n for n, v in vars(home).items() if getattr(v, "__module__", "") == home.__name__]
+            own = [
+                n for n, v in vars(home).items() if getattr(v, "__module__", "") == home.__name__
+            ]
             assert own
             assert all(getattr(importlib.import_module(old), n) is getattr(home, n) for n in own)
 

@@ -72,7 +72,7 @@ def our_views(flags: Mapping[str, Any], clock: Clock) -> None:
     data = vision.load_images(options, accelerator.device)
     steps = pt.StepLoader(data.train, script.Batch, options, accelerator).after(0)
     for _, (_, _, [batch]) in zip(clock.forever(), steps, strict=False):
-        script.two_views(batch, options)
+        script.make_views(batch, options)
 
 
 def their_views(flags: Mapping[str, Any], clock: Clock) -> None:
@@ -91,15 +91,15 @@ def on_ready_views(options: Mapping[str, Any], clock: Clock) -> None:
 
     from byolkit import pt
 
-    make = script.two_views
+    make = script.make_views
     made: list[Any] = []
 
-    def first_views(batch: Any, options: Any) -> Any:
+    def first_views(batch: Any, options: Any, count: int) -> Any:
         if not made:
             made.append(make(batch, options))
         return made[0]
 
-    script.two_views = first_views
+    script.make_views = first_views
     parsed = script_options(script, options)
     with timed_steps(clock), pt.launch(parsed, script.__file__) as (accelerator, run):
         script.train(parsed, accelerator, run)

@@ -1,6 +1,7 @@
 """What a `--model` names, and what to do with one of another kind."""
 
 from pathlib import Path
+from typing import Any
 
 from byolkit.console.errors import UserError
 from byolkit.files.stamps import read_stamp
@@ -35,3 +36,13 @@ def model_folder(name: str, flag: str, job: str) -> str:
     if advice := _OTHER_KINDS[job].get(read_stamp(path).get("kind", "")):
         raise UserError(f"{flag}: {name} is {advice.format(path)}")
     return str(path) if path.exists() else name
+
+
+def stored_image_settings(folder: Path) -> dict[str, Any]:
+    """The options that an image model's stamp holds; nothing for any other folder."""
+    stamp = {"image_fit": "crop", "pixel_range": (0.0, 0.0)} | read_stamp(folder)  # format 1's
+    if stamp.get("kind") != "image":
+        return {}
+    settings = {name: stamp[name] for name in ("small_stem", "image_size", "image_fit")}
+    settings |= {name: tuple(stamp[name]) for name in ("image_mean", "image_std", "pixel_range")}
+    return settings | ({"arch": stamp["arch"]} if stamp["arch"] else {})

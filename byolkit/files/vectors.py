@@ -21,6 +21,8 @@ class Input(NamedTuple):
     name: str
     content: Any  # None if it is unusable
     fault: str = ""
+    id: str | None = None  # if it is not the name
+    label: str = ""
 
 
 def write_vectors(

@@ -2,6 +2,7 @@
 
 from byolkit.console.errors import UserError
 from byolkit.options.data_groups import (
+    EmbeddingOptions,
     ImageDataOptions,
     LabelledDataOptions,
     RetrievalDataOptions,
@@ -14,6 +15,7 @@ from byolkit.options.parsing import parse_command, parse_options
 
 __all__ = [
     "AdamOptions",
+    "EmbeddingOptions",
     "ImageDataOptions",
     "LabelledDataOptions",
     "OptionGroup",

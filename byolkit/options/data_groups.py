@@ -1,5 +1,6 @@
 """Options that say where the data is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -89,7 +90,30 @@ class TextDataOptions(DatasetOptions, CacheOptions):
 
 
 @dataclass
-class ImageDataOptions(DatasetOptions, CacheOptions):
+class PixelOptions(OptionGroup):
+    """From a picture to a square of 8-bit pixels. A model stores these."""
+
+    image_size: int = option(
+        224, "The side of a view. Default: the model's own, else 224.", at_least=8, inferred=True
+    )
+    image_fit: Literal["crop", "squash", "pad"] = option(
+        "crop", "crop sees only the central square. The others see all.", inferred=True
+    )
+    pixel_range: tuple[float, ...] = option(
+        (),
+        "Black and white in pictures of over 8 bits, as in 0 4095. Default: found for the set.",
+        before=(0.0, 0.0),
+    )
+
+    def check(self) -> None:
+        super().check()
+        ends = self.pixel_range
+        if ends and not (len(ends) == 2 and (ends[0] < ends[1] or not any(ends))):
+            raise UserError("--pixel_range takes two numbers: black, and then a higher white.")
+
+
+@dataclass
+class ImageDataOptions(PixelOptions, DatasetOptions, CacheOptions):
     """Pictures."""
 
     train_dir: str | None = option(
@@ -104,9 +128,8 @@ class ImageDataOptions(DatasetOptions, CacheOptions):
         None, "In shards and datasets. Default: image.", may_change=True
     )
     label_column: str | None = option(
-        None, "In shards and datasets. Default: label.", may_change=True
+        None, "In shards, datasets and --labels_file. Default: label.", may_change=True
     )
-    image_size: int = option(224, "The side of a view, in pixels.", at_least=8)
     stored_size: int | None = option(
         None,
         "The side at which pictures are kept. Default: 1.5 x --image_size at most.",
@@ -230,13 +253,30 @@ class LabelledDataOptions(DatasetOptions):
         self._check_sources("train_file", "predict_file")
 
 
-def check_files(options: object, *names: str) -> None:
+@dataclass
+class EmbeddingOptions(PixelOptions):
+    """The encoder."""
+
+    model: str = option(
+        ..., "A run, its model/ or best/, a checkpoint, or a Hub model.", alias="model_name_or_path"
+    )
+    prompt: str = option("", "Put before each text, as 'query: '. Default: the model's own.")
+    int8: bool = option(False, "8-bit arithmetic on a CPU: quicker, and nearly the same.")
+    num_threads: int | None = option(None, "CPU threads. Default: all cores.", at_least=1)
+
+
+def check_files(options: object, *names: str, outputs: Sequence[str] = ()) -> None:
     """Before any framework loads: report a missing file, or an `output` that would replace one."""
     for name in names:
         if pattern := getattr(options, name):
             check_exists(pattern, f"--{name}")
-    if output := getattr(options, "output", None):
-        inputs = {f"--{name}": getattr(options, name) for name in names}
-        check_output(Path(output), inputs)
-        if Path(output).suffix.lower() == ".npy":
-            check_output(Path(output).with_suffix(".names.txt"), inputs)
+    inputs = {f"--{name}": getattr(options, name) for name in names}
+    written = {
+        name: Path(p) for name in ("output", *outputs) if (p := getattr(options, name, None))
+    }
+    if len({path.resolve() for path in written.values()}) < len(written):
+        raise UserError(f"--{' and --'.join(written)} name the same file. Give each its own.")
+    for name, path in written.items():
+        check_output(path, inputs, f"--{name}")
+        if path.suffix.lower() == ".npy":
+            check_output(path.with_suffix(".names.txt"), inputs, f"--{name}")

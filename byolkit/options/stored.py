@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from byolkit.checkpoints import list_checkpoints
-from byolkit.files.stamps import read_stamp
+from byolkit.files.models import stored_image_settings
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import specs_of
 
@@ -47,11 +47,7 @@ def options_for_evaluating(options: "RunOptions") -> dict[str, Any]:
 
 def _image_settings(model: str | None) -> dict[str, Any]:
     """An exported backbone is scored as it was trained."""
-    stamp = read_stamp(Path(model)) if model else {}
-    if stamp.get("kind") != "image":
-        return {}
-    settings = {name: stamp[name] for name in ("arch", "small_stem", "image_size") if stamp[name]}
-    return settings | {name: tuple(stamp[name]) for name in ("image_mean", "image_std")}
+    return stored_image_settings(Path(model)) if model else {}
 
 
 def options_for_resuming(options: "RunOptions") -> dict[str, Any]:

@@ -26,13 +26,19 @@ class _Settings(Protocol):
     bank_word_weight: float  # TF-IDF's share in the choice of neighbours
 
 
+class _Centred:
+    bank_centering, bank_whitening, bank_word_weight = True, 0.0, 0.0
+
+
 class Bank:
     """All processes hold the same bank, and call `fill` and `refresh` together."""
 
     vectors: Tensor  # (rows, size): centred, whitened, and of length 1
 
-    def __init__(self, device: torch.device, vocabulary: int, settings: _Settings) -> None:
-        self._device, self._vocabulary, self._settings = device, vocabulary, settings
+    def __init__(
+        self, device: torch.device, vocabulary: int = 1, settings: _Settings | None = None
+    ) -> None:
+        self._device, self._vocabulary, self._settings = device, vocabulary, settings or _Centred()
 
     def fill(self, entries: Entries) -> None:
         """These rows are all that the bank will ever have. Their keys must differ."""

@@ -1,5 +1,6 @@
 """Hugging Face models and tokenizers: loaded in fp32, with plain errors, and never remote code."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -101,6 +102,13 @@ def model_file(name: str | Path, file: str) -> str | None:
 def model_json(name: str | Path, file: str) -> Any:
     path = model_file(name, file)
     return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def weights_digest(model: nn.Module) -> str:
+    content = hashlib.sha256()
+    for weight in model.state_dict().values():
+        content.update(weight.cpu().contiguous().numpy())
+    return content.hexdigest()[:24]
 
 
 def first_position(encoder: Any) -> int:

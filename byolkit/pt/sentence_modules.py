@@ -127,17 +127,25 @@ class SentenceModules:
         """A whole sentence encoder. Its tokenizer cuts where ours does."""
         with quietly():
             model.save_pretrained(folder)
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.model_max_length, tokenizer.truncation_side = self.max_seq_length, "right"
-        tokenizer.init_kwargs.pop("max_length", None)
-        tokenizer.backend_tokenizer.no_padding()
-        tokenizer.backend_tokenizer.enable_truncation(self.max_seq_length)
-        tokenizer.save_pretrained(folder)
+        self.save_tokenizer(folder, tokenizer)
         encoder, arguments = model.base_model, {}
         can_pool = "add_pooling_layer" in inspect.signature(type(encoder)).parameters
         if can_pool and getattr(encoder, "pooler", None) is None:  # or it is reported as missing
             arguments = {"model_args": {"add_pooling_layer": False}}
         self._save(folder, model.config.hidden_size, arguments)
+
+    def save_tokenizer(self, folder: Path, tokenizer: Any, *, pads: bool = False) -> None:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.model_max_length, tokenizer.truncation_side = self.max_seq_length, "right"
+        tokenizer.init_kwargs.pop("max_length", None)
+        tokenizer.backend_tokenizer.no_padding()
+        tokenizer.backend_tokenizer.enable_truncation(self.max_seq_length)
+        if pads:
+            tokenizer.padding_side, token = "right", tokenizer.pad_token
+            tokenizer.backend_tokenizer.enable_padding(
+                pad_id=tokenizer.pad_token_id, pad_token=token
+            )
+        tokenizer.save_pretrained(folder)
 
     def _save(self, folder: Path, hidden_size: int, arguments: dict[str, Any]) -> None:
         """In the older layout, which every version of sentence-transformers reads."""
@@ -198,6 +206,11 @@ class Pooler(nn.Module):
         pooled = [_pooled(states, texts, mode, self._skipped) for mode in self._modes]
         return self.layers(torch.cat(pooled, 1)).float()
 
+    def padded(self, states: Tensor, lengths: Tensor) -> Tensor:
+        """The same for states of shape (texts, width, hidden), padded on the right."""
+        pooled = [_pooled_rows(states, lengths, mode, self._skipped) for mode in self._modes]
+        return self.layers(torch.cat(pooled, 1))
+
     def finished(self, embeddings: Tensor) -> Tensor:
         return (functional.normalize(embeddings) if self._normalizes else embeddings)[
             :, : self._kept
@@ -212,8 +225,15 @@ def _pooled(states: Tensor, texts: PackedTexts, mode: str, skipped: int) -> Tens
         places = last.clamp(max=skipped) if mode == "cls" else last
         return states.index_select(0, texts.starts + places).float()
     offsets = torch.arange(texts.input_ids.shape[1], device=states.device)
-    counted = ((offsets >= skipped) & (offsets <= last[:, None]))[..., None]
     tokens = states[(texts.starts[:, None] + offsets).clamp(max=len(states) - 1)].float()
+    return _pooled_rows(tokens, texts.lengths, mode, skipped)
+
+
+def _pooled_rows(tokens: Tensor, lengths: Tensor, mode: str, skipped: int) -> Tensor:
+    offsets, last = torch.arange(tokens.shape[1], device=tokens.device), lengths[:, None] - 1
+    counted = ((offsets >= skipped) & (offsets <= last))[..., None]
+    if mode in ("cls", "lasttoken"):
+        counted = (offsets == (last.clamp(max=skipped) if mode == "cls" else last))[..., None]
     if mode == "max":
         return tokens.masked_fill(~counted, -torch.inf).amax(1)
     weights = counted * (offsets[:, None] + 1.0 if mode == "weightedmean" else 1.0)

@@ -57,20 +57,20 @@ def find_data_files(pattern: str, flag: str) -> list[Path]:
     return [file for file in files if file not in strays]
 
 
-def check_output(output: Path, inputs: Mapping[str, str | None]) -> None:
+def check_output(output: Path, inputs: Mapping[str, str | None], own: str = "--output") -> None:
     """Before any work: `output` must be free to become a file. `inputs` are patterns, by flag."""
     if not output.exists():
         return
     if not output.is_file():
         kind = "a folder" if output.is_dir() else "a pipe or device"
-        raise UserError(f"--output: {output} is {kind}. Name a file.")
+        raise UserError(f"{own}: {output} is {kind}. Name a file.")
     for flag, pattern in inputs.items():
         for file in _matches(pattern) if pattern else ():
             is_ours = file != Path(pattern or "") and (
                 file.suffix == ".npy" or _names_vectors(file)
             )
             if file.samefile(output) and not is_ours:
-                raise UserError(f"--output would overwrite {file}, of {flag}. Choose another name.")
+                raise UserError(f"{own} would overwrite {file}, of {flag}. Choose another name.")
 
 
 def _names_vectors(file: Path) -> bool:

@@ -11,6 +11,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, Aut
 
 from byolkit.console.errors import UserError
 from byolkit.files.stamps import read_stamp
+from byolkit.pt.inference import like_batches
 from byolkit.pt.optimizers import freeze_unused
 from byolkit.pt.packed import Packer, encode
 from byolkit.pt.pretrained import (
@@ -78,6 +79,16 @@ class TextEncoder:
         skipped = len(self.tokenize.prefix) if modules.prompt else 0
         self.pooler = Pooler(modules, model.config.hidden_size, skipped)
 
+    @torch.no_grad()
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        ids, device = self.tokenize(texts), self.encoder.device
+        order, parts = [], []
+        for batch in like_batches(list(map(len, ids)), len(ids), device):
+            packed = send_to_device(self.packer([ids[number] for number in batch]), device)
+            parts.append(self.pooler(encode(self.encoder, packed), packed))
+            order += batch
+        return self.pooler.finished(torch.cat(parts)[torch.tensor(order).argsort()])
+
     def summary(self, options: MethodSettings) -> dict[str, str]:
         modules = self.modules
         parts = [self.model.config.model_type, f"{self.model.num_parameters() / 1e6:.1f}M weights"]
@@ -133,6 +144,10 @@ def load_text_embedder(
     name: str, device: torch.device, prompt: str | None = None
 ) -> Callable[[Sequence[str]], Tensor]:
     """A function from texts to their vectors: prompted, cut and pooled as the model asks."""
+    return load_for_embedding(name, device, prompt).embed
+
+
+def load_for_embedding(name: str, device: torch.device, prompt: str | None) -> TextEncoder:
     model = load_weights(AutoModel, name, "--model").eval()
     tokenizer = load_tokenizer(name, "--model")
     with loading(name, "--model"):
@@ -143,13 +158,7 @@ def load_text_embedder(
         loaded = TextEncoder(model, tokenizer, modules)
     model.to(device)
     loaded.pooler.to(device)
-
-    @torch.no_grad()
-    def embed(texts: Sequence[str]) -> Tensor:
-        packed = send_to_device(loaded.packer(loaded.tokenize(texts)), device)
-        return loaded.pooler.finished(loaded.pooler(encode(model, packed), packed))
-
-    return embed
+    return loaded
 
 
 def describe_losses(options: MethodSettings) -> str:

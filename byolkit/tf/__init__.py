@@ -2,7 +2,7 @@
 
 from byolkit.tf.batches import Predictor, StepLoader
 from byolkit.tf.encoder import dropout
-from byolkit.tf.export import export_model, export_saved_model
+from byolkit.tf.export import export_model, export_saved_model, saved_model_of
 from byolkit.tf.launching import launch
 from byolkit.tf.model import TaskModel, load_task_model
 from byolkit.tf.optimizers import build_optimizer
@@ -27,6 +27,7 @@ __all__ = [
     "load_task_data",
     "load_task_model",
     "loss_function",
+    "saved_model_of",
     "trace_graph",
     "write_predictions",
 ]

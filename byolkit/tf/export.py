@@ -122,11 +122,11 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
 
 def saved_model_of(source: Path, folder: Path) -> None:
     """From a run's `model/`, `best/` or checkpoint. A SavedModel of its own is its script's."""
+    pretrained, stamp = Pretrained(source), read_stamp(source)
+    write_stamp(folder, "saved-model", max_seq_length=stamp["max_seq_length"])
     if (source / "saved_model/1").is_dir():
         shutil.copytree(source / "saved_model", folder / "saved_model")
         return
-    pretrained, stamp = Pretrained(source), read_stamp(source)
     settings: Any = SimpleNamespace(dropout=None, seed=0)
     model = load_task_model(pretrained, stamp["kind"], pretrained.labels, settings)
-    write_stamp(folder, "saved-model", max_seq_length=stamp["max_seq_length"])
     export_saved_model(folder, model, pretrained)

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from byolkit.console import warn
 from byolkit.vision.filters import filtered, gaussian_taps, group_size, resampling_taps
 
 __all__ = [
@@ -28,6 +29,16 @@ __all__ = [
     "saturation",
     "solarize",
 ]
+
+
+MOSTLY_CROPPED = 2  # with a longer side of more than this many shorter ones
+
+
+def warn_of_cropping(pictures: str) -> None:
+    warn(
+        f"of {pictures}, most lies outside the central square, which is all that a vector shows. "
+        "To see it all, give --image_fit squash or pad."
+    )
 
 
 def on_device(values: object, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

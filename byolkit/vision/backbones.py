@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from byolkit.console.errors import UserError, first_line, suggestion
 from byolkit.evaluator import evaluation_mode
 from byolkit.files.stamps import read_stamp
+from byolkit.vision.libraries import timm_backbone
 
 _CLASSIFIERS = ("fc.", "classifier.", "head.", "heads.", "aux", "AuxLogits.")
 
@@ -38,11 +39,11 @@ def build_backbone(arch: str, image_size: int, *, small_stem: bool = False) -> n
 
     Its `recipe` attribute is the Python that builds the same network without byolkit.
     """
+    if arch.startswith("timm/") and not small_stem:
+        return timm_backbone(arch, image_size)
     known = ["small_cnn", *torchvision.models.list_models(torchvision.models)]
     if arch not in known:
-        hint = (
-            suggestion(arch, known) or " Name small_cnn or a torchvision model, such as resnet50."
-        )
+        hint = suggestion(arch, known) or " Name small_cnn, a torchvision model, or timm/NAME."
         raise UserError(f"--arch: unknown model {arch!r}.{hint}")
     model: Any
     if arch == "small_cnn":
@@ -87,7 +88,7 @@ def feature_size(backbone: nn.Module, image_size: int) -> int:
     try:
         with evaluation_mode(backbone):
             return backbone(torch.zeros(2, 3, image_size, image_size)).shape[1]
-    except (AssertionError, RuntimeError) as error:
+    except (AssertionError, RuntimeError, ValueError) as error:
         raise _wrong_size(image_size, error) from None
 
 
@@ -119,7 +120,8 @@ def load_backbone_weights(
     if odd := missing + extra + reshaped:
         raise UserError(
             f"{flag}: {source} is another network than this {arch} ({len(odd)} tensors differ, "
-            f"such as {odd[0]}). Give the --arch, --small_stem and --image_size that it had."
+            f"such as {odd[0]}). Leave --arch out, or give the --arch, --small_stem and "
+            "--image_size that it had."
         )
     backbone.load_state_dict({name: weights.get(name, value) for name, value in own.items()})
 

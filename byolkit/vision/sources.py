@@ -9,26 +9,26 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
-
 from byolkit.console import warn
 from byolkit.console.errors import UserError, first_line
-from byolkit.data.cache import cache_root, digest, hash_files
+from byolkit.data.cache import cache_root, digest, hash_sample
+from byolkit.data.sources import Source
 from byolkit.readers.columns import Column
 from byolkit.readers.files import data_suffix, find_files
-from byolkit.readers.hub import load_shards, load_splits, split_files
-from byolkit.vision.decoding import SUFFIXES, Encoded
+from byolkit.readers.hub import load_shards, split_files
+from byolkit.vision.decoding import SUFFIXES
+from byolkit.vision.deep import Encoded
 from byolkit.vision.shapes import draw_shapes
 
 _SHARDS = {".parquet": "parquet", ".tar": "webdataset", ".tgz": "webdataset"}
 _TORCHVISION = ("cifar10", "cifar100", "stl10")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "unlabeled"}
 _FILES_COMPARED = 50_000
-_BYTES_HASHED = 2_000_000_000
+METADATA = "metadata.csv"
 
 
 @dataclass
-class Source:
+class PictureSet:
     name: str
     content: str  # a hash
     labels: Sequence[str | None]  # a class name for each picture
@@ -39,8 +39,8 @@ class Source:
         return str(self.names[index]) if self.names else f"{self.name}, row {index + 1}"
 
 
-def picture_files(pattern: str, flag: str) -> list[Path]:
-    files = find_files(pattern, flag)
+def picture_files(pattern: str, flag: str, found: Sequence[Path] = ()) -> list[Path]:
+    files = [file for file in found or find_files(pattern, flag) if file.name != METADATA]
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not pictures:
         raise UserError(
@@ -53,47 +53,44 @@ def picture_files(pattern: str, flag: str) -> list[Path]:
     return pictures
 
 
-def from_files(pattern: str, flag: str, columns: tuple[Column, Column]) -> Source:
-    """A tree of pictures, whose top folders are classes; or parquet or tar shards."""
-    files = find_files(pattern, flag)
-    shards = [file for file in files if data_suffix(file) in _SHARDS]
-    if shards and not any(file.suffix.lower() in SUFFIXES for file in files):
-        return _from_split(
-            load_shards(_SHARDS[data_suffix(shards[0])], shards, flag), pattern, columns
-        )
-    pictures = picture_files(pattern, flag)
+def picture_set(source: Source, flag: str, columns: tuple[Column, Column]) -> PictureSet:
+    """A split; a tree of pictures, whose top folders are classes; or parquet or tar shards."""
+    if source.split is not None:
+        return _from_split(source.split, source.name, columns)
+    shards = [file for file in source.files if data_suffix(file) in _SHARDS]
+    if shards and not any(file.suffix.lower() in SUFFIXES for file in source.files):
+        split = load_shards(_SHARDS[data_suffix(shards[0])], shards, flag)
+        return _from_split(split, source.name, columns)
+    pictures = picture_files(source.name, flag, source.files)
     names = _relative_names([file.as_posix() for file in pictures])
-    content = digest(names, _hash_sample(pictures))
-    return Source(pattern, content, _top_folders(names), pictures.__getitem__, pictures)
+    content = digest(names, hash_sample(pictures))
+    return PictureSet(source.name, content, _top_folders(names), pictures.__getitem__, pictures)
 
 
-def from_dataset(
-    name: str, config: str | None, columns: tuple[Column, Column], cache_dir: str | None
-) -> tuple[Source, Source | None]:
-    if (plain := name.lower().replace("-", "")) in _TORCHVISION and not Path(name).exists():
-        return _from_torchvision(plain, cache_root(cache_dir) / "torchvision")
-    training, validation = load_splits(name, config)
-    held_out = (
-        None if validation is None else _from_split(validation, f"{name} (validation)", columns)
-    )
-    return _from_split(training, name, columns), held_out
+def torchvision_sets(
+    name: str | None, cache_dir: str | None
+) -> tuple[PictureSet, PictureSet] | None:
+    plain = (name or "").lower().replace("-", "")
+    if plain not in _TORCHVISION or Path(name or "").exists():
+        return None
+    return _from_torchvision(plain, cache_root(cache_dir) / "torchvision")
 
 
-def demo() -> Source:
+def demo() -> PictureSet:
     pixels, labels = draw_shapes(4000)
     return _from_array(
         "a demo on generated shapes (give --train_dir to use your own pictures)", pixels, labels
     )
 
 
-def _from_array(name: str, pixels: Any, labels: Sequence[str | None]) -> Source:
+def _from_array(name: str, pixels: Any, labels: Sequence[str | None]) -> PictureSet:
     content = hashlib.sha256()
     for picture in pixels:
         content.update(picture.tobytes())
-    return Source(name, content.hexdigest(), labels, pixels.__getitem__)
+    return PictureSet(name, content.hexdigest(), labels, pixels.__getitem__)
 
 
-def _from_torchvision(name: str, root: Path) -> tuple[Source, Source]:
+def _from_torchvision(name: str, root: Path) -> tuple[PictureSet, PictureSet]:
     """torchvision checks each download against its published checksum before it opens it."""
     from torchvision import datasets
 
@@ -117,7 +114,7 @@ def _from_torchvision(name: str, root: Path) -> tuple[Source, Source]:
     return training, test
 
 
-def _from_split(split: Any, name: str, columns: tuple[Column, Column]) -> Source:
+def _from_split(split: Any, name: str, columns: tuple[Column, Column]) -> PictureSet:
     import datasets
 
     image, label = columns
@@ -139,8 +136,8 @@ def _from_split(split: Any, name: str, columns: tuple[Column, Column]) -> Source
     elif "__key__" in names:  # a tar file of class folders
         labels = _top_folders(_relative_names(split.data.column("__key__").to_pylist()))
     cells = split.select_columns([image_column]).with_format("arrow")
-    content = digest(_hash_sample(split_files(split)), image_column)
-    return Source(name, content, labels, partial(_cell_content, cells))
+    content = digest(hash_sample(split_files(split)), image_column)
+    return PictureSet(name, content, labels, partial(_cell_content, cells))
 
 
 def _cell_content(cells: Any, index: int) -> Encoded:
@@ -169,7 +166,7 @@ def _top_folders(names: Sequence[str]) -> list[str | None]:
     return tops
 
 
-def count_copies(evaluation: Source, training: Source) -> int:
+def count_copies(evaluation: PictureSet, training: PictureSet) -> int:
     """How many evaluation files have the bytes of a training file. Only equal sizes are read."""
     ours, theirs = (
         {path: path.stat().st_size for path in source.names or () if isinstance(path, Path)}
@@ -184,10 +181,3 @@ def count_copies(evaluation: Source, training: Source) -> int:
 
     known = set(itertools.islice(contents(theirs), _FILES_COMPARED))
     return sum(content in known for content in contents(ours))
-
-
-def _hash_sample(files: Sequence[Path]) -> str:
-    """All sizes, and the bytes of evenly spaced files: of every file, in a set under 2 GB."""
-    sizes = [file.stat().st_size for file in files]
-    stride = max(1, int(np.ceil(sum(sizes) / _BYTES_HASHED)))
-    return digest(sizes, hash_files(file for file in files[::stride] if os.access(file, os.R_OK)))

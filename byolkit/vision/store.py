@@ -20,7 +20,6 @@ import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
@@ -29,8 +28,8 @@ from byolkit.console.errors import UserError
 from byolkit.data.cache import cache_folder
 from byolkit.files.atomic import whole_folder
 from byolkit.vision.augment import on_device
-from byolkit.vision.decoding import UnreadableImageError, decode
-from byolkit.vision.sources import Source
+from byolkit.vision.decoding import UnreadableImageError, decode, square
+from byolkit.vision.sources import PictureSet
 
 _NAMED_IN_FULL = 20
 
@@ -41,18 +40,26 @@ class Pictures(NamedTuple):
     labels: Tensor  # -1 where there is none
 
 
+class Look(NamedTuple):
+    side: int
+    fit: str
+    pixel_range: tuple[float, ...]
+
+
 class ImageStore:
+    details = ""  # for a resume: the classes
+
     def __init__(
         self,
-        source: Source,
+        source: PictureSet,
         classes: Mapping[str, int],
-        side: int,
+        look: Look,
         storage: str,
         cache_dir: str | None,
         device: torch.device,
     ) -> None:
-        self._source, self._side = source, side
-        with_pixels = cache_folder(cache_dir, "images", source.content, side)
+        self._source, self._look, side = source, look, look.side
+        with_pixels = cache_folder(cache_dir, "images", source.content, look)
         size = len(source.labels) * 3 * side * side
         self.storage = _choose_storage(size, with_pixels, device) if storage == "auto" else storage
         keeps_pixels = self.storage != "files"
@@ -70,6 +77,15 @@ class ImageStore:
     @property
     def is_on_device(self) -> bool:
         return self._pixels is not None
+
+    @property
+    def numbers(self) -> NDArray[np.int64]:
+        """Of the usable pictures, in their source."""
+        return self._index[:, 0]
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return self._index[:, 1:]
 
     def __len__(self) -> int:
         return len(self._index)
@@ -102,7 +118,7 @@ class ImageStore:
     def _prepare(self, keeps_pixels: bool) -> dict[str, Any]:
         index, unreadable, content = [], {}, hashlib.sha256()
         numbers = range(len(self._source.labels))
-        load = partial(_stretched, self._source, self._side)
+        load = partial(_stretched, self._source, self._look)
         with (
             whole_folder(self._folder, shared=True) as staging,
             ThreadPoolExecutor(torch.get_num_threads()) as pool,
@@ -147,14 +163,14 @@ class ImageStore:
             warn(f"skipped {len(faults) - _NAMED_IN_FULL:,} more pictures; {listing} names all.")
 
     def _map(self) -> NDArray[np.uint8]:
-        shape = (len(self), 3, self._side, self._side)
+        shape = (len(self), 3, self._look.side, self._look.side)
         return np.memmap(self._folder / "pixels.u8", np.uint8, "c", shape=shape)
 
     def _on_device(self, device: torch.device) -> Tensor:
         return torch.from_numpy(self._map()).to(device)  # on a CPU, all processes share the pages
 
     def _decode_again(self, number: int) -> NDArray[np.uint8]:
-        picture = _stretched(self._source, self._side, int(number))
+        picture = _stretched(self._source, self._look, int(number))
         if isinstance(picture, str):
             raise UserError(
                 f"{self._source.name_of(number)} could be read at the start, and now cannot "
@@ -164,15 +180,15 @@ class ImageStore:
 
 
 def _stretched(
-    source: Source, side: int, number: int
+    source: PictureSet, look: Look, number: int
 ) -> tuple[NDArray[np.uint8], tuple[int, int]] | str:
     """The pixels and the original size, or the reason why there are none."""
     try:
-        image, size = decode(source.encoded(number), side)
+        image, size = decode(source.encoded(number), look.side, look.pixel_range)
     except UnreadableImageError as error:
         return str(error)
-    square = image.resize((side, side), Image.Resampling.BILINEAR)
-    return np.asarray(square).transpose(2, 0, 1), size
+    pixels = np.asarray(square(image, look.side, look.fit)).transpose(2, 0, 1)
+    return pixels, size if look.fit == "crop" else (look.side, look.side)
 
 
 def _choose_storage(size: int, cache: Path, device: torch.device) -> str:

@@ -1,0 +1,321 @@
+"""An index without training: its score, its documents, and its life."""
+
+import json
+import re
+import shutil
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import bm25s
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.encoders import save_sentence_encoder
+from support.models import sentences
+from support.retrieval import toy_options
+from support.scripts import COIL, ROOT, SEARCH, logged, refusal, run_here, run_process, snapshot
+
+from byolkit.files.atomic import write_whole
+from byolkit.readers.trec import read_run
+from byolkit.retrieval import Index, building, load_retriever, shards
+from byolkit.retrieval.model import COSINE_WEIGHT, Retriever
+
+QUERIES = sentences(4, 9, 2, 6)
+
+
+@pytest.fixture
+def encoder(tiny_model):
+    prompts = {"query": "w100 ", "document": "w101 w102 "}
+    return save_sentence_encoder("encoder", tiny_model("bert"), prompts=prompts)
+
+
+@pytest.fixture
+def encoded_texts(monkeypatch):
+    """How many passages go through the model."""
+    counts, encode_ids = [], Retriever.encode_ids
+
+    def counting(retriever, queries=(), passages=(), whole=None):
+        counts.append(len(passages) * (not queries))
+        return encode_ids(retriever, queries, passages, whole)
+
+    monkeypatch.setattr(Retriever, "encode_ids", counting)
+    return counts
+
+
+def answers(index, **filters):
+    found = index.search_many(QUERIES, 1000, **filters)
+    return [{hit.id: pytest.approx(hit.score, abs=2e-4) for hit in hits} for hits in found]
+
+
+def bm25_shares(query, texts):
+    reference = bm25s.BM25(k1=1.2, b=0.75, method="lucene")
+    reference.index([text.split() for text in texts], show_progress=False)
+    holding = np.array([sum(word in text.split() for text in texts) for word in query.split()])
+    idf = np.log(1 + (len(texts) - holding + 0.5) / (holding + 0.5))
+    return reference.get_scores(query.split()) / idf.sum()
+
+
+@pytest.mark.parametrize("largest_exact", [32, 0], ids=["fp32", "fp16"])
+def test_the_score_is_bm25s_share_plus_the_encoders_cosine(encoder, largest_exact, monkeypatch):
+    monkeypatch.setattr(shards, "_LARGEST_EXACT_POOLED", largest_exact)
+    texts = sentences(50, 1, 3, 60)  # some are longer than the encoder, and BM25 sees them whole
+    Path("corpus.txt").write_text("\n".join(texts))
+    Path("queries.txt").write_text("\n".join(QUERIES))
+    files = {"model": "encoder", "corpus_file": "corpus.txt"}
+    assert run_here(SEARCH, "index", index_dir="index", shard_size=17, **files) == 0
+    asking = {"queries_file": "queries.txt", "output": "run.trec"}
+    assert run_here(SEARCH, "search", index_dir="index", **asking) == 0
+    assert run_here(SEARCH, "rerank", run_file="run.trec", **files | asking | {"output": "re"}) == 0
+    index, passages = Index("index"), encoder.encode_document(texts, normalize_embeddings=True)
+    for number, query in enumerate(QUERIES, 1):
+        cosines = passages @ encoder.encode_query(query, normalize_embeddings=True)
+        expected = bm25_shares(query, texts) + COSINE_WEIGHT * cosines
+        for run in (read_run(name, "")[str(number)] for name in ("run.trec", "re")):
+            np.testing.assert_allclose([run[str(n + 1)] for n in range(50)], expected, atol=1e-3)
+        alone, among_others = index.search(query, 5), next(index.search_many([query] * 2, 5))
+        assert [hit.score for hit in alone] == pytest.approx(
+            [h.score for h in among_others], abs=1e-5
+        )
+        shares = index.matched_tokens(query, alone[0])
+        assert sum(shares.values()) == pytest.approx(
+            bm25_shares(query, texts)[alone[0].row], abs=1e-5
+        )
+
+
+def test_a_query_is_answered_without_importing_transformers(encoder):
+    Index.build("index", {"a": "w1 w2", "b": "w3"}, model="encoder")
+    code = "import sys, byolkit.retrieval as r; print(r.Index('index').search('w3')[0].id, *sys.modules)"
+    printed = run_process([sys.executable, "-c", code]).split()
+    assert printed[0] == Index("index").search("w3")[0].id
+    assert not {"transformers", "datasets"} & set(printed)
+
+
+def test_training_starts_from_the_untrained_score(tiny_model, beir):
+    save_sentence_encoder("encoder", tiny_model("bert"), 32, prompts={"query": "w100 "})
+    options = toy_options("encoder", beir, token_dim=None, cls_dim=None, max_steps=1)
+    assert run_here(COIL, **options | {"learning_rate": 1e-12, "head_learning_rate": 1e-12}) == 0
+    assert list(logged("run", "eval_new_ndcg@10")) == [0, 1]
+    corpus = {"corpus_file": beir / "corpus.jsonl"}
+    plain, trained = (Index.build(f"i-{name}", model=name, **corpus) for name in ("encoder", "run"))
+    for query in QUERIES:
+        expected = {hit.id: 20 / COSINE_WEIGHT * hit.score for hit in plain.search(query, 40)}
+        assert {h.id: h.score for h in trained.search(query, 40)} == pytest.approx(
+            expected, abs=0.2
+        )
+
+    # Vectors in 8 bits score as reranking's do, and are copied exactly when a shard is rewritten.
+    write_whole(Path("in.trec"), "".join(f"q0 Q0 {n:03d} 1 1 x\n" for n in range(40)))
+    files = {"queries_file": beir / "queries.jsonl", "run_file": "in.trec", "output": "out"}
+    assert run_here(SEARCH, "rerank", model="run", **corpus, **files) == 0
+    query = json.loads((beir / "queries.jsonl").read_text().splitlines()[0])["text"]
+    scores = {hit.id: hit.score for hit in trained.search(query, 40)}
+    assert scores == pytest.approx(read_run("out", "")["q0"], abs=5e-3)
+    trained.delete(f"{n:03d}" for n in range(25))
+    rest = [
+        {"id": n, "text": t}
+        for n, t in zip(*map(trained.collection.scan, ("id", "text")), strict=True)
+    ]
+    assert answers(trained) == answers(Index.build("fresh", rest, model="run"))
+
+
+def word_file(path, heading, text):
+    space = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+    style = '<w:pPr><w:pStyle w:val="Heading1"/></w:pPr>'
+    body = (
+        f"<w:p>{style}<w:r><w:t>{heading}</w:t></w:r></w:p><w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
+    )
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr(
+            "word/document.xml", f"<w:document {space}><w:body>{body}</w:body></w:document>"
+        )
+
+
+def test_a_folder_of_documents_is_split_at_headings_and_nothing_is_cut_off(encoder, capsys):
+    from matplotlib.figure import Figure
+
+    long = " ".join(f"w{n}" for n in range(100))
+    manual = f"---\nyear: 2024\ntags: [a b, c]\n---\n# w110\n## w111\n{long}\n## w112\n```\n# w5\n```\n# w113\n"
+    write_whole(Path("docs/manuals/index.md"), manual)
+    write_whole(Path("docs/other things/index.md"), "w114\n====\nw7 w8")
+    write_whole(Path("docs/README"), "# w9")
+    Path("docs/old.TXT").write_text("w10\r\nw11", encoding="utf-16")
+    Path("docs/page.html").write_text("<script>w1</script><h2>w115</h2><p>w12 <a href=x>w13</a>")
+    word_file("docs/letter.docx", "w116", "w14")
+    figure = Figure()
+    figure.text(0.5, 0.5, "w15 w16")
+    figure.savefig("docs/paper.pdf")
+    for name in ("broken.pdf", "broken.docx", "binary.txt", "photo.png"):
+        Path("docs", name).write_bytes(b"\x89PNG\0\0\0")
+    for _ in range(2):  # the index lies in the folder, and must not index itself
+        assert (
+            run_here(SEARCH, "index", docs_dir="docs", index_dir="docs/index", model="encoder") == 0
+        )
+    warnings = capsys.readouterr().err
+    assert all(
+        name in warnings for name in ("broken.pdf", "broken.docx", "binary.txt", "photo.png")
+    )
+
+    index = Index("docs/index")
+    passages = [index.collection.passage(row) for row in range(len(index))]
+    pieces = [p.text.partition("\n")[2] for p in passages if p.heading == "w110 > w111"]
+    assert (" ".join(pieces), len(pieces) > 4) == (long, True)
+    assert all(len(encoder.tokenizer(f"w101 w102 {p.text}").input_ids) <= 24 for p in passages)
+    assert {(p.path, p.heading, p.text) for p in passages if p.heading != "w110 > w111"} == {
+        ("README", "", "# w9"),
+        ("letter.docx", "w116", "w116\nw14"),
+        ("manuals/index.md", "w110 > w112", "w110 > w112\n```\n# w5\n```"),
+        ("manuals/index.md", "w113", "w113"),
+        ("old.TXT", "", "w10\nw11"),
+        ("other things/index.md", "w114", "w114\nw7 w8"),
+        ("page.html", "w115", "w115\nw12 w13"),
+        ("paper.pdf", "", "w15 w16"),
+    }
+    asking = {"index_dir": "docs/index", "query": "w7 w99", "top_k": 1}
+    assert run_here(SEARCH, "search", path="other things", **asking) == 0
+    assert re.match(
+        r"1. other things/index.md > w114  score \S+  matched: w7 \S+\n   w7 w8",
+        capsys.readouterr().out,
+    )
+    assert run_here(SEARCH, "search", "--where", "tags=a b", "--where", "year=2024", **asking) == 0
+    assert capsys.readouterr().out.startswith("1. manuals/index.md")
+    assert run_here(SEARCH, "search", "--where", "year=2023", "--where", "tags=c", **asking) == 0
+    assert "No passage passes the filters" in capsys.readouterr().out
+
+
+def test_only_what_changed_is_encoded_and_open_readers_keep_their_answers(encoder, encoded_texts):
+    for number, text in enumerate(sentences(30, 2, 3, 8)):
+        write_whole(Path(f"docs/{number}.md"), f"# w{number}\n{text}\n# w119\nw{number} w3")
+    reader = Index.build("index", docs_dir="docs", model="encoder")
+    before, stored = answers(reader), snapshot("index/shard-00000")
+    Path("docs/3.md").write_text("# w50\nw51\n" + Path("docs/3.md").read_text())
+    Path("docs/4.md").rename("docs/moved.md")
+    Path("docs/5.md").unlink()
+    encoded_texts.clear()
+    updated = Index.build("index", docs_dir="docs")
+    assert (sum(encoded_texts), snapshot("index/shard-00000")) == (1, stored)
+    assert (
+        answers(updated)
+        == answers(Index.build("fresh", docs_dir="docs", model="encoder"))
+        != before
+    )
+    for number in range(6, 30):
+        Path(f"docs/{number}.md").unlink()
+    Index.build("index", docs_dir="docs")
+    assert b"w29" not in b"".join(path.read_bytes() for path in Path("index").glob("*/*.arrow"))
+    assert answers(reader) == before
+
+
+def test_any_adding_and_deleting_ends_as_a_fresh_build(encoder):
+    texts, live = sentences(12, 4), {}
+    index = Index.build("index", live, model="encoder")
+    retriever = load_retriever("encoder")
+
+    @settings(max_examples=25)
+    @given(
+        st.dictionaries(
+            st.sampled_from("abcdefghijklmnopqrstuvwxyz"),
+            st.sampled_from([*texts, None]),
+            max_size=6,
+        )
+    )
+    def change(changes):
+        gone = [name for name, text in changes.items() if text is None and name in live]
+        added = {name: text for name, text in changes.items() if text}
+        index.delete(gone)
+        index.add(added)
+        for name in [*gone, *added]:
+            live.pop(name, None)
+        live.update(added)
+        shutil.rmtree("fresh", ignore_errors=True)
+        with mock.patch.object(building, "load_retriever", lambda *_, **__: retriever):
+            fresh = Index.build("fresh", live, model="encoder")
+        assert list(index.collection.scan("id")) == list(live)
+        assert answers(index) == answers(fresh)
+        assert len(list(Path("index").glob("shard-*"))) <= 10
+
+    change()
+    with pytest.raises(KeyError, match="nowhere"):
+        index.delete([*live, "nowhere"])
+    assert len(Index("index")) == len(live) > 0
+
+
+@pytest.mark.parametrize("moment", ["write_shard", "write_stamp", "remove_folder"])
+def test_an_update_that_dies_leaves_the_old_index_or_the_new_one(encoder, moment):
+    old, new = (dict(enumerate(sentences(9, seed))) for seed in (1, 2))
+    before = answers(Index.build("index", old, model="encoder"))
+    after = answers(Index.build("fresh", new, model="encoder"))
+    with mock.patch.object(building, moment, side_effect=SystemExit), pytest.raises(SystemExit):
+        Index.build("index", new)
+    assert answers(Index("index")) == (after if moment == "remove_folder" else before)
+    assert answers(Index.build("index", new)) == after
+    assert len(list(Path("index").glob("shard-*"))) == 1
+
+
+@pytest.mark.parametrize("name", ["corpus.csv", "corpus.jsonl", "corpus.parquet"])
+def test_further_fields_filter_before_the_top_k(encoder, name, capsys):
+    import pandas as pd
+
+    rows = [
+        {"key": f"p{n}", "words": t, "year": 2020 + n % 3, "path": f"d{n % 2}/a"}
+        for n, t in enumerate(sentences(30))
+    ]
+    table = pd.DataFrame(rows)
+    table.to_csv("corpus.csv", index=False), table.to_parquet("corpus.parquet")
+    table.to_json("corpus.jsonl", orient="records", lines=True)
+    columns = {"id_column": "key", "text_column": "words"}
+    assert (
+        run_here(SEARCH, "index", corpus_file=name, index_dir="index", model="encoder", **columns)
+        == 0
+    )
+    index = Index("index")
+    wanted = [hit for hit in index.search("w1", 30) if hit.row % 3 == 1 and hit.row % 2 == 0]
+    assert index.search("w1", 3, path="d0/*", where={"year": 2021}) == wanted[:3]
+    assert len(index.search("w1", 30, where={"year": [2020, "2022"]})) == 20
+    assert str(index.passage(wanted[0]).metadata["year"]) == "2021"
+    Path("twice.tsv").write_text("p0\tw1.\np0\tw2.\n")
+    assert "have the id p0" in refusal(
+        capsys, SEARCH, "index", corpus_file="twice.tsv", index_dir="index"
+    )
+    assert len(Index("index")) == 30
+
+
+def test_an_index_of_format_1_is_converted_without_encoding(encoded_texts):
+    with tarfile.open(ROOT / "tests/formats/b447080.tar.xz") as archive:
+        archive.extractall(filter="data")
+    before = answers(Index("index"))
+    shutil.copytree("index", "copy")
+    assert run_here(SEARCH, "index", corpus_file="beir/corpus.jsonl", index_dir="index") == 0
+    Index("copy").delete("007")
+    assert json.loads(Path("index/byolkit.json").read_text())["format_version"] == 2
+    assert (sum(encoded_texts), answers(Index("index"))) == (0, before)
+    assert answers(Index("copy")) == [{n: s for n, s in a.items() if n != "007"} for a in before]
+
+
+def test_the_docs_query_gives_our_ranking_in_qdrant(encoder, capsys):
+    from qdrant_client import QdrantClient
+
+    rows = [{"id": n, "text": text, "year": n % 2} for n, text in enumerate(sentences(60))]
+    index = Index.build("index", rows, model="encoder")
+    index.delete(["3"])
+    assert run_here(SEARCH, "export", index_dir="index", qdrant_url="store") == 0
+    assert "already has" in refusal(capsys, SEARCH, "export", index_dir="index", qdrant_url="store")
+    page = (ROOT / "docs/search.md").read_text().partition("## Qdrant")[2]
+    code = re.search(r"```python\n(.*?)```", page, re.S)[1].replace(
+        "how do I reset my password", QUERIES[0]
+    )
+    client, names = QdrantClient(path="store"), {}
+    with mock.patch("qdrant_client.QdrantClient", lambda url: client):
+        exec(code, names)
+    found = [
+        (point.payload["id"], pytest.approx(point.score, abs=1e-4)) for point in names["points"]
+    ]
+    assert found == [hit[:2] for hit in index.search(QUERIES[0], 10)]
+    assert (client.count("index").count, names["points"][0].payload["year"]) == (
+        59,
+        int(found[0][0]) % 2,
+    )
+    client.close()

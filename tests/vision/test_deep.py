@@ -1,0 +1,98 @@
+"""Deep pictures share one scale, and are read as tifffile reads them."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image, ImageOps
+from support.images import toy_options
+from support.scripts import EMBED, IMAGE, run_here
+
+from byolkit.vision.decoding import decode
+from byolkit.vision.deep import find_pixel_range
+
+BANDS = np.random.default_rng(0).integers(0, 4096, (20, 30, 6))
+
+
+def tiff(values, **settings):
+    tifffile.imwrite(file := io.BytesIO(), values, **settings)
+    return file.getvalue()
+
+
+def pixels(content, pixel_range=(0, 4095)):
+    return np.asarray(decode(content, 100, pixel_range)[0])
+
+
+@pytest.mark.parametrize("kind", ["u2", ">u2", "i2", "i4", "f4", "f8"])
+@pytest.mark.parametrize(
+    ("values", "settings", "shown"),
+    [
+        (BANDS[..., 0], {"compression": "lzw"}, [0, 0, 0]),
+        (BANDS[..., :3], {"photometric": "rgb", "tile": (16, 16)}, [0, 1, 2]),
+        (BANDS[..., :4], {"photometric": "rgb"}, [0, 1, 2]),
+        (BANDS, {"photometric": "minisblack", "planarconfig": "contig"}, [0, 1, 2]),
+        (BANDS, {"photometric": "minisblack"}, [0, 1, 2]),
+        (
+            BANDS.transpose(2, 0, 1),
+            {"photometric": "minisblack", "planarconfig": "separate"},
+            [0, 1, 2],
+        ),
+        (
+            BANDS.transpose(2, 0, 1),
+            {"photometric": "minisblack", "metadata": {"axes": "CYX"}},
+            [0, 1, 2],
+        ),
+        (BANDS.transpose(2, 0, 1), {"photometric": "minisblack", "bigtiff": True}, [0, 0, 0]),
+    ],
+    ids=["grey", "rgb", "infrared", "bands", "array", "planes", "channels", "stack"],
+)
+def test_any_tiff_gives_its_first_bands(kind, values, settings, shown):
+    found = pixels(tiff(values.astype(kind), **settings))
+    assert abs(found - BANDS[..., shown] * 255 / 4095).max() <= 0.501
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_deep_tiff_is_turned_as_a_plain_one(orientation):
+    plain, exif = Image.fromarray((BANDS[..., 0] // 17).astype("u1")), Image.Exif()
+    exif[274] = orientation
+    plain.info["exif"] = exif.tobytes()
+    deep = tiff(np.asarray(plain).astype("u2"), extratags=[(274, "H", 1, orientation)])
+    assert (pixels(deep, (0, 255))[..., 0] == ImageOps.exif_transpose(plain)).all()
+
+
+def test_missing_values_are_black_and_hot_pixels_do_not_move_the_scale():
+    heights = np.linspace(100, 200, 600, dtype="f4").reshape(20, 30)
+    heights[:5], heights[5, 0], heights[6, 0] = -9999, np.nan, 1e9
+    content = tiff(heights, extratags=[(42113, "s", 0, "-9999")])
+    low, high = find_pixel_range([content])
+    assert 110 < low < 130 < 195 < high < 210
+    assert not pixels(content, (low, high))[:5].any()
+
+
+def test_a_set_has_one_scale_which_its_model_keeps(capsys):
+    Path("d").mkdir()
+    for name, level in {"a": 900, "b": 3600, "c": 900, "d": 2000}.items():
+        flat = np.full((32, 32), level, "u2")
+        flat[0, 0] = 65535 if name == "c" else level
+        Image.fromarray(flat).save(f"d/{name}.png")
+    Image.new("L", (32, 32), round(900 * 255 / 4095)).save("plain.png")
+    assert run_here(IMAGE, **toy_options("d", max_steps=1)) == 0
+    assert "0 is black and 4095 white" in capsys.readouterr().out
+    assert json.loads(Path("run/model/byolkit.json").read_text())["pixel_range"] == [0, 4095]
+
+    def embedded(source, **options):
+        assert run_here(EMBED, model="run", input=source, output="v.npy", **options) == 0
+        return np.load("v.npy")
+
+    dark, bright, hot, _ = embedded("d")
+    np.testing.assert_allclose(dark, embedded("plain.png")[0], atol=1e-6)
+    assert np.linalg.norm(hot - dark) < 0.2 * np.linalg.norm(bright - dark)
+    np.testing.assert_allclose(embedded("d/b.png", pixel_range=[0, 16380])[0], dark, atol=1e-6)
+
+    stamp = json.loads(Path("run/model/byolkit.json").read_text())
+    del stamp["pixel_range"], stamp["image_fit"]
+    Path("run/model/byolkit.json").write_text(json.dumps(stamp | {"format_version": 1}))
+    np.testing.assert_allclose(*embedded("d")[:2], atol=1e-6)  # as such a model always saw them
