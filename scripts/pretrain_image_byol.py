@@ -201,7 +201,7 @@ def features_of(backbone: nn.Module, pictures: Any, options: Options) -> Tensor:
 
 
 class Online(nn.Module):
-    def __init__(self, backbone: nn.Module, options: Options, teacher_size: int) -> None:
+    def __init__(self, backbone: nn.Module, options: Options, teacher_size: int = 0) -> None:
         super().__init__()
         size = vision.feature_size(backbone, options.image_size)
         self.backbone, self.projector, self.predictor = backbone, nn.Sequential(), nn.Sequential()

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from byolkit.console.errors import UserError, suggestion
@@ -28,6 +28,11 @@ class Column:
         """The index, if the user gave a number."""
         given = self.given or ""
         return int(given) - 1 if given.isdecimal() and int(given) > 0 else None
+
+    def overruled(self, options: object, name: str) -> "Column":
+        """By the option of that name, if the script has it and the user gave it."""
+        given = getattr(options, name, None)
+        return replace(self, flag=f"--{name}", given=given) if given else self
 
     def find(self, names: Sequence[str]) -> int | None:
         """Its index among `names`. Case, spaces and punctuation count only to break a tie."""

@@ -24,7 +24,7 @@ from byolkit.data.tokenizing import bounded_batches
 from byolkit.files.atomic import checksum, disk_errors, recover, remove_folder, whole_file
 from byolkit.files.stamps import read_stamp, write_stamp
 from byolkit.pt.collectives import TorchProcesses
-from byolkit.pt.inference import for_inference, like_batches
+from byolkit.pt.inference import for_inference
 from byolkit.readers.columns import Column
 from byolkit.readers.files import find_data_files
 from byolkit.retrieval.contents import Contents
@@ -194,7 +194,9 @@ class Update:
             for some in bounded_batches(full, len)
             for w in tokenize.words(some)
         )
-        for batch in like_batches(list(map(len, ids)), self.batch_size, retriever.encoder.device):
+        by_length = np.argsort(list(map(len, ids)), kind="stable")
+        for start in range(0, len(ids), self.batch_size):
+            batch = by_length[start : start + self.batch_size]
             terms, tokens, pooled = retriever.encode_ids((), [ids[n] for n in batch])[1]
             parts.append(Encoded(terms, tokens.cpu(), pooled.cpu()))
             places.append(new[batch])

@@ -82,7 +82,7 @@ class Contents:
         if self._statistics is None:
             frequencies, length = np.zeros(vocabulary, np.int64), 0
             for shard, rows in zip(self.shards, self.rows, strict=True):
-                frequencies[shard.words.ids] += np.diff(shard.words.starts.astype(np.int64))
+                frequencies[shard.words.ids] += np.ediff1d(shard.words.starts).astype(np.int64)
                 if (rows < 0).any():
                     np.subtract.at(frequencies, shard.words.entries(rows < 0)[1], 1)
                 length += int(shard.lengths[rows >= 0].sum())

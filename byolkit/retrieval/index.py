@@ -25,6 +25,7 @@ from byolkit.retrieval.passages import Passage, Where
 from byolkit.retrieval.planning import Entry
 from byolkit.retrieval.qdrant import sparse_queries
 from byolkit.retrieval.scoring import equal_tokens
+from byolkit.retrieval.shards import Shard
 from byolkit.retrieval.texts import PASSAGE, text_key, with_title
 
 _QUERIES_AT_ONCE = 256
@@ -96,6 +97,10 @@ class Index:
     @cached_property
     def retriever(self) -> Retriever:
         return load_retriever(self._folder / "model", "the index's model").to(self._device)
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return self.collection.shards
 
     def __len__(self) -> int:
         return len(self.collection)
@@ -208,7 +213,7 @@ class Index:
                 own = old.keys("id_key")
             keys = np.array(list(map(text_key, gone)), np.int64)
             if added is None and not (are_there := np.isin(keys, own)).all():
-                raise KeyError(gone[are_there.argmin()])
+                raise KeyError(gone[int(are_there.argmin())])
             return [np.flatnonzero(~np.isin(own, keys)), *(added or ())]
 
         Update(self._folder, device=self._device, retriever=self.retriever).run(entries, None)

@@ -54,8 +54,10 @@ def _groups(options: RetrievalDataOptions, tokenizer: Any) -> list[Iterable[Grou
         return [demo_groups(), []]
     pair = [QUESTION, ANSWER]
     if not options.corpus_file:
-        pair[0] = replace(QUESTION, flag="--query_column", given=options.query_column)
-        pair[1] = replace(ANSWER, flag="--text_column", given=options.text_column)
+        pair = [
+            QUESTION.overruled(options, "query_column"),
+            ANSWER.overruled(options, "text_column"),
+        ]
     named = {"--train_file": options.train_file, "--eval_file": options.eval_file}
     files = (find_data_files(pattern, flag) if pattern else [] for flag, pattern in named.items())
     return [read_groups(paths, decode, pair) for paths in files]

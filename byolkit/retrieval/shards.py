@@ -41,7 +41,7 @@ class Lists(NamedTuple):
 
     def spans(self, ids: NDArray[np.int64]) -> Iterator[slice]:
         ids32 = ids.astype(np.int32)
-        firsts, lasts = (self.starts[self.ids.searchsorted(ids32, s)] for s in ("left", "right"))  # type: ignore[call-overload]
+        firsts, lasts = (self.starts[self.ids.searchsorted(ids32, s)] for s in ("left", "right"))
         return map(slice, firsts.tolist(), lasts.tolist())
 
     def entries(self, passages: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +55,8 @@ class AnswerIds:
 
 def passage_columns(options: object) -> tuple[Column, ...]:
     """`--id_column` and `--text_column`, where a script has them, overrule the usual names."""
-    named = [
-        replace(column, flag=f"--{flag}", given=getattr(options, flag, None))
-        for column, flag in zip(PASSAGE, ("id_column", "text_column"), strict=False)
-    ]
-    return *named, PASSAGE[2]
+    ids, texts, titles = PASSAGE
+    return ids.overruled(options, "id_column"), texts.overruled(options, "text_column"), titles
 
 
 def read_passages(

@@ -85,7 +85,7 @@ class RunLog:
         for tracker in self._trackers:
             tracker.image(step, name, pixels)
 
-    def sync(self) -> None:
+    def sync(self, checkpoint: Path) -> None:
         """Before a checkpoint, so that a power cut cannot leave the log behind it."""
         with disk_errors(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())

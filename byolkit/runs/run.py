@@ -188,7 +188,8 @@ class Run:
 
     def save_checkpoint(self, step: int, *writers: Writer) -> None:
         """Write `checkpoint-N/` whole, through `writers`, and only then remove old ones."""
-        self._store.save_checkpoint(step, [lambda _: self._log and self._log.sync(), *writers])
+        syncing = [self._log.sync] if self._log else []
+        self._store.save_checkpoint(step, [*syncing, *writers])
         self._called["save_checkpoint"], self._clock.last_save = step, time.monotonic()
 
     def should_evaluate(self, step: int) -> bool:

@@ -94,6 +94,9 @@ def export_onnx(
         raise UserError(
             f"torch.onnx cannot export this model ({cause}). Serve it in torch."
         ) from None
+    for value in (value for node in program.model.graph for value in node.outputs):
+        if value.name in outputs and not value.is_graph_output():  # torch names a look-up so too
+            value.name = f"inner_{value.name}"
     program.save(path)
     if int8:
         _quantize(path)

@@ -11,7 +11,6 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, Aut
 
 from byolkit.console.errors import UserError
 from byolkit.files.stamps import read_stamp
-from byolkit.pt.inference import like_batches
 from byolkit.pt.optimizers import freeze_unused
 from byolkit.pt.packed import Packer, encode
 from byolkit.pt.pretrained import (
@@ -81,13 +80,8 @@ class TextEncoder:
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str]) -> Tensor:
-        ids, device = self.tokenize(texts), self.encoder.device
-        order, parts = [], []
-        for batch in like_batches(list(map(len, ids)), len(ids), device):
-            packed = send_to_device(self.packer([ids[number] for number in batch]), device)
-            parts.append(self.pooler(encode(self.encoder, packed), packed))
-            order += batch
-        return self.pooler.finished(torch.cat(parts)[torch.tensor(order).argsort()])
+        packed = send_to_device(self.packer(self.tokenize(texts)), self.encoder.device)
+        return self.pooler.finished(self.pooler(encode(self.encoder, packed), packed))
 
     def summary(self, options: MethodSettings) -> dict[str, str]:
         modules = self.modules
@@ -110,8 +104,9 @@ def load_encoder(options: MethodSettings, checkpoint: Path | None) -> TextEncode
     has_other_loss = options.byol_weight > 0 or options.contrastive_weight > 0
     needs_head = "mlm_weight" in options.settled or (options.do_train and not has_other_loss)
     if config_name or (needs_head and options.mlm_weight > 0):
-        names = {"config_name": config_name, "tokenizer_name": tokenizer_name}
-        model, tokenizer = load_masked_lm(name, **names, quick_dropout=False)
+        model, tokenizer = load_masked_lm(
+            name, config_name=config_name, tokenizer_name=tokenizer_name, quick_dropout=False
+        )
     else:
         model = _with_its_own_head(name)
         flag = "--tokenizer_name" if tokenizer_name else _FLAG

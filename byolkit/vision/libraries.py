@@ -67,7 +67,7 @@ def timm_backbone(arch: str, image_size: int, source: str | None = None) -> nn.M
     model.timm_config = {
         **{key: config[key] for key in ("architecture", "global_pool") if key in config},
         "num_classes": 0,
-        "model_args": config.get("model_args", {}) | sized,
+        "model_args": config.get("model_args", {}) | sized | {"num_classes": 0},
         "pretrained_cfg": {
             k: own[k] for k in ("fixed_input_size", "first_conv", "classifier") if k in own
         },

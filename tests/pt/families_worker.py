@@ -19,11 +19,13 @@ SIZES |= {"intermediate_size": 16, "pad_token_id": 1, "max_position_embeddings":
 with pt.launch_job(several_processes=True) as accelerator:
     trained = []
     for kind in ("albert", "longformer", "esm", "mpnet", "distilbert"):
-        folder = f"{kind}-{accelerator.process_index}"
+        folder = kind
         own = {"attention_window": 4} if kind == "longformer" else {}
         config = transformers.AutoConfig.for_model(kind, **SIZES, **own)
         transformers.AutoModel.from_config(config).save_pretrained(folder)
-        tiny_tokenizer().save_pretrained(folder)
+        if accelerator.is_main_process:
+            tiny_tokenizer().save_pretrained(folder)
+        torch.distributed.barrier()
         retriever = retrieval.start_retriever(
             script.Options(model_name_or_path=folder), None, script.Model
         )

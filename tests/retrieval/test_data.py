@@ -264,7 +264,7 @@ def test_the_public_samples_are_read_as_they_are():
         ("tevatron-train.jsonl", 20, 7),
         ("coil-train.jsonl", 20, 7),
     ]:
-        assert [len(group.negatives) for group in read_groups([formats / name], str)] == [
+        assert [len(found) for _, _, found in read_groups([formats / name], str)] == [
             negatives
         ] * rows
 

@@ -88,7 +88,8 @@ def test_the_score_is_bm25s_share_plus_the_encoders_cosine(encoder, largest_exac
 
 def test_a_query_is_answered_without_importing_transformers(encoder):
     Index.build("index", {"a": "w1 w2", "b": "w3"}, model="encoder")
-    code = "import sys, byolkit.retrieval as r; print(r.Index('index').search('w3')[0].id, *sys.modules)"
+    code = "import sys, byolkit.retrieval as r\n"
+    code += "print(r.Index('index').search('w3')[0].id, *sys.modules)"
     printed = run_process([sys.executable, "-c", code]).split()
     assert printed[0] == Index("index").search("w3")[0].id
     assert not {"transformers", "datasets"} & set(printed)
@@ -138,7 +139,8 @@ def test_a_folder_of_documents_is_split_at_headings_and_nothing_is_cut_off(encod
     from matplotlib.figure import Figure
 
     long = " ".join(f"w{n}" for n in range(100))
-    manual = f"---\nyear: 2024\ntags: [a b, c]\n---\n# w110\n## w111\n{long}\n## w112\n```\n# w5\n```\n# w113\n"
+    manual = "---\nyear: 2024\ntags: [a b, c]\n---\n"
+    manual += f"# w110\n## w111\n{long}\n## w112\n```\n# w5\n```\n# w113\n"
     write_whole(Path("docs/manuals/index.md"), manual)
     write_whole(Path("docs/other things/index.md"), "w114\n====\nw7 w8")
     write_whole(Path("docs/README"), "# w9")

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from accelerate.utils import send_to_device
@@ -11,8 +12,10 @@ from support.scripts import COIL, import_script
 from byolkit import retrieval
 from byolkit.retrieval import Encoded, join, shards
 from byolkit.retrieval.batches import TrainingBatch, _Keys
+from byolkit.retrieval.contents import Contents
 from byolkit.retrieval.model import Terms
 from byolkit.retrieval.scoring import coil_score
+from byolkit.retrieval.word_pieces import Words
 
 script = import_script(COIL)
 QUERIES, PASSAGES = [*sentences(5, 1, 2, 8), "unknown w119"], [*sentences(9, 2, 5, 30), "unknown"]
@@ -133,8 +136,13 @@ def test_long_and_short_lists_in_several_shards_equal_a_loop_over_tokens(pooled_
     ):
         products = (passages.tokens @ vector) * torch.tensor(passages.terms.ids == token)
         expected[owner] += products.view(-1, 8).amax(1).clamp(min=0)
+    nothing = Words(*np.zeros((3, 0), np.int64))
     for number, part in enumerate(parts):
-        shards.write_shard(Path(str(number)), [part], 200)
-    scores, rows = shards.best_passages([shards.Shard(Path(name)) for name in "01"], queries, 70)
-    torch.testing.assert_close(scores, expected.topk(70).values)
-    torch.testing.assert_close(scores, expected.gather(1, rows))
+        shards.write_shard(Path(str(number)), pa.table({}), part, nothing)
+    contents = Contents([shards.Shard.open(Path(name)) for name in "01"])
+    for own, (scores, rows) in zip(
+        expected, contents.best(queries, 70, contents.allowed()), strict=True
+    ):
+        best = [score for score in own.topk(70).values.tolist() if pooled_dim or score > 0]
+        assert scores == pytest.approx(best, abs=1e-5)
+        assert scores == pytest.approx(own[rows].tolist(), abs=1e-5)

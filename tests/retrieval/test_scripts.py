@@ -151,7 +151,9 @@ def test_search_and_rerank_equal_brute_force(toy, beir, change, layout, capsys):
             [[run[query].get(passage, 0.0) for passage in passages] for query in queries]
         )
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
-    assert all(shard.starts[5] == 0 for shard in index.shards)  # no special id has a posting
+    assert all(
+        (shard.tokens.ids >= 5).all() for shard in index.shards
+    )  # no special id has a posting
 
     @settings(max_examples=15)
     @given(st.lists(st.sampled_from(WORDS[:30]), min_size=1, max_size=8), st.integers(1, 50))
@@ -214,7 +216,7 @@ def test_an_index_survives_a_kill_and_damage_and_two_processes_build_the_same(to
         wait_for(Path("index/shard-00005").exists, process)
     assert "is not finished" in refusal(capsys, SEARCH, "search", index_dir="index", query="w1")
 
-    Path("index/shard-00001/vectors.npy").write_bytes(b"cut")
+    Path("index/shard-00001/token_values.npy").write_bytes(b"cut")
     untouched = snapshot("index/shard-00000")
     assert run_here(SEARCH, "index", **options) == 0
     assert snapshot("index/shard-00000") == untouched
@@ -223,7 +225,7 @@ def test_an_index_survives_a_kill_and_damage_and_two_processes_build_the_same(to
     assert [hit.score for hit in ours] == pytest.approx([hit.score for hit in theirs], rel=1e-5)
 
 
-def test_an_index_refuses_what_it_cannot_serve(toy, beir, tiny_model, capsys):
+def test_an_index_refuses_what_it_cannot_serve(toy, beir, capsys):
     assert run_here(COIL, **toy()) == 0
     assert run_here(COIL, **toy(output_dir="other", seed=1)) == 0
     edited = edited_copy(
@@ -238,7 +240,7 @@ def test_an_index_refuses_what_it_cannot_serve(toy, beir, tiny_model, capsys):
         ({"corpus_file": beir / "queries.jsonl"}, "built from another corpus"),
         ({"model": "edited/model", "index_dir": "new"}, "edited score"),
         ({"model": "headless", "index_dir": "new"}, "heads.safetensors is missing"),
-        ({"model": tiny_model(), "index_dir": "new"}, "not a trained retriever"),
+        ({"query_prompt": "w1 ", "index_dir": "new"}, "keeps the prompts"),
         ({"index_dir": "other"}, "holds other files"),
         ({"corpus_file": "twice.tsv", "index_dir": "new"}, "two passages have the id a"),
     ]:
@@ -253,8 +255,8 @@ def test_an_index_refuses_what_it_cannot_serve(toy, beir, tiny_model, capsys):
         capsys, COIL, **toy(model_name_or_path="headless", output_dir="x")
     )
     stamp = Path("index/byolkit.json")
-    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"format_version": 2}))
-    assert "format version 2" in refusal(capsys, SEARCH, "search", **asking)
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"format_version": 3}))
+    assert "format version 3" in refusal(capsys, SEARCH, "search", **asking)
 
 
 def test_a_second_round_goes_on_from_the_first_models_heads_and_its_own_run(toy, beir):

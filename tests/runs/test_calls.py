@@ -44,7 +44,8 @@ def test_the_whole_loop_is_told_nothing_and_one_without_start_is_refused(toy, ca
 
 def test_ctrl_c_is_heard_without_agree_and_comes_as_an_interrupt(toy, capsys):
     interrupting = "if step != 2 or not __import__('signal').raise_signal(2):"
-    catching = "try: train(options, accelerator, run)\n        except KeyboardInterrupt: open('caught', 'w').close(); raise"
+    catching = "try: train(options, accelerator, run)\n"
+    catching += "        except KeyboardInterrupt: open('caught', 'w').close(); raise"
     script = edited(
         ("if run.agree(grad_norm=grad_norm):", interrupting),
         ("train(options, accelerator, run)", catching),

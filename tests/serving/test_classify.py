@@ -42,7 +42,7 @@ def test_one_example_a_class_gives_the_nearest_and_every_row_keeps_its_place(tin
     middle = np.median([float(row["score"]) for row in rows]) + 1e-5
     assert run_here(CLASSIFY, classifier="saved", threshold=middle, **files) == 0
     assert predicted()[1:] == [
-        r | {"label": r["label"] * (float(r["score"]) > middle)} for r in rows
+        r | {"label": r["label"] * bool(float(r["score"]) > middle)} for r in rows
     ]
     assert "another model's vectors" in refusal(
         capsys, CLASSIFY, classifier="saved", **files | {"model": tiny_model("bert")}

@@ -194,11 +194,8 @@ def test_the_bare_command_keeps_the_released_keys_and_a_released_runs_method(toy
 def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy):
     options = toy(learning_rate=None)
     assert run_here(TEXT, **options) == 0
-    source = TEXT.read_text()
-    table = source[source.index("SUITED = {") : source.index("}", source.index("SUITED = {"))]
-    changed = edited_copy(
-        TEXT, Path("later"), (table, table.replace("0.", "0.0").replace("e-", "e-1"))
-    )
+    later = ('"neighbors": 3e-4', '"neighbors": 1e-2'), ('"masked_lm": 0.9', '"masked_lm": 0.5')
+    changed = edited_copy(TEXT, Path("later"), *later)
     assert run_here(changed, config="run/config.yaml", output_dir="again") == 0
     assert_same_run("again", "run")
     shutil.rmtree("again")

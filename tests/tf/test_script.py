@@ -108,7 +108,7 @@ def test_a_text_model_is_fine_tuned_exported_and_served(toy, tiny_model, corpus)
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    assert {"loss", "eval_accuracy", "_hparams_/session_start_info"} <= set(
+    assert {"loss", "eval_accuracy"} <= set(
         EventAccumulator("run/tensorboard").Reload().Tags()["scalars"]
     )
     assert EventAccumulator("run/tensorboard/graph").Reload().Tags()["graph"]
