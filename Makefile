@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench gpu-check
 
 install: .venv/installed
 
@@ -19,6 +19,9 @@ test: install
 bench: install
 	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/speed $(FLAGS)
+
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

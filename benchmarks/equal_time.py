@@ -24,7 +24,7 @@ from byolkit.files.atomic import write_whole
 from byolkit.options import option
 
 ROOT = Path(__file__).parents[1]
-_CURVE_POINTS = 4  # after the one at step 0
+_CURVE_POINTS = 2  # after the one at step 0
 _TOLERANCE = 0.1  # of a run's time
 
 Figures = Mapping[str, Sequence[Mapping[str, float]]]  # of each row, for each seed

@@ -146,9 +146,14 @@ def index_campaign(name: str, kills: int, rng: random.Random) -> int:
     return cut_short
 
 
-def main(options: Options) -> None:
-    for module in ("datasets", "byolkit.text", "byolkit.vision", "byolkit.retrieval"):
+def import_frameworks() -> None:
+    ours = ("byolkit.text", "byolkit.vision", "byolkit.retrieval")
+    for module in ("datasets", "bm25s", "transformers.models.bert.modeling_bert", *ours):
         importlib.import_module(module)
+
+
+def main(options: Options) -> None:
+    import_frameworks()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["XDG_CACHE_HOME"] = scratch
         workspace.save_toy_data()

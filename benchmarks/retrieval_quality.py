@@ -8,12 +8,14 @@ last step's model on the test queries, searching the whole collection.
 
 import os
 import random
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sentence_peer
 import torch
 import yaml
@@ -23,9 +25,10 @@ from transformers import set_seed
 
 from byolkit.console.errors import UserError, plain_errors
 from byolkit.files.atomic import whole_folder, write_whole
-from byolkit.metrics.ranking import Scores, ranking_metrics
+from byolkit.metrics.ranking import Scores, ranked, ranking_metrics
 from byolkit.options import option, parse_options
 from byolkit.readers.trec import read_qrels, read_run
+from byolkit.retrieval import Index
 from byolkit.retrieval.bm25 import BM25
 from byolkit.retrieval.texts import read_passages, read_queries
 
@@ -40,7 +43,7 @@ class Options(Contest):
 
     beir_dir: Path = option(..., "With corpus.jsonl, queries.jsonl and qrels/{train,test}.tsv.")
     recipe: Path = option(ROOT / "configs/coil_cpu.yaml", "Ours. It names the starting encoder.")
-    minutes: float = 45.0
+    minutes: float = 8.0
 
 
 class Benchmark:
@@ -61,6 +64,8 @@ class Benchmark:
         )
         held_out = sample(list(self._train), min(_VALIDATION_QUERIES, len(self._train) // 5))
         self._valid = {query: self._train.pop(query) for query in held_out}
+        batches = -(-len(self._train) // self._recipe["per_device_train_batch_size"])
+        self._recipe_steps = round(self._recipe["num_train_epochs"] * batches)
         for flag, qrels in {"qrels_file": self._train, "eval_qrels_file": self._valid}.items():
             lines = (f"{q} 0 {p} {grade:g}\n" for q in qrels for p, grade in qrels[q].items())
             write_whole(self._files[flag], "".join(lines))
@@ -70,15 +75,18 @@ class Benchmark:
         coil = partial(Row, self._score_coil, trial_steps=10, steps_of="full")
         return {
             "bm25": Row(lambda _: self._figures(self._bm25_run(self._test, _DEPTH))),
-            "starting-encoder": Row(lambda _: self._score_dense(start)),
+            "no-training": Row(partial(self._score_index, start)),
+            "starting-encoder": Row(lambda folder: self._figures(self._cosine_run(folder))),
+            "rank-fusion": Row(self._score_fusion),
+            "no-training-int8": Row(partial(self._score_index, start, int8=True)),
             "sentence-transformers": Row(
                 lambda folder: self._score_dense(folder / "model"),
                 self._train_dense,
                 trial_steps=10,
             ),
-            "cls-only": coil(partial(self._train_coil, token_dim=0)),
-            "token-only": coil(partial(self._train_coil, cls_dim=0)),
+            "without-bm25": coil(partial(self._train_coil, bm25_weight=0)),
             "full": coil(self._train_coil),
+            "config": Row(self._score_coil, self._train_coil, steps=self._recipe_steps),
             "second-round": coil(self._train_second_round),
         }
 
@@ -122,8 +130,11 @@ class Benchmark:
             encoder.save(str(folder), create_model_card=False)
 
     def _score_coil(self, folder: Path) -> dict[str, float]:
+        return self._score_index(folder / "model", folder)
+
+    def _score_index(self, model: str | Path, folder: Path, int8: bool = False) -> dict[str, float]:
         search = partial(run_script, "search_coil.py", index_dir=folder / "index")
-        search("index", model=folder / "model", corpus_file=self._files["corpus_file"])
+        search("index", model=model, corpus_file=self._files["corpus_file"], int8=int8)
         run = folder / "run.trec"
         search("search", queries_file=self._files["queries_file"], output=run, top_k=_DEPTH)
         return self._figures(read_run(str(run), "--output"))
@@ -131,6 +142,25 @@ class Benchmark:
     def _score_dense(self, model: str | Path) -> dict[str, float]:
         everything = dict.fromkeys(self._test, self._names)
         return self._figures(self._dense_run(SentenceTransformer(str(model)), everything))
+
+    def _cosine_run(self, folder: Path) -> Scores:
+        """With the starting encoder's vectors, which the index of no-training holds."""
+        index = Index(folder.with_name("no-training") / "index")
+        pooled = np.concatenate([shard.pooled for shard in index.shards], dtype=np.float32)
+        cosines = (
+            pooled @ np.float32(index.query_vectors(self._queries[q])[1]) for q in self._test
+        )
+        rows = (dict(zip(self._names, row.tolist(), strict=True)) for row in cosines)
+        return dict(zip(self._test, rows, strict=True))
+
+    def _score_fusion(self, folder: Path) -> dict[str, float]:
+        """Reciprocal ranks, with the usual 60."""
+        fused: dict[str, Any] = {query: Counter() for query in self._test}
+        for run in (self._bm25_run(self._test, _DEPTH), self._cosine_run(folder)):
+            for query, scores in run.items():
+                ranks = enumerate(ranked(scores)[:_DEPTH], 61)
+                fused[query].update({passage: 1 / rank for rank, passage in ranks})
+        return self._figures(fused)
 
     def _figures(self, run: Scores) -> dict[str, float]:
         """A query is new if none of its passages is relevant to a training query."""

@@ -1,7 +1,5 @@
 # COIL on two CPU cores, for up to a few thousand judged queries. Add the data's flags.
 model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
-token_dim: 32
-cls_dim: 768
 max_query_length: 64
 max_passage_length: 256
 

@@ -95,6 +95,7 @@ class Options(TextDataOptions, ProofOptions, AdamOptions, TorchOptions):
         1.0, "View 1's crop, as a share of that.", above=0, at_most=1, when={"documents": 0.25}
     )
     bank_size: int = option(16_384, "The most texts in the bank.", at_least=2)
+    int8: bool = option(False, "On a CPU, fill the bank in 8 bits.")
     bank_centering: bool = option(True, "Subtract the bank's mean.", when={"documents": False})
     bank_whitening: float = share(
         0.0, "Evens out the bank's directions.", when={"documents": 0.2, "masked_lm": 0.5}

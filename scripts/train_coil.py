@@ -37,7 +37,7 @@ class Options(RetrievalDataOptions, RunOptions, AdamOptions, TorchOptions):
     query_prompt: str = option("", "Put before each query. Default: the model's own.", before="")
     passage_prompt: str = option("", "Likewise, before each passage.", before="")
     bm25_weight: float = option(
-        10.0,
+        20.0,
         "BM25 on word pieces, as an untrained index has it. Flags that shape the heads ask for "
         "COIL's own score, without it.",
         at_least=0,
@@ -187,7 +187,11 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         encoders.enable_gradient_checkpointing(retriever.encoder)
     if options.torch_compile:
         encoders.compile_layers(retriever)
-    head_rates = {retriever.heads: options.head_learning_rate}
+    # Beside BM25 the pooled head starts as the encoder's cosine, so only the token head is new.
+    new_heads = [
+        h for name, h in retriever.heads.items() if name == "token" or not options.bm25_weight
+    ]
+    head_rates = dict.fromkeys(new_heads, options.head_learning_rate)
     model, optimizer = accelerator.prepare(
         retriever, pt.adamw(retriever, options, own_rates=head_rates)
     )

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 
 import coil_contests
 import image_contests
+import index_contests
+import inference_contests
 import text_contests
 import tf_contests
 from report import HEADER, Settings, met
@@ -53,6 +55,7 @@ def start_up(settings: Settings) -> Iterator[list[str]]:
 
 CONTESTS = {
     "text": text_contests.sentences,
+    "neighbors": text_contests.default_step,
     "text_blocks": text_contests.full_blocks,
     "masked_lm": text_contests.masked_lm_alone,
     "small_views": image_contests.small_views,
@@ -61,6 +64,13 @@ CONTESTS = {
     "coil_scoring": coil_contests.scoring,
     "coil_step": coil_contests.training,
     "coil_search": coil_contests.search,
+    "index_size": index_contests.size,
+    "large_query": index_contests.large_query,
+    "update": index_contests.update,
+    "first_answer": index_contests.first_answer,
+    "embedding": inference_contests.embedding,
+    "indexing": inference_contests.indexing,
+    "frozen_passes": inference_contests.frozen_passes,
     "tf": tf_contests.training,
     "start_up": start_up,
 }

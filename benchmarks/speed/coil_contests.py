@@ -27,6 +27,7 @@ def training(settings: Settings) -> Iterator[list[str]]:
         "train_file": settings.data("formats/msmarco-triples.tsv"),
         "max_query_length": 16,  # the original's lengths
         "max_passage_length": 128,
+        "bm25_weight": 0,
     }
     ours = partial(run_script, "train_coil.py", options)
     records = take_turns({"ours": ours, "padded": partial(padded_step, options)}, settings.turns)
@@ -56,7 +57,7 @@ def our_scoring(settings: Settings, clock: Clock) -> None:
     import train_coil
 
     queries, passages = (
-        _made_up(texts, best_device()) for texts in _scifact(settings, 32, 32 * 8, length=128)
+        made_up(texts, best_device()) for texts in scifact_tokens(settings, 32, 32 * 8, length=128)
     )
     for _ in clock.forever():
         for side in (queries, passages):
@@ -67,7 +68,7 @@ def our_scoring(settings: Settings, clock: Clock) -> None:
 def dense_scoring(settings: Settings, clock: Clock) -> None:
     import torch
 
-    ids = [_padded(texts, -1) for texts in _scifact(settings, 32, 32 * 8, length=128)]
+    ids = [_padded(texts, -1) for texts in scifact_tokens(settings, 32, 32 * 8, length=128)]
     vectors = [torch.randn(*side.shape, _TOKEN_DIM, device=side.device) for side in ids]
     for _ in clock.forever():
         for side in vectors:
@@ -87,9 +88,12 @@ def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
     options, accelerator = script_options(train_coil, flags), Accelerator()
     ours = retrieval.start_retriever(options, None)
     data, pad = retrieval.load_training_data(options, ours), ours.tokenizer.pad_token_id
-    as_lists: Any = lambda queries, passages: (queries, passages)  # noqa: E731
-    groups = retrieval.GroupSampler(data.collection, as_lists, options.train_group_size)
-    steps = pt.StepLoader(data.train, groups, options, accelerator).after(0)
+    groups = retrieval.GroupSampler(data.collection, ours.preprocess, options.train_group_size)
+
+    def as_lists(queries: list[Any], seeds: Any) -> Any:
+        return [query["tokens"] for query in queries], groups.draw(queries, seeds)[0]
+
+    steps = pt.StepLoader(data.train, as_lists, options, accelerator).after(0)
     model = ours.heads
     model["encoder"] = AutoModel.from_pretrained(options.model_name_or_path).train()
     del ours
@@ -101,8 +105,7 @@ def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
         return ids, model["token"](states), model["cls"](states[:, 0])
 
     for _, (_, _, [batch]) in zip(clock.forever(), steps, strict=False):
-        lists: Any = batch.inputs
-        (query_ids, queries, query_pooled), (ids, passages, pooled) = map(encode, lists)
+        (query_ids, queries, query_pooled), (ids, passages, pooled) = map(encode, batch)
         scores = dense_scores(query_ids, queries, ids, passages, pad) + query_pooled @ pooled.T
         targets = torch.arange(len(scores), device=scores.device) * options.train_group_size
         torch.nn.functional.cross_entropy(scores, targets).backward()
@@ -117,15 +120,16 @@ def searching(
     """The lists alone, on the CPU: the queries are already encoded, and have no pooled half."""
     from byolkit.retrieval.shards import Shard
 
-    shards, queries = [Shard(path) for path in sorted(folder.iterdir())], _made_up(texts)
+    shards, queries = [Shard.open(path) for path in sorted(folder.iterdir())], made_up(texts)
     for _ in clock.forever():
         method(shards, queries)
 
 
 def _shared_lists(shards: list[Any], queries: Any) -> Any:
-    from byolkit.retrieval.shards import best_passages
+    from byolkit.retrieval.contents import Contents
 
-    return best_passages(shards, queries, _TOP_K)
+    contents = Contents(shards)
+    return list(contents.best(queries, _TOP_K, contents.allowed()))
 
 
 def _token_by_token(shards: list[Any], queries: Any) -> Any:
@@ -135,11 +139,15 @@ def _token_by_token(shards: list[Any], queries: Any) -> Any:
     found = []
     for shard in shards:
         scores = torch.zeros(queries.terms.texts, len(shard.pooled))
-        passages, vectors = torch.from_numpy(shard.passages).long(), torch.from_numpy(shard.vectors)
-        for token, query, vector in zip(
-            queries.terms.ids.tolist(), queries.terms.owners.tolist(), queries.tokens, strict=True
+        if not hasattr(shard, "plain"):  # in fp32, from the warm-up on
+            shard.plain = shard.encoded(np.ones(len(shard), bool))
+        passages, vectors = torch.from_numpy(shard.plain.terms.owners), shard.plain.tokens
+        for entries, query, vector in zip(
+            shard.tokens.spans(queries.terms.ids),
+            queries.terms.owners.tolist(),
+            queries.tokens,
+            strict=True,
         ):
-            entries = slice(*shard.starts[token : token + 2])
             best = torch.zeros(len(shard.pooled))
             products = vectors[entries] @ vector
             scores[query] += best.scatter_reduce_(0, passages[entries], products, "amax")
@@ -149,18 +157,21 @@ def _token_by_token(shards: list[Any], queries: Any) -> Any:
 
 def _write_made_up_index(settings: Settings, folder: Path) -> list[list[int]]:
     """Passages of tokens drawn from SciFact's abstracts. Returns real queries."""
-    from byolkit.retrieval.shards import shard_folder, write_shard
+    import pyarrow as pa
 
-    queries, passages = _scifact(settings, _QUERIES, 2000, length=512)
+    from byolkit.retrieval.shards import shard_folder, write_shard
+    from byolkit.retrieval.word_pieces import Words
+
+    queries, passages = scifact_tokens(settings, _QUERIES, 2000, length=512)
     tokens, rng = np.concatenate(passages), np.random.default_rng(0)
-    vocabulary = 1 + max(tokens.max(), *map(max, queries))
+    no_words = Words(*np.zeros((3, 0), np.int64))
     for number, start in enumerate(range(0, settings.passages, _SHARD_SIZE)):
         drawn = rng.choice(tokens, (min(_SHARD_SIZE, settings.passages - start), _PASSAGE_TOKENS))
-        write_shard(shard_folder(folder, number), [_made_up(drawn)], vocabulary)
+        write_shard(shard_folder(folder, number), pa.table({}), made_up(drawn), no_words)
     return queries
 
 
-def _scifact(settings: Settings, queries: int, passages: int, length: int) -> list[Any]:
+def scifact_tokens(settings: Settings, queries: int, passages: int, length: int) -> list[Any]:
     from transformers import AutoTokenizer
 
     from byolkit.retrieval.texts import read_passages, read_queries
@@ -174,7 +185,7 @@ def _scifact(settings: Settings, queries: int, passages: int, length: int) -> li
     ]
 
 
-def _made_up(texts: Any, device: Any = "cpu") -> Any:
+def made_up(texts: Any, device: Any = "cpu") -> Any:
     import torch
 
     from byolkit.retrieval.model import Encoded, Terms

@@ -26,6 +26,8 @@ class Settings:
     small_model: str = option("sentence-transformers/all-MiniLM-L6-v2", "For COIL and TensorFlow.")
     text_batch_size: int = option(32, "Texts in a step.", at_least=1)
     passages: int = option(200_000, "In the made-up index.", at_least=1000)
+    large_index: int = option(1_000_000, "Passages for one query.", at_least=20_000)
+    files: int = option(10_000, "In the folder of which one changes.", at_least=10, at_most=14_000)
 
     def data(self, name: str) -> Path:
         path = self.data_dir.resolve() / name
@@ -52,6 +54,20 @@ def speed_row(
     memory = [format_bytes(record.peak_bytes) for record in (ours, peer)]
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
     return [work, beside, f"{median:.2f}x", spread, *verdict, *memory]
+
+
+def figure_row(
+    work: str,
+    beside: str,
+    value: float,
+    form: str,
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> list[str]:
+    target = at_most if at_least is None else at_least
+    is_met = target is not None and (value <= target if at_least is None else value >= target)
+    return [work, beside, form.format(value), "", form.format(target), met(is_met), "", ""]
 
 
 def fastest(*records: Record) -> Record:

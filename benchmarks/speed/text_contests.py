@@ -38,6 +38,25 @@ def sentences(settings: Settings) -> Iterator[list[str]]:
         yield ["the same in bf16", "our fp32", "no bf16 here", "", "1.8x", "", "", ""]
 
 
+def default_step(settings: Settings) -> Iterator[list[str]]:
+    """All three see the same texts. The bank is small, so that filling it takes little time."""
+    options = {"model_name_or_path": settings.text_model, "max_train_samples": 640}
+    options |= {"train_file": settings.data("sentences/wiki.txt")}
+    options |= {"per_device_train_batch_size": settings.text_batch_size}
+    contenders = {
+        "ours": partial(run_script, SCRIPT, options),
+        "released": partial(run_script, f"../tests/released/{SCRIPT}", options),
+        "alone": partial(run_script, SCRIPT, options | {"byol_weight": 0, "dropout": 0}),
+    }
+    records = take_turns(contenders, settings.turns)
+    yield speed_row(
+        "the step with neighbours", "the released step", records["ours"], records["released"], 1.7
+    )
+    yield speed_row(
+        "the same", "masked LM alone", records["ours"], records["alone"], round(1 / 1.4, 3)
+    )
+
+
 def full_blocks(settings: Settings) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
         one_text = Path(scratch, "text.txt")  # which the script cuts into even blocks

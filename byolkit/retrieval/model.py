@@ -17,7 +17,7 @@ from byolkit.retrieval.word_pieces import Statistics, WordPieces, Words
 
 Ids = Sequence[Sequence[int]]
 
-COSINE_WEIGHT = 2.0  # beside BM25's share
+COSINE_WEIGHT = 1.0  # beside BM25's share; stored indexes depend on it
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ class Retriever(nn.Module):
 
 
 class UntrainedRetriever(Retriever):
-    """A sentence encoder as it is. Its score is BM25's share + 2 x its own cosine."""
+    """A sentence encoder as it is. Its score is BM25's share + its own cosine."""
 
     def __init__(
         self, encoder: Any, tokenizer: Any, modules: SentenceModules, prompts: Sequence[str]

@@ -1,5 +1,6 @@
 """Texts as the bank knows them, and the pass that fills it."""
 
+import copy
 import hashlib
 import itertools
 import math
@@ -17,6 +18,7 @@ from byolkit.data.examples import Examples, Listed, Stream, iterate, shuffled
 from byolkit.data.randomness import Seeds
 from byolkit.evaluator import Evaluator
 from byolkit.pt.bank import Bank, Entries
+from byolkit.pt.inference import for_inference
 from byolkit.pt.loaders import evaluation_loader
 from byolkit.pt.packed import PackedTexts
 from byolkit.text.encoder import TextEncoder
@@ -34,6 +36,7 @@ class _Settings(Protocol):
     crop_length: int
     online_crop_share: float
     per_device_eval_batch_size: int
+    int8: bool
 
 
 class CleanTexts(NamedTuple):
@@ -89,6 +92,8 @@ class TextBank(Bank):
         say(f"Filling the bank with {self.rows:,} texts.")
         began, sample = time.monotonic(), Listed(self._sample, "")
         loader = evaluation_loader(sample, self.clean_texts, self._options, self._accelerator)
+        if self._options.int8:
+            for_inference(target := copy.deepcopy(target), int8=True)
         outputs = Evaluator(loader, accelerator=self._accelerator).outputs(
             target, lambda target, clean: clean.entries(target)._asdict()
         )

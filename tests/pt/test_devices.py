@@ -1,6 +1,7 @@
 """What GPUs and clusters need, as far as CPUs can show it."""
 
 import copy
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -103,3 +104,9 @@ def test_a_batch_norm_that_does_more_is_left_alone_and_named(capsys):
     pt.share_batch_norm(model, SimpleNamespace(num_processes=2), 4)
     assert (type(model[0]) is nn.BatchNorm2d, type(model[1])) == (False, BatchNormAct2d)
     assert "BatchNormAct2d" in capsys.readouterr().err
+
+
+def test_the_gpu_check_passes_at_toy_size():
+    run_process([sys.executable, ROOT / "benchmarks/gpu_check.py"], timeout=600)
+    report = Path("gpu-check.md").read_text()
+    assert (report.count("passed"), "matmul alone" in report) == (15, True)
