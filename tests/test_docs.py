@@ -6,17 +6,21 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.encoders import save_vision_model
 from support.models import sentences
-from support.scripts import ROOT, SCRIPTS, edited_copy, logged, read_log, run_here, toy_jobs
+from support.scripts import IMAGE, ROOT, SCRIPTS, edited_copy, logged, read_log, run_here, toy_jobs
+
+from byolkit.files.atomic import write_whole
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EDITING = (ROOT / "docs/editing.md").read_text()
 EXAMPLES = re.findall(r"## ([^\n]+)\n\nIn `(\w+\.py)`.*?```diff\n(.*?)```", EDITING, re.S)
+UNEDITED = {}  # each script's log
 OTHER_PROGRAMS_FLAGS = """
     config config_file cpu help machine_rank main_process_ip main_process_port mixed_precision
     multi_gpu num_machines num_processes quiet kills jobs contests turns text_batch_size paired
     resolution data_dir logdir nodes ntasks_per_node gpus_per_node no_deps a_b flag a minutes
-    seeds rows sentences stsb_dir sst2_dir test_dir recipe test_file steps
+    seeds rows sentences stsb_dir sst2_dir test_dir recipe test_file steps adapted model
 """
 
 
@@ -26,8 +30,8 @@ def replacements(diff):
         yield tuple("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
 
 
-def test_all_five_edits_are_found():
-    assert len(EXAMPLES) == 5
+def test_each_scripts_loss_forward_and_views_are_edited():
+    assert len(EXAMPLES) == 4 * 3 + 1
 
 
 @pytest.mark.parametrize(("title", "name", "diff"), EXAMPLES, ids=[e[0] for e in EXAMPLES])
@@ -36,10 +40,12 @@ def test_an_edit_runs_and_changes_the_log(
 ):
     jobs = toy_jobs(tiny_model("bert"), corpus, pictures, beir, labelled).values()
     options = dict(jobs)[SCRIPTS / name] | {"max_steps": 2}
-    assert run_here(SCRIPTS / name, **options | {"output_dir": "unedited"}) == 0
+    if name not in UNEDITED:
+        assert run_here(SCRIPTS / name, **options | {"output_dir": "unedited"}) == 0
+        UNEDITED[name] = read_log("unedited")
     assert run_here(edited_copy(SCRIPTS / name, Path("mine"), *replacements(diff)), **options) == 0
     assert list(logged("run", "loss")) == [1, 2]
-    assert read_log("run") != read_log("unedited")
+    assert read_log("run") != UNEDITED[name]
 
 
 def commands_of(page):
@@ -57,7 +63,8 @@ def commands_of(page):
         ("docs/images.md", "vectors.npy"),
         ("docs/retrieval.md", "index/shard-00000"),
         ("docs/tensorflow.md", "runs/e/predictions.jsonl"),
-        ("docs/walkthrough.md", "runs/classifier/predictions.jsonl"),
+        ("docs/search.md", "index/shard-00000"),
+        ("docs/walkthrough.md", "sorter/model.onnx"),
     ],
 )
 def test_a_pages_commands_run_at_toy_size(
@@ -72,8 +79,19 @@ def test_a_pages_commands_run_at_toy_size(
     rows = [f"{answer[:12]},{answer}\n" for answer in sentences(40, 5, 8, 25)]
     Path("faq.csv").write_text("question,answer\n" + "".join(rows))
     toys = dict(toy_jobs(tiny_model("bert"), corpus, pictures, beir, labelled).values())
+    files = sorted(Path("photos").rglob("*.png"))
+    Path("labelled.csv").write_text(
+        "path,label\n" + "".join(f"{f},{f.parent.name}\n" for f in files)
+    )
+    write_whole(Path("docs/a.md"), "# w1\nw2")
+    toys[IMAGE] |= {
+        "init_from": "none",
+        "teacher": save_vision_model("teacher", "dinov2"),
+        "teacher_image_size": 16,
+    }
     for script, *words in commands_of(page):
         toy = toys.get(ROOT / script, {}) if "--do_train" not in words else {}
+        toy = {"model": tiny_model("bert")} if "--docs_dir" in words else toy
         sizes = {
             name: value
             for name, value in toy.items()
@@ -86,7 +104,7 @@ def test_a_pages_commands_run_at_toy_size(
         exec(
             re.search(r"```python\n(.*?)```", (ROOT / "docs/search.md").read_text(), re.S)[1], names
         )
-        assert names["index"].text(names["hit"]) in Path("faq.csv").read_text()
+        assert names["hit"].id == "reset"
 
 
 def test_the_plain_loop_learns_and_rotates():

@@ -1,15 +1,20 @@
-"""Both notebooks run from top to bottom in a real kernel, as after a disconnect."""
+"""The notebooks run from top to bottom in a real kernel, as after a disconnect."""
 
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
 from support import images, text
+from support.encoders import save_vision_model
 from support.scripts import IMAGE, ROOT, TEXT, flags, results, run_here, signal_at
+
+RUN = "My Drive/run"
 
 
 @pytest.fixture(autouse=True)
@@ -19,39 +24,58 @@ def _with_this_environment(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path / name))
 
 
-def resume_in(name, script, options, own_flags, **settings):
-    """Stop a run half-way, execute the notebook on it, and return what it printed and drew."""
-    options |= {"output_dir": "My Drive/run"}
-    with signal_at(2):
-        assert run_here(script, **options) == 143
-    rest = {
-        name: value for name, value in options.items() if name not in ("output_dir", *own_flags)
-    }
-    settings |= {"RUN": options["output_dir"], "FLAGS": shlex.join(flags(rest))}
+def execute(name, **settings):
+    """What it printed, and how many figures it drew."""
     notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
     [parameters] = [cell for cell in notebook.cells if cell.metadata.get("tags") == ["parameters"]]
     parameters.source += "".join(f"\n{name} = {value!r}" for name, value in settings.items())
     NotebookClient(notebook, timeout=300).execute()
-
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
-    assert "resuming from My Drive/run/checkpoint-2" in printed
-    assert "step 4/4" in printed
-    assert results("My Drive/run")["step"] == 4
     return printed, sum("image/png" in output.get("data", ()) for output in outputs)
 
 
+def resume_in(name, script, options, **settings):
+    options |= {"output_dir": RUN, "labels_file": settings["LABELS"]}
+    with signal_at(2):
+        assert run_here(script, **options) == 143
+    printed, figures = execute(name, RUN=RUN, FLAGS=shlex.join(flags(options)), **settings)
+    assert f"resuming from {RUN}/checkpoint-2" in printed
+    assert ("verdict" in results(RUN), "id,label,score" in printed) == (True, True)
+    assert Path("model.zip").exists()
+    return printed, figures
+
+
 def test_the_text_notebook(tiny_model, corpus):
-    options = text.toy_options(tiny_model(), corpus)
-    printed, figures = resume_in("text.ipynb", TEXT, options, ["train_file"], TEXTS=str(corpus))
-    assert corpus.read_text().splitlines()[0][:100] in printed
-    assert figures == 1
-
-
-def test_the_image_notebook(pictures):
-    options = images.toy_options(pictures, arch="resnet18")
+    Path("labels.csv").write_text(text.table_of(text.topical_rows(12)))
+    settings = {"TEXTS": str(corpus), "LABELS": "labels.csv", "START": str(tiny_model())}
     printed, figures = resume_in(
-        "images.ipynb", IMAGE, options, ["train_dir", "image_size"], PICTURES=str(pictures), SIZE=16
+        "text.ipynb", TEXT, text.neighbor_options(tiny_model(), corpus), **settings
     )
-    assert "48 pictures, 512 features each" in printed
-    assert figures == 2
+    assert ("Topic 12" in printed, figures) == (True, 1)
+
+
+def test_a_refused_run_stops_the_notebook():
+    with pytest.raises(CellExecutionError, match="This command failed"):
+        execute("search.ipynb", DOCS="nowhere", INDEX="index")
+
+
+def test_the_image_notebook_passes_a_damaged_picture(pictures):
+    shutil.copytree(pictures, "mine")
+    Path("mine/ring/cut.jpg").write_bytes(b"\xff\xd8")
+    options = images.toy_options(
+        "mine", init_from=save_vision_model("start", "timm/test_resnet"), arch=None
+    )
+    settings = {"PICTURES": "mine", "LABELS": str(pictures), "START": "start", "SIZE": 16}
+    printed, figures = resume_in("images.ipynb", IMAGE, options, **settings)
+    assert ("mine/ring/cut.jpg" in printed, figures) == (True, 2)
+
+
+def test_the_search_notebook(tiny_model):
+    Path("docs").mkdir()
+    Path("docs/a.md").write_text("# w1\nw2 w3")
+    printed, _ = execute(
+        "search.ipynb", DOCS="docs", INDEX="index", MODEL=str(tiny_model("bert")), QUERY="w3"
+    )
+    assert "1. a.md > w1" in printed
+    assert Path("index.zip").exists()

@@ -8,16 +8,13 @@ import importlib
 import inspect
 from pathlib import Path
 
-from support.scripts import EMBED, SCRIPTS, import_script
+from support.scripts import SCRIPTS, import_script
 
 import byolkit
-import byolkit.text
-import byolkit.vision
 from byolkit.options.fields import specs_of
 from byolkit.retrieval import Index
 from byolkit.runs import Run
 
-IMPORTED_LATE = {"text": byolkit.text, "vision": byolkit.vision}
 LISTED = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines())
 
 
@@ -27,8 +24,7 @@ def names_used_by(script):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("byolkit"):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            inside_a_function = IMPORTED_LATE.get(node.value.id) if script == EMBED else None
-            owner = getattr(module, node.value.id, inside_a_function)
+            owner = getattr(module, node.value.id, None)
             if inspect.ismodule(owner) and owner.__name__.startswith("byolkit"):
                 yield f"{owner.__name__}.{node.attr}"
 

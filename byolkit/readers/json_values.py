@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.console.errors import UserError
-from byolkit.readers.lines import read_pieces
+from byolkit.readers.files import data_suffix
+from byolkit.readers.lines import MAX_LINE_CHARACTERS, read_pieces
 
 MAX_VALUE_CHARACTERS = 200_000_000
 
@@ -36,6 +37,8 @@ class _Text:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        is_lines = data_suffix(path) in (".jsonl", ".ndjson")
+        self._limit = MAX_LINE_CHARACTERS if is_lines else MAX_VALUE_CHARACTERS
         self._pieces = read_pieces(path)
         self._decoder = json.JSONDecoder()
         self._buffer = ""
@@ -89,13 +92,13 @@ class _Text:
 
     def _read_more(self) -> bool:
         parts = [self._buffer[self._position :]]
-        if len(parts[0]) > MAX_VALUE_CHARACTERS:
+        if len(parts[0]) > self._limit:
             raise UserError(
                 f"{self._path}, line {self.line}: one JSON value is longer than "
-                f"{MAX_VALUE_CHARACTERS:,} characters. Save it as JSON Lines, one example a line."
+                f"{self._limit:,} characters. Save it as JSON Lines, one short example a line."
             )
         # Doubling keeps the time linear, though each try parses the value from its start.
-        wanted = max(_READ_AHEAD, min(len(parts[0]), MAX_VALUE_CHARACTERS + 1 - len(parts[0])))
+        wanted = max(_READ_AHEAD, min(len(parts[0]), self._limit + 1 - len(parts[0])))
         for _, piece in self._pieces:
             parts.append(piece)
             wanted -= len(piece)

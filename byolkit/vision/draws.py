@@ -62,6 +62,15 @@ class Draws:
                 images = _applied(chosen & (turn == number), operation, images, parameter)
         return images
 
+    def each(self, transform: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        """A transform that draws from torch, such as torchvision's, seeded anew for each image."""
+        changed = []
+        with torch.random.fork_rng(devices=[]):
+            for image, lot in zip(images, self.uniform(), strict=True):
+                torch.default_generator.manual_seed(int(lot * 2**53))
+                changed.append(transform(image))
+        return torch.stack(changed)
+
     def _next(self, count: int) -> Values:
         self._count += 1
         return uniform(self._seeds[:, None], self._count, np.arange(count))

@@ -38,3 +38,11 @@ def test_four_gigabytes_without_an_end_are_refused(name, start, filler, expected
     block = gzip.compress(filler * (10_000_000 // len(filler)))
     Path(name).write_bytes(gzip.compress(start) + block * 400)
     assert expected in run_process([sys.executable, "-c", CAPPED_READ, name], status=2)
+
+
+def test_json_lines_has_the_limit_of_a_line():
+    from byolkit.readers.json_values import read_json_values
+
+    Path("a.jsonl").write_text('"short"\n"' + "a" * 12_000_000 + '"\n')
+    with pytest.raises(UserError, match="line 2: one JSON value is longer than 10,000,000"):
+        list(read_json_values(Path("a.jsonl")))

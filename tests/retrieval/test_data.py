@@ -282,3 +282,23 @@ def test_bm25_has_its_known_score_on_scifact():
         for q in qrels
     }
     assert ranking_metrics(run, qrels)["ndcg@10"] == pytest.approx(0.662, abs=0.002)
+
+
+def test_metrics_equal_pytrec_evals_with_grades_and_ties():
+    import pytrec_eval
+
+    rng = np.random.default_rng(0)
+    run = {f"q{q}": {f"d{p}": float(rng.integers(9)) for p in range(120)} for q in range(9)}
+    qrels = {q: {f"d{p}": int(rng.integers(3)) for p in rng.choice(150, 9)} for q in run}
+    theirs = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10", "recall.100"}).evaluate(run)
+    for own, name in {"ndcg@10": "ndcg_cut_10", "recall@100": "recall_100"}.items():
+        assert ranking_metrics(run, qrels)[own] == pytest.approx(
+            np.mean([q[name] for q in theirs.values()])
+        )
+
+
+def test_flags_overrule_the_guessed_columns(load):
+    file = saved("a.csv", "question,answer,asked,told\nw1,w2,w3,w4\n")
+    assert load(train_file=file, query_column="asked", text_column="told")[1] == {
+        "w3": (["w4"], [])
+    }

@@ -191,7 +191,7 @@ def test_an_faq_is_enough_to_train_index_and_ask(toy, capsys):
     assert len(index) == 10
     assert sum(index.matched_tokens(answers[3], hit).values()) == pytest.approx(hit.score, rel=1e-5)
 
-    Path("q.txt").write_text(answers[3])
+    Path("q.txt").write_text(f"{answers[3]}\nunknown")  # which would be an empty topic
     assert run_here(SEARCH, "export", index_dir="index", output="vectors.jsonl") == 0
     assert (
         run_here(SEARCH, "export", index_dir="index", output="topics.tsv", queries_file="q.txt")
@@ -313,3 +313,7 @@ def test_many_shards_hold_no_files_open_and_a_changed_model_is_mended(toy, beir,
     files = {"queries_file": "many.txt", "qrels_file": "qrels.txt", "output": "run.trec"}
     assert run_here(SEARCH, "search", index_dir="index", **files) == 0
     assert read_run("run.trec", "")["1"].keys() == set(map(str, range(2, 61)))
+    Path("in.trec").write_text("1 Q0 1 1 2 x\n1 Q0 2 2 1 x\n")
+    reranking = {"model": "run", "corpus_file": "many.txt", "run_file": "in.trec"}
+    assert run_here(SEARCH, "rerank", **reranking, **files) == 0
+    assert list(read_run("run.trec", "")["1"]) == ["2"]

@@ -241,3 +241,21 @@ def test_a_fault_names_its_cause(task, name, content, expected):
 def test_public_data_sets_are_read_as_they_are(name, task, count, labels):
     split = split_of(real_data(name), task, max_seq_length=512)
     assert (len(split.examples), len(split.task.labels)) == (count, labels)
+
+
+def test_numbers_take_their_names_from_a_parquet_file_or_a_flag():
+    from types import SimpleNamespace
+
+    from datasets import ClassLabel, Dataset, Features, List, Value
+
+    names = ["O", "B-LOC", "I-LOC"]
+    rows = {"tokens": [["a", "b", "c"]], "ner_tags": [[0, 1, 2]]}
+    features = Features(
+        {"tokens": List(Value("string")), "ner_tags": List(ClassLabel(names=names))}
+    )
+    Dataset.from_dict(rows, features).to_parquet("named.parquet")
+    Dataset.from_dict(rows).to_parquet("bare.parquet")
+    for file, given in {"named.parquet": (), "bare.parquet": names}.items():
+        options = SimpleNamespace(text_column=None, label_column=None, label_names=given)
+        [example] = _TASKS["token-classification"](options, None).read(Source(file, [Path(file)]))
+        assert example.label == names

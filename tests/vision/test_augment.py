@@ -166,3 +166,13 @@ def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices():
     optimizer.step()
     update_ema(target, online, decay=0.9)
     assert loss.is_meta
+
+
+def test_a_torchvision_transform_gets_a_draw_for_each_image_from_its_seed():
+    from torchvision.transforms import ColorJitter
+
+    from byolkit.data.randomness import mix
+
+    images, seeds = torch.full((4, 3, 8, 8), 0.5), mix([1, 2, 3, 1])
+    levels = Draws(seeds, 0).each(ColorJitter(0.5), images).mean((1, 2, 3)).tolist()
+    assert (len(set(levels)), levels[0]) == (3, levels[3])
