@@ -22,7 +22,7 @@ from support.scripts import (
     run_here,
 )
 
-from byolkit.files.stamps import FORMAT_VERSION
+from byolkit.files.stamps import VERSIONS
 from byolkit.options import parse_options
 
 JOBS = {"text": TEXT, "image": IMAGE, "coil": COIL, "tf": TF}
@@ -39,7 +39,7 @@ def unpack(name):
 @pytest.mark.parametrize(
     ("archive", "scripts"),
     [
-        *((f"v{version}", SCRIPTS) for version in range(1, FORMAT_VERSION + 1)),
+        *((f"v{version}", SCRIPTS) for version in range(1, max(VERSIONS.values()) + 1)),
         (RELEASE, SCRIPTS),
         (RELEASE, RELEASED),
     ],

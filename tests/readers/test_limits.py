@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support.scripts import run_process
 
+from byolkit.console.errors import UserError
+
 CAPPED_READ = """
 import resource, sys
 from pathlib import Path

@@ -255,7 +255,7 @@ def test_numbers_take_their_names_from_a_parquet_file_or_a_flag():
     )
     Dataset.from_dict(rows, features).to_parquet("named.parquet")
     Dataset.from_dict(rows).to_parquet("bare.parquet")
-    for file, given in {"named.parquet": (), "bare.parquet": names}.items():
-        options = SimpleNamespace(text_column=None, label_column=None, label_names=given)
+    for file, declared in {"named.parquet": (), "bare.parquet": names}.items():
+        options = SimpleNamespace(text_column=None, label_column=None, label_names=declared)
         [example] = _TASKS["token-classification"](options, None).read(Source(file, [Path(file)]))
         assert example.label == names
