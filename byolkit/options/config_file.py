@@ -55,8 +55,9 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
             )
     text = "\n".join(lines)
     try:
-        _refuse_nesting(text, path)
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL]
+    except RecursionError:
+        raise UserError(f"{path}: nested too deeply. Write one `name: value` a line.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
@@ -65,19 +66,6 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     if len(documents) > 1 or not all(isinstance(node, yaml.MappingNode) for node in documents):
         raise UserError(f"{path} is not a list of options. Write one `name: value` a line.")
     return documents[0].value if documents else []
-
-
-def _refuse_nesting(text: str, path: Path) -> None:
-    """Options are flat. Checked on the parser's events, before anything recursive runs."""
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > 2 and event.start_mark:
-            raise UserError(
-                f"{path}, line {event.start_mark.line + 1}: nested too deeply. "
-                "An option's value is a word, a number or a list of them."
-            )
 
 
 def _written(node: yaml.Node) -> str | list[str] | None:

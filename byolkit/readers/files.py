@@ -9,7 +9,7 @@ from byolkit.console import warn
 from byolkit.console.errors import UserError, suggestion
 from byolkit.readers.lines import is_binary
 
-_COMPRESSED = (".gz", ".bz2", ".xz")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _ABOUT_THE_DATA = ("readme", "license", "licence")
 
 

@@ -1,42 +1,22 @@
 """Text files in any common encoding, compression and line ending."""
 
-import bz2
-import codecs
-import gzip
 import io
-import lzma
+import os
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import chardet
+from xopen import xopen
+
 from byolkit.console import warn
 from byolkit.console.errors import UserError, first_line
 
 MAX_LINE_CHARACTERS = 10_000_000
 
-_DECOMPRESSORS: dict[bytes, Any] = {
-    b"\x1f\x8b": gzip.open,
-    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
-    b"\xfd7zXZ": lzma.open,
-}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_BINARY_STARTS = (
-    b"PK\x03\x04",
-    b"%PDF-",
-    b"\xd0\xcf\x11\xe0",
-    b"\xff\xd8\xff",
-    b"\x89PNG",
-    b"PAR1",
-)
 _PIECE = 1 << 20
 _SAMPLE_BYTES = 100_000
 
@@ -68,13 +48,11 @@ def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
     """The text in bounded pieces that never span lines, each with its line's number."""
     number = 1
     legacy = _CodePage(path)
+    if (encoding := _encoding(path)) is None:
+        raise UserError(
+            f"{path} is not a text file. Save it as plain text, CSV or JSON Lines, in UTF-8."
+        )
     with _open_bytes(path) as raw:
-        encoding = _encoding(raw.read(4096))
-        if encoding is None:
-            raise UserError(
-                f"{path} is not a text file. Save it as plain text, CSV or JSON Lines, in UTF-8."
-            )
-        raw.seek(0)
         errors = "surrogateescape" if encoding == "utf-8" else "strict"
         text = io.TextIOWrapper(raw, encoding, errors, newline=None)
         starts_line = True
@@ -94,42 +72,36 @@ def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def is_binary(path: Path) -> bool:
-    with _open_bytes(path) as raw:
-        return _encoding(raw.read(4096)) is None
+    return _encoding(path) is None
 
 
 @contextmanager
 def _open_bytes(path: Path) -> Iterator[Any]:
     try:
-        with path.open("rb") as file:
-            start = file.read(8)
-        opener = next((f for magic, f in _DECOMPRESSORS.items() if start.startswith(magic)), open)
-        with opener(path, "rb") as file:
-            yield file
+        # Without its name, the content decides: browsers unpack a download and leave it `.gz`.
+        with open(os.open(path, os.O_RDONLY), "rb") as file, xopen(file, "rb", threads=0) as plain:
+            yield plain
+    except UserError:
+        raise
     except FileNotFoundError:
         raise UserError(f"there is no file {path}. Check the path.") from None
     except (PermissionError, IsADirectoryError) as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Name a readable file.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+    except Exception as error:  # each decompressor has its own
         raise UserError(
             f"{path} is cut short or damaged ({first_line(error)}). Copy or export it again."
         ) from None
 
 
-def _encoding(start: bytes) -> str | None:
-    """Judged from a file's first bytes; None if they are not text."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if start.startswith(_BINARY_STARTS):
-        return None
-    if start.count(b"\0") <= (len(start) > 8):  # a stray one is reported with its line
-        return "utf-8"
-    # UTF-16 without a mark: spaces and Latin letters put a zero in every other byte.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 20, 10 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+def _encoding(path: Path) -> str | None:
+    """None if the file is not text. A code page only shows at its first letter beyond ASCII."""
+    with _open_bytes(path) as raw:
+        start = raw.read(4096)
+    guess = chardet.detect(start, encoding_era=chardet.EncodingEra.MODERN_WEB)
+    if name := guess["encoding"]:
+        return name if name.lower().startswith(("utf-16", "utf-32")) else "utf-8"
+    has_only_control_codes = guess["mime_type"] == "application/octet-stream" and 0 not in start
+    return "utf-8" if has_only_control_codes else None
 
 
 class _CodePage:
@@ -161,8 +133,6 @@ class _CodePage:
 
 @cache  # a file is opened many times, and one warning will do
 def _code_page(path: Path, version: int) -> str | None:
-    import chardet
-
     sample = b""
     with _open_bytes(path) as raw:
         while len(sample) < _SAMPLE_BYTES and (line := raw.readline(_PIECE)):

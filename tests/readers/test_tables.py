@@ -87,6 +87,12 @@ def test_an_empty_cell_keeps_its_row_in_a_table_of_one_column():
     assert read("a.csv", table([["text"], ["A b."], [""], [], ["C d."]])) == ["A b.", "", "C d."]
 
 
+def test_the_content_tells_the_compression_and_control_codes_are_text():
+    assert read("unpacked.txt.gz", b"one\ntwo\n") == ["one", "two"]
+    assert read("packed.txt", gzip.compress(b"one\ntwo\n")) == ["one", "two"]
+    assert read("log.txt", b"\x1b[31mred\x1b[0m\n") == ["\x1b[31mred\x1b[0m"]
+
+
 def test_bz2_and_parquet():
     assert read("quick.txt.bz2", bz2.compress(b"text", 1)) == ["text"]
     assert read("a.csv.bz2", bz2.compress(FORMS["a.csv"].encode())) == TEXTS
@@ -188,7 +194,7 @@ def test_a_folder_is_read_in_path_order_without_its_strays():
     for name in ["d/b.txt", "d/a/c.txt", "d/.hidden.txt", "d/README.md", "d/.git/x"]:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("text")
-    Path("d/logo.png").write_bytes(b"\x89PNG\r\n")
+    Path("d/logo.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     Path("d/a/loop").symlink_to("..")
     assert find_data_files("d", "--f") == [Path("d/a/c.txt"), Path("d/b.txt")]
     assert find_data_files("d/*.txt", "--f") == [Path("d/b.txt")]
