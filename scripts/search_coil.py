@@ -185,8 +185,8 @@ def show_passages(index: retrieval.Index, query: str, options: SearchOptions) ->
         shown = printable(text[:280] + " ..." * (len(text) > 280))
         say(textwrap.indent(textwrap.fill(shown, 96), "   "))
     if not hits:
-        is_filtered = options.path or options.where
-        say(f"No passage {'passes the filters and ' * bool(is_filtered)}matches this query.")
+        filtered = "passes the filters, in which letter case counts, and "
+        say(f"No passage {filtered * bool(options.path or options.where)}matches this query.")
 
 
 def search(options: SearchOptions, accelerator: Accelerator) -> None:

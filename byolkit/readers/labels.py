@@ -1,10 +1,11 @@
 """Tables of labelled texts: their columns, and how their labels are spelled."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from byolkit.console import listing
+from byolkit.console import listing, warn
 from byolkit.console.errors import UserError
 from byolkit.data.examples import Listed, at_most, iterate
 from byolkit.readers.columns import Column
@@ -34,6 +35,15 @@ def class_name(label: str) -> str:
     return str(int((whole[1] or whole[2]).replace("\N{MINUS SIGN}", "-"))) if whole else label
 
 
+def warn_of_lookalikes(classes: Iterable[str]) -> None:
+    """`Card` and `card.` may be one class typed twice, but only the user can tell."""
+    first: dict[str, str] = {}
+    for name in sorted(classes):
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if (other := first.setdefault(plain, name)) != name:
+            warn(f"{other!r} and {name!r} count as two classes. If they are one, spell them alike.")
+
+
 def read_labelled(name: str, columns: Sequence[Column], noun: str = "texts") -> tuple[Rows, str]:
     """The rows of `--labels_file` to score, and what the summary says of them."""
     table = read_rows(find_data_files(name, "--labels_file"), columns, by_position=True)
@@ -50,6 +60,7 @@ def usable_rows(cells: Sequence[Sequence[str]], name: str, noun: str) -> tuple[R
             f"({listing(sorted(classes))}). Scoring needs two classes, and one with two rows. "
             "Add rows, or check --label_column."
         )
+    warn_of_lookalikes(classes)
     count = f"{len(rows):,}" + f" of {len(usable):,}" * (len(rows) < len(usable))
     notes = [f"{name}: {count} rows in {len(classes):,} classes ({listing(sorted(classes))})"]
     if skipped := len(cells) - len(usable):

@@ -21,6 +21,7 @@ from byolkit.files.vectors import Input
 from byolkit.metrics.embeddings import unit_length
 from byolkit.metrics.labelled import Labels, folds
 from byolkit.readers.columns import as_number
+from byolkit.readers.labels import warn_of_lookalikes
 
 Floats = NDArray[np.floating[Any]]
 Fit = Callable[[Floats, Labels], tuple[Floats, Floats]]  # weights and biases, for classes from 0
@@ -45,6 +46,7 @@ class Classifier:
                 f"--labels_file has {len(labels):,} usable rows in {len(names)} classes "
                 f"({listing(names.tolist())}). Give two classes at least, or check --label_column."
             )
+        warn_of_lookalikes(names)
         points = unit_length(vectors).astype(np.float32)
         is_asked = np.bincount(classes)[classes] > 1  # a class's only row cannot be held out
         fit: Fit = partial(_class_means, 20)

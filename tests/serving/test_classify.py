@@ -108,3 +108,10 @@ def test_pictures_are_labelled_from_class_folders(pictures, capsys):
         ("new/cross.png", "cross"),
         ("new/ring.png", "ring"),
     ]
+
+
+def test_labels_that_look_alike_stay_apart_and_are_named(capsys):
+    labels = ["card", "Card.", "fee", "-1", "1"]
+    assert Classifier.fit(list(np.eye(5)), labels, "").labels == sorted(labels)
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "'Card.' and 'card' count as two classes" in warning

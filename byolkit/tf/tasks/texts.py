@@ -12,7 +12,7 @@ from byolkit.metrics.correlation import pearson, spearman
 from byolkit.readers.columns import Column, as_number, parse_number
 from byolkit.readers.delimited import first_few
 from byolkit.readers.files import data_suffix
-from byolkit.readers.labels import ID, LABEL_NAMES, TEXT_NAMES, class_name
+from byolkit.readers.labels import ID, LABEL_NAMES, TEXT_NAMES, class_name, warn_of_lookalikes
 from byolkit.readers.lines import read_lines
 from byolkit.readers.tables import Row, sample_rows
 from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window, softmax
@@ -102,6 +102,7 @@ class TextClassification(Task):
 
     def learn_labels(self, examples: Sequence[Example], known: Sequence[str]) -> None:
         found = {example.label for example in examples}
+        warn_of_lookalikes(filter(None, found))
         numbers = [as_number(label) for label in found]
         regression = self.options.regression
         if regression is None:
