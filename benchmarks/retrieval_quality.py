@@ -148,7 +148,8 @@ class Benchmark:
         index = Index(folder.with_name("no-training") / "index")
         pooled = np.concatenate([shard.pooled for shard in index.shards], dtype=np.float32)
         cosines = (
-            pooled @ np.float32(index.query_vectors(self._queries[q])[1]) for q in self._test
+            pooled @ np.array(index.query_vectors(self._queries[q])[1], np.float32)
+            for q in self._test
         )
         rows = (dict(zip(self._names, row.tolist(), strict=True)) for row in cosines)
         return dict(zip(self._test, rows, strict=True))

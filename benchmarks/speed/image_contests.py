@@ -94,7 +94,7 @@ def on_ready_views(options: Mapping[str, Any], clock: Clock) -> None:
     make = script.make_views
     made: list[Any] = []
 
-    def first_views(batch: Any, options: Any, count: int) -> Any:
+    def first_views(batch: Any, options: Any, count: int = 2) -> Any:
         if not made:
             made.append(make(batch, options))
         return made[0]

@@ -32,7 +32,8 @@ def size(settings: Settings) -> Iterator[list[str]]:
 
     whole = scifact_tokens(settings, 1, 324, length=100_000)[1]
     cut = [ids[:254] for ids in whole]
-    for name, vectors, target in (("no training", [[]] * len(cut), 8), ("trained COIL", cut, 40)):
+    none: list[list[int]] = [[]] * len(cut)
+    for name, vectors, target in (("no training", none, 8), ("trained COIL", cut, 40)):
         terms, tokens, _ = made_up([np.array(ids, np.int64) for ids in vectors])
         encoded = made_up(cut)._replace(terms=terms, tokens=tokens, pooled=torch.zeros(len(cut), 0))
         with tempfile.TemporaryDirectory() as scratch:

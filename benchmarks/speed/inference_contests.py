@@ -40,10 +40,11 @@ def indexing(settings: Settings) -> Iterator[list[str]]:
 
 def frozen_passes(settings: Settings) -> Iterator[list[str]]:
     turns = _turns(settings, "banking77/train.csv", 128)
-    for work, contender in {
+    passes: dict[str, Callable[..., None]] = {
         "filling the bank, --int8": partial(embed, settings.text_model, turns),
         "the teacher's pass, --int8": teacher,
-    }.items():
+    }
+    for work, contender in passes.items():
         records = take_turns({str(q): partial(contender, q) for q in (False, True)}, settings.turns)
         yield speed_row(work, "our fp32", records["True"], records["False"], 1.5)
 
@@ -104,7 +105,7 @@ def index(name: str, turns: Turns, int8: bool, clock: Clock) -> None:
     update = Update(Path("index"), device=best_device(), int8=int8, retriever=retriever)
     for texts in _each(turns, clock):
         passages = [Passage(str(number), text) for number, text in enumerate(texts)]
-        update.run(lambda *_, passages=passages: passages, None)  # type: ignore[misc]
+        update.run(lambda *_, passages=passages: passages, None)
 
 
 def their_encode(name: str, turns: Turns, size: int, clock: Clock) -> None:

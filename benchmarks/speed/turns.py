@@ -85,7 +85,7 @@ def take_turns(
     contenders: Mapping[str, Contender], turns: int, steps_per_turn: int = 1
 ) -> dict[str, Record]:
     """One turn each to warm up, and then `turns` timed ones. Only one contender runs at a time."""
-    context = multiprocessing.get_context(os.environ.get("BYOLKIT_START_METHOD", "spawn"))
+    context: Any = multiprocessing.get_context(os.environ.get("BYOLKIT_START_METHOD", "spawn"))
     records, connections = {name: Record() for name in contenders}, {}
     with contextlib.ExitStack() as stack:
         for name, contender in contenders.items():

@@ -43,7 +43,7 @@ class _Graph(nn.Module):
             self.mean, self.std = (
                 torch.tensor(own[n]).view(3, 1, 1) for n in ("image_mean", "image_std")
             )
-            self.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+            self.network.to(memory_format=torch.contiguous_format)
         if classifier:
             self.head = [
                 torch.tensor(a, dtype=torch.float32) for a in (classifier.weight, classifier.bias)

@@ -25,7 +25,7 @@ class PictureEncoder(nn.Module):
         self.settings = own | changes
         self.backbone = load_backbone(source, self.settings, flag)
         self.size = feature_size(self.backbone, self.settings["image_size"])
-        self.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.eval().to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(

@@ -1,7 +1,7 @@
 """An image model's folder, which the backbone's own library loads without byolkit."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -52,7 +52,9 @@ def export_image_model(
 ) -> None:
     """With `run`, the card has its step and scores."""
     recipe, named = getattr(backbone, "recipe", None), vars(options)
-    settings = {name: list(v) if isinstance(v := named[name], tuple) else v for name in _STORED}
+    settings: dict[str, Any] = {
+        name: list(v) if isinstance(v := named[name], tuple) else v for name in _STORED
+    }
     library = save_backbone(folder, backbone, settings)
     loading = (recipe or "model = ...  # built as in the run's script") + _LOADING[library]
     fitting = _FITTING[settings["image_fit"]].format(settings["image_size"])

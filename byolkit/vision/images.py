@@ -100,7 +100,7 @@ def load_images(
         eval_store = stored(evaluation)
         if copies := sources.count_copies(evaluation, training):
             warn(f"{copies:,} evaluation pictures are copies of training ones, so scores flatter.")
-    train, held_out = split_examples(train_store, evaluation and eval_store, options)
+    train, held_out = split_examples(train_store, eval_store if evaluation else None, options)
     about = f"{len(held_out):,} pictures held out from the training data"
     if evaluation:
         about = _describe(evaluation.name, len(held_out), eval_store)

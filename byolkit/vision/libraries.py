@@ -46,13 +46,13 @@ def timm_backbone(arch: str, image_size: int, source: str | None = None) -> nn.M
     if not timm.is_model(name):
         hint = suggestion(name, timm.list_models(), "timm/") or " timm.list_models() has the names."
         raise UserError(f"--arch: timm has no model {name!r}.{hint}")
-    config = (
+    config: dict[str, Any] = (
         model_json(source, "config.json") if source else {"architecture": name.partition(".")[0]}
     )
     own = config.get("pretrained_cfg") or vars(
         timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     )
-    sized = {"img_size": image_size} if own.get("fixed_input_size") else {}
+    sized: dict[str, Any] = {"img_size": image_size} if own.get("fixed_input_size") else {}
     if source:
         name = f"local-dir:{source}" if Path(source).is_dir() else f"hf-hub:{source}"
     elif "." in name:
@@ -139,7 +139,8 @@ def save_backbone(folder: Path, backbone: nn.Module, settings: Mapping[str, Any]
     data["crop_mode"] = (
         "center" if is_cropped else {"pad": "border"}.get(settings["image_fit"], "squash")
     )
-    config = inner.timm_config | {"pretrained_cfg": inner.timm_config["pretrained_cfg"] | data}
+    own: Any = inner.timm_config
+    config = own | {"pretrained_cfg": own["pretrained_cfg"] | data}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return "timm"
 
