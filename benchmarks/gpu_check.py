@@ -200,9 +200,9 @@ def check_speed(contest: str, has_gpu: bool) -> Iterator[list[str]]:
     def measure() -> None:
         # A fork is quicker, but cannot use a GPU that its parent has looked at.
         os.environ["BYOLKIT_START_METHOD"] = "spawn" if has_gpu else "fork"
-        module, _, name = contest.partition(".")
+        (module, name), turns = contest.split("."), 3 if has_gpu else 1
         folders = {"text_model": os.path.abspath("roberta"), "small_model": os.path.abspath("bert")}
-        settings = importlib.import_module("report").Settings(Path.cwd(), turns=3, **folders)
+        settings = importlib.import_module("report").Settings(Path.cwd(), turns=turns, **folders)
         rows = list(getattr(importlib.import_module(module), name)(settings))
         Path("rows.json").write_text(json.dumps(rows))
 

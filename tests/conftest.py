@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,8 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     TF_CPP_MIN_LOG_LEVEL="2",
 )
+
+gc.set_threshold(100_000, 20, 100)  # as in sitecustomize.py
 
 # A shell's background job ignores Ctrl-C, and the launchers that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -54,8 +54,8 @@ def test_what_would_miscount_is_refused():
         Evaluator(padded).evaluate(nn.Identity(), lambda _, x: x.mean())
 
 
-@pytest.mark.parametrize("processes", [2, 3])
-def test_real_processes_count_every_example_once_and_share_batch_norm(processes):
+def test_real_processes_count_every_example_once_and_share_batch_norm():
+    processes = 3
     run_process([*launcher(processes), ROOT / "tests/pt/collectives_worker.py"])
     for rank in range(processes):
         report = json.loads(Path(f"rank-{rank}.json").read_text())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from byolkit.console.errors import UserError
 from byolkit.data.cache import digest, hash_files
-from byolkit.evaluator import evaluation_mode
+from byolkit.evaluator import evaluation_mode, full_precision
 from byolkit.files.cards import write_card
 from byolkit.files.stamps import read_stamp, write_stamp
 from byolkit.pt.pretrained import quietly
@@ -96,7 +96,7 @@ def _probe(retriever: Retriever, score: Score) -> Tensor:
     texts = list(map(retriever.preprocess.queries.text, ids))
     whole = WholeTexts(texts, retriever.preprocess.pieces.statistics(texts))
     inputs = retriever.preprocess(ids, ids, whole)
-    with evaluation_mode(retriever):
+    with evaluation_mode(retriever), full_precision(retriever.encoder.device):
         # The class's forward, because Accelerate wraps the instance's in mixed precision.
         on_device = inputs.to(retriever.encoder.device)
         return score(*inputs.split(*type(retriever).forward(retriever, on_device))).cpu()

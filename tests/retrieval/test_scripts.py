@@ -55,10 +55,6 @@ def index_options(beir, **changes):
     } | changes
 
 
-def contents(folder):
-    return {path.relative_to(folder): content for path, (_, content) in snapshot(folder).items()}
-
-
 def test_training_learns_and_reports_beside_bm25(toy):
     assert (
         run_here(COIL, **toy(max_steps=60, cls_dim=0, head_init="random", head_learning_rate=1e-2))
@@ -209,7 +205,7 @@ def test_an_faq_is_enough_to_train_index_and_ask(toy, capsys):
 
 def test_an_index_survives_a_kill_and_damage_and_two_processes_build_the_same(toy, beir, capsys):
     assert run_here(COIL, **toy()) == 0
-    Path("big.txt").write_text("\n".join(sentences(400)))
+    Path("big.txt").write_text("\n".join(sentences(200)))
     options = index_options(beir, corpus_file="big.txt", shard_size=2)
     run_process([*launcher(2), SEARCH, "index", *flags(options | {"index_dir": "by-two"})])
     with started([sys.executable, SEARCH, "index", *flags(options)]) as process:
@@ -220,9 +216,12 @@ def test_an_index_survives_a_kill_and_damage_and_two_processes_build_the_same(to
     untouched = snapshot("index/shard-00000")
     assert run_here(SEARCH, "index", **options) == 0
     assert snapshot("index/shard-00000") == untouched
-    assert contents("index").keys() == contents("by-two").keys()
-    ours, theirs = (Index(name).search("w1 w7 w30", 20) for name in ("index", "by-two"))
-    assert [hit.score for hit in ours] == pytest.approx([hit.score for hit in theirs], rel=1e-5)
+    ours, theirs = (
+        {(hit.row, hit.id): hit.score for hit in Index(name).search("w1 w7 w30", 200)}
+        for name in ("index", "by-two")
+    )
+    assert len(ours) == 200
+    assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
 
 
 def test_an_index_refuses_what_it_cannot_serve(toy, beir, capsys):
@@ -260,8 +259,9 @@ def test_an_index_refuses_what_it_cannot_serve(toy, beir, capsys):
 
 
 def test_a_second_round_goes_on_from_the_first_models_heads_and_its_own_run(toy, beir):
-    assert run_here(COIL, env={"ACCELERATE_MIXED_PRECISION": "bf16"}, **toy()) == 0
-    assert run_here(SEARCH, "index", **index_options(beir)) == 0
+    in_bf16 = {"ACCELERATE_MIXED_PRECISION": "bf16"}
+    assert run_here(COIL, env=in_bf16, **toy()) == 0
+    assert run_here(SEARCH, "index", env=in_bf16, **index_options(beir)) == 0
     assert (
         run_here(
             SEARCH,

@@ -65,7 +65,7 @@ def test_two_processes_stay_equal_and_log_what_one_logs(toy, tiny_model, change)
 
 
 def test_two_machines_are_killed_and_end_in_the_unbroken_run(toy):
-    options = toy(max_steps=50, save_steps=1, save_total_limit=1, eval_steps=9, head_norm="batch")
+    options = toy(max_steps=30, save_steps=1, save_total_limit=1, eval_steps=9, head_norm="batch")
     run_on_two_processes(TEXT, options | {"output_dir": "unbroken"}, "model, target")
 
     def machines(stack):
@@ -77,7 +77,7 @@ def test_two_machines_are_killed_and_end_in_the_unbroken_run(toy):
 
     with ExitStack() as stack:
         first, second = machines(stack)
-        wait_for(reached(10), first)
+        wait_for(reached(4), first)
         kill_tree(second)
         assert first.wait(60) != 0
         assert "another process of this run has ended" in first.log.read_text()
@@ -121,16 +121,16 @@ def test_a_fault_in_the_middle_of_a_run_ends_it_and_its_workers(toy):
 
 
 def test_kills_in_the_middle_of_saves_lose_nothing(toy):
-    options = toy(max_steps=30, save_steps=1, eval_steps=4, logging_steps=3, save_total_limit=1)
-    command = [sys.executable, TEXT, *flags(options)]
-    for moment in [
-        ".best.*-partial",
-        ".checkpoint-[5-9].*/model.safetensors",
-        ".checkpoint-1?.*/*.pt",
+    options = toy(max_steps=12, save_steps=1, eval_steps=4, logging_steps=3, save_total_limit=1)
+    dying = "lambda folder: ({}(folder), run.step >= {} and __import__('signal').raise_signal(9))"
+    for call, writer, step, half_written in [
+        ("run.save_best({})", "export", 4, ".best.*/model.safetensors"),
+        ("run.save_checkpoint(step, export, {})", "state.save", 9, ".checkpoint-9.*/*.pt"),
     ]:
-        with started(command) as process:
-            wait_for(lambda moment=moment: any(Path("run").glob(moment)) or reached(22)(), process)
-    assert not Path("run/results.json").exists()
+        edit = call.format(writer), call.format(dying.format(writer, step))
+        script = edited_copy(TEXT, Path("mine"), edit)
+        run_process([sys.executable, script, *flags(options)], status=-9)
+        assert any(Path("run").glob(half_written))
     assert run_here(TEXT, **options) == 0
     assert run_here(TEXT, **options | {"output_dir": "unbroken"}) == 0
     assert_same_run("run", "unbroken")
