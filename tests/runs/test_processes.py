@@ -122,6 +122,7 @@ def test_a_fault_in_the_middle_of_a_run_ends_it_and_its_workers(toy):
 
 def test_kills_in_the_middle_of_saves_lose_nothing(toy):
     options = toy(max_steps=12, save_steps=1, eval_steps=4, logging_steps=3, save_total_limit=1)
+    options["metric_for_best_model"] = "eval_byol_loss"  # which falls, so best/ is replaced
     dying = "lambda folder: ({}(folder), run.step >= {} and __import__('signal').raise_signal(9))"
     for call, writer, step, half_written in [
         ("run.save_best({})", "export", 4, ".best.*/model.safetensors"),
