@@ -1,5 +1,5 @@
 # A small, quick backbone that learns your pictures from a large teacher. On two CPU cores, 4,000
-# pictures take about six minutes. Add --train_dir, and --labels_file for the proof.
+# pictures take about seven minutes. Add --train_dir, and --labels_file for the proof.
 init_from: timm/resnet18.a1_in1k
 image_size: 64 # raise both sizes if your classes differ in fine detail
 teacher: facebook/dinov2-small

@@ -74,7 +74,7 @@ class Options(ImageDataOptions, ProofOptions, AdamOptions, TorchOptions):
         1.0,
         "The backbone's rate over the heads'.",
         above=0,
-        when={"pretrained": 0.03, "one_view_with_batch_norm": 1.0},
+        when={"pretrained": 0.03, "delicate": 0.003, "one_view_with_batch_norm": 1.0},
     )
     predictor_rate_factor: float = option(
         1.0, "Likewise. 10 speeds up short runs.", above=0, when={"demo": 10, "one_view": 1.0}
@@ -303,7 +303,11 @@ def suit_the_start(options: Options, backbone: nn.Module, is_resumed: bool) -> N
     is_trained = bool(options.init_from) or (not is_resumed and vision.looks_trained(backbone))
     options.settle(pretrained=is_trained)
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
-    options.suit(one_view_with_batch_norm=has_batch_norm and options.cases()["one_view"])
+    options.suit(
+        one_view_with_batch_norm=has_batch_norm and options.cases()["one_view"],
+        # A few steps at a ResNet's rate undo a ViT from timm or transformers, such as DINOv2.
+        delicate=options.pretrained and "/" in options.arch and not has_batch_norm,
+    )
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:

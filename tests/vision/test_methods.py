@@ -55,7 +55,7 @@ def test_a_start_brings_its_settings_and_its_export_loads_in_its_library(
     learned = [
         config()[name] for name in ("image_size", "image_std", "optimizer", "backbone_rate_factor")
     ]
-    assert learned == [32, [0.3] * 3, "adamw", 0.03]
+    assert learned == [32, [0.3] * 3, "adamw", 0.03 if "resnet" in kind else 0.003]
     [trained], [untouched] = embedded("run", picture), embedded("start", picture)
     assert not np.array_equal(trained, untouched)
     np.testing.assert_allclose(
