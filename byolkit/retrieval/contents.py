@@ -119,7 +119,10 @@ class Contents:
             self._add_matches(scores, shard, queries)
             if not chosen.all():
                 scores[:, torch.from_numpy(~chosen)] = -torch.inf
-            own = scores.topk(min(top_k, len(shard)), sorted=False).values
+            if count == 1:  # few beat the leaders, and comparing is quicker than ranking
+                own = scores[:, np.flatnonzero(scores.numpy() > float(leading[0, -1]))]
+            else:
+                own = scores.topk(min(top_k, len(shard)), sorted=False).values
             leading = torch.cat([leading, own], 1).topk(leading.shape[1]).values
             # Without the pooled half, a score of 0 is a passage that nothing matched.
             floor = (leading[:, -1:] - margin).clamp(min=-3e38 if is_dense else 1e-30)
