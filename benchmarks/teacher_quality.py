@@ -30,6 +30,7 @@ from byolkit.runs.hardware import keep_freed_memory
 from byolkit.serving import load_embedder
 
 _DRAWS = 20
+_SCRIPT = "pretrain_image_byol.py"
 
 
 @dataclass
@@ -85,6 +86,13 @@ def train_script(options: Options, script: str, settings: dict[str, Any], job: J
         )
 
 
+def train_further(options: Options, job: Job) -> None:
+    """A second run, from the model of ours."""
+    first = job.folder.parents[1] / "ours" / job.folder.name
+    settings = {"init_from": first, "num_neighbors": 30, "learning_rate": 6e-4}
+    train_script(options, f"scripts/{_SCRIPT}", settings | {"per_device_train_batch_size": 64}, job)
+
+
 def seconds_of_the_pass(options: Options, folder: Path) -> float:
     """The teacher runs once for all rows, and counts for each."""
     logs = "".join(path.read_text() for path in options.output_dir.rglob("*.log"))
@@ -125,8 +133,8 @@ def main(options: Options) -> None:
     start = {name: recipe[name] for name in ("init_from", "image_size")}
     teacher = {"init_from": recipe["teacher"], "image_size": recipe["teacher_image_size"]}
     random = {"init_from": "none", "arch": "resnet18", "image_size": recipe["image_size"]}
-    ours = partial(train_script, options, "scripts/pretrain_image_byol.py")
-    released = partial(train_script, options, "tests/released/pretrain_image_byol.py")
+    ours = partial(train_script, options, f"scripts/{_SCRIPT}")
+    released = partial(train_script, options, f"tests/released/{_SCRIPT}")
     trained = partial(Row, lambda folder: score(options, folder / "model"))
     taught = partial(
         trained, steps=recipe["max_steps"], set_up_seconds=partial(seconds_of_the_pass, options)
@@ -137,6 +145,7 @@ def main(options: Options) -> None:
             lambda _: score(options, teacher["init_from"], image_size=teacher["image_size"])
         ),
         "ours": taught(partial(ours, {"config": options.recipe})),
+        "then-neighbours": trained(partial(train_further, options), steps=150),
         "neighbours": trained(
             partial(ours, start | {"num_neighbors": 10, "per_device_train_batch_size": 64})
         ),
