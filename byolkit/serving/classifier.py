@@ -39,7 +39,7 @@ class Classifier:
 
     @classmethod
     def fit(cls, vectors: Sequence[Floats], labels: Sequence[str], encoder: str) -> "Classifier":
-        """The nearest class mean, unless a logistic regression clearly beats it."""
+        """The nearest class mean, unless a logistic regression beats it."""
         names, classes = np.unique(np.array(labels, object), return_inverse=True)
         if len(names) < 2:
             raise UserError(
@@ -60,7 +60,9 @@ class Classifier:
             tried = [(r, _held_out_logits(r, points, classes).argmax(1)) for r in rivals]
             rival, theirs = max(tried, key=lambda trial: (trial[1] == classes).sum())
             gains = (theirs == classes).astype(int) - (guesses == classes)
-            if gains.sum() > 1.5 * np.sqrt(abs(gains).sum()):  # beyond the luck of these rows
+            # A small lead may be luck. With many rows and classes, the regression is seldom worse.
+            is_large = len(names) >= 10 and len(classes) >= max(300, 3 * len(names))
+            if gains.sum() > (0 if is_large else 1.5 * np.sqrt(abs(gains).sum())):
                 fit, method, guesses = rival, "logistic regression", theirs
         say(f"Fitted {method} on {len(labels):,} rows in {len(names):,} classes.")
         say(_report(names[classes], names[guesses], is_asked))

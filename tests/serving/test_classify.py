@@ -89,6 +89,19 @@ def test_it_is_never_worse_than_class_means_and_beats_them_on_uneven_noise(noise
     assert (classifier.scores(vectors[120:]).argmax(1) == labels[120:]).mean() >= theirs + gain
 
 
+@pytest.mark.parametrize(
+    ("count", "rows", "method"),
+    [(20, 400, "logistic regression"), (5, 400, "class mean"), (20, 200, "class mean")],
+)
+def test_a_small_lead_counts_only_with_many_rows_and_classes(capsys, count, rows, method):
+    labels = np.arange(rows) % count
+    vectors = np.eye(count, count + 1)[labels]
+    # Two rows lie nearer to another class's mean, and only their last number gives them away.
+    vectors[[0, count]] = 0.5 * vectors[0] + 0.7 * vectors[1] + np.eye(count + 1)[count]
+    Classifier.fit(vectors, labels.astype(str).tolist(), "")
+    assert method in capsys.readouterr().out.splitlines()[0]
+
+
 def test_pictures_are_labelled_from_class_folders(pictures, capsys):
     save_vision_model("start", "timm/test_resnet")
     Path("new").mkdir()
