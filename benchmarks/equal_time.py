@@ -24,7 +24,6 @@ from byolkit.files.atomic import write_whole
 from byolkit.options import option
 
 ROOT = Path(__file__).parents[1]
-_CURVE_POINTS = 2  # after the one at step 0
 _TOLERANCE = 0.1  # of a run's time
 
 Figures = Mapping[str, Sequence[Mapping[str, float]]]  # of each row, for each seed
@@ -45,10 +44,11 @@ class Job(NamedTuple):
     steps: int
     seed: int
     is_trial: bool  # only its speed counts
+    curve_points: int = 2  # after the one at step 0
 
     @property
     def eval_steps(self) -> int:
-        return self.steps if self.is_trial else -(-self.steps // _CURVE_POINTS)
+        return self.steps if self.is_trial else -(-self.steps // self.curve_points)
 
     def evaluates_after(self, step: int) -> bool:
         return not self.is_trial and (step % self.eval_steps == 0 or step == self.steps)

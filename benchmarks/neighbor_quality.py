@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sentence_peer
 import torch
 from equal_time import ROOT, Contest, Job, Row, compare, evaluated, script_words
@@ -29,9 +30,11 @@ from transformers import set_seed
 from byolkit import text
 from byolkit.console.errors import UserError, plain_errors
 from byolkit.files.atomic import whole_folder, write_whole
+from byolkit.metrics import labelled
 from byolkit.metrics.ranking import ranking_metrics
 from byolkit.options import option, parse_options
 from byolkit.readers.columns import Column
+from byolkit.readers.labels import labelled_columns, read_labelled
 from byolkit.readers.tables import read_rows
 from byolkit.readers.trec import read_qrels
 from byolkit.runs.hardware import keep_freed_memory
@@ -63,6 +66,7 @@ class Options(Contest):
     test_file: Path | None = option(None, "Labelled texts.")
     sts_file: Path | None = option(None, "STS-B's test pairs, to show what adapting costs.")
     beir_dir: Path | None = option(None, "In place of those: train on its corpus, and search it.")
+    peer_points: int = option(0, "Draw SimCSE's and TSDAE's 1-shot, with this many points.")
 
     def check(self) -> None:
         if bool(self.beir_dir) == bool(self.train_file and self.test_file):
@@ -98,9 +102,22 @@ def train_peer(options: Options, denoises: bool, job: Job) -> None:
         first = [" ".join(words) or text for words, text in zip(kept, texts, strict=True)]
         settings = {"per_device_train_batch_size": 8, "learning_rate": 3e-5}
         settings["loss"] = DenoisingAutoEncoderLoss(encoder, tie_encoder_decoder=True)
-    sentence_peer.fit(encoder, {"anchor": first, "positive": texts}, job, lambda _: {}, **settings)
+    job, pairs = (
+        job._replace(curve_points=options.peer_points or 1),
+        {"anchor": first, "positive": texts},
+    )
+    sentence_peer.fit(encoder, pairs, job, partial(score_on_the_way, options), **settings)
     with whole_folder(job.folder / "model") as folder:
         encoder.save(str(folder), create_model_card=False)
+
+
+def score_on_the_way(options: Options, encoder: SentenceTransformer) -> dict[str, float]:
+    if not (options.peer_points and options.test_file):
+        return {}
+    rows = read_labelled(str(options.test_file), labelled_columns(None, None))[0]
+    texts, labels = zip(*rows, strict=True)
+    vectors, classes = encoder.encode(list(texts)), np.unique(labels, return_inverse=True)[1]
+    return labelled.scores(labelled.mark_rows(vectors, classes))
 
 
 def score_labels(options: Options, model: str | Path) -> dict[str, float]:
@@ -147,7 +164,7 @@ def main(options: Options) -> None:
     rows["two-views"] = trained(partial(train_script, options, two_views))
     rows["simcse"] = trained(partial(train_peer, options, False), trial_steps=5)
     rows["tsdae"] = trained(partial(train_peer, options, True))
-    compare(rows, options, {})
+    compare(rows, options, {"1-shot": _COLUMNS["1-shot"]} if options.peer_points else {})
 
 
 if __name__ == "__main__":
