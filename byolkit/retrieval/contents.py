@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from byolkit.retrieval.word_pieces import Statistics
 Rows = NDArray[np.int64]
 
 _HALF_PRECISION = 1e-3  # of |query| |passage|: the most that a product in fp16 can be off
+_LIGHT_SHARE = 0.02  # of a query's weights
 
 
 class Contents:
@@ -107,6 +109,12 @@ class Contents:
         is_rough = count == 1 and any(shard.pooled.dtype == np.float16 for shard in self.shards)
         longest = max((shard.longest for shard in self.shards), default=0)
         margin = 2 * _HALF_PRECISION * float(queries.pooled.norm()) * longest * is_rough
+        common = None
+        if is_rough and queries.terms.words is not None:
+            # Common words weigh little and have the longest lists, so they too wait for the best.
+            common, rare = queries.terms.words.split_off_lightest(_LIGHT_SHARE)
+            queries = queries._replace(terms=replace(queries.terms, words=rare))
+            margin += float(common.values.sum())
         leading = torch.full((count, min(top_k, len(self) + 1)), -torch.inf)
         found = [(np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros(0, np.int32))]
         for shard, rows, chosen in zip(self.shards, self.rows, allowed, strict=True):
@@ -119,10 +127,9 @@ class Contents:
             self._add_matches(scores, shard, queries)
             if not chosen.all():
                 scores[:, torch.from_numpy(~chosen)] = -torch.inf
-            if count == 1:  # few beat the leaders, and comparing is quicker than ranking
-                own = scores[:, np.flatnonzero(scores.numpy() > float(leading[0, -1]))]
-            else:
-                own = scores.topk(min(top_k, len(shard)), sorted=False).values
+            if count == 1 and scores.numpy().max() < float(leading[0, -1]) - margin:
+                continue
+            own = scores.topk(min(top_k, len(shard)), sorted=False).values
             leading = torch.cat([leading, own], 1).topk(leading.shape[1]).values
             # Without the pooled half, a score of 0 is a passage that nothing matched.
             floor = (leading[:, -1:] - margin).clamp(min=-3e38 if is_dense else 1e-30)
@@ -130,6 +137,8 @@ class Contents:
             exact = scores[owners, slots]
             if is_rough:
                 exact += pooled[slots].float() @ queries.pooled[0] - rough[slots]
+            if common is not None and self._statistics:
+                exact += shard.bm25_of(slots, common, self._statistics)
             found.append((owners, exact.numpy(), rows[slots]))
         owners, values, rows = map(np.concatenate, zip(*found, strict=True))
         order = np.lexsort((rows, -values, owners))

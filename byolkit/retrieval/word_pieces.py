@@ -22,6 +22,13 @@ class Words(NamedTuple):
     owners: Whole  # rising
     values: NDArray[Any]
 
+    def split_off_lightest(self, share: float) -> tuple["Words", "Words"]:
+        """Those that together have at most this share of the weight, and the others."""
+        order = self.values.argsort(kind="stable")
+        count = (self.values[order].cumsum() <= share * self.values.sum()).sum()
+        light, others = (Words(*(part[some] for part in self)) for some in np.split(order, [count]))
+        return light, others
+
 
 class Statistics(NamedTuple):
     frequencies: Whole  # for each id, the passages that hold it
@@ -43,7 +50,9 @@ class Statistics(NamedTuple):
         return counted._replace(values=saturation(counted.values, self.damping(lengths)))
 
     def damping(self, lengths: NDArray[Any]) -> NDArray[np.float32]:
-        return (_K1 * (1 - _B + _B * lengths / (self.mean_length or 1))).astype(np.float32)
+        return lengths.astype(np.float32) * float(_K1 * _B / (self.mean_length or 1)) + _K1 * (
+            1 - _B
+        )
 
 
 def saturation(counts: NDArray[Any], damping: NDArray[np.float32]) -> NDArray[np.float32]:
