@@ -50,9 +50,8 @@ class Statistics(NamedTuple):
         return counted._replace(values=saturation(counted.values, self.damping(lengths)))
 
     def damping(self, lengths: NDArray[Any]) -> NDArray[np.float32]:
-        return lengths.astype(np.float32) * float(_K1 * _B / (self.mean_length or 1)) + _K1 * (
-            1 - _B
-        )
+        slope = float(_K1 * _B / (self.mean_length or 1))
+        return slope * lengths.astype(np.float32) + _K1 * (1 - _B)
 
 
 def saturation(counts: NDArray[Any], damping: NDArray[np.float32]) -> NDArray[np.float32]:
