@@ -102,6 +102,7 @@ def take_turns(
             _report(name, connection)  # all are ready before any is timed
         for turn in range(turns + 1):
             for name, connection in connections.items():
+                time.sleep(0.3)  # the last one's threads spin for a moment before they rest
                 connection.send("go")
                 record = records[name]
                 rate, record.peak_bytes, record.activation_bytes = _report(name, connection)
