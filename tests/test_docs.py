@@ -21,6 +21,7 @@ OTHER_PROGRAMS_FLAGS = """
     multi_gpu num_machines num_processes quiet kills jobs contests turns text_batch_size paired
     resolution data_dir logdir nodes ntasks_per_node gpus_per_node no_deps a_b flag a minutes
     seeds rows sentences stsb_dir sst2_dir test_dir recipe test_file steps adapted model
+    peer_points
 """
 
 
