@@ -50,6 +50,10 @@ class Job(NamedTuple):
     def eval_steps(self) -> int:
         return self.steps if self.is_trial else -(-self.steps // self.curve_points)
 
+    def folder_of(self, row: str) -> Path:
+        """Where another row's run with this seed lies."""
+        return self.folder.parents[1] / row / self.folder.name
+
     def evaluates_after(self, step: int) -> bool:
         return not self.is_trial and (step % self.eval_steps == 0 or step == self.steps)
 

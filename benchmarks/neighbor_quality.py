@@ -102,10 +102,8 @@ def train_peer(options: Options, denoises: bool, job: Job) -> None:
         first = [" ".join(words) or text for words, text in zip(kept, texts, strict=True)]
         settings = {"per_device_train_batch_size": 8, "learning_rate": 3e-5}
         settings["loss"] = DenoisingAutoEncoderLoss(encoder, tie_encoder_decoder=True)
-    job, pairs = (
-        job._replace(curve_points=options.peer_points or 1),
-        {"anchor": first, "positive": texts},
-    )
+    job = job._replace(curve_points=options.peer_points or 1)
+    pairs = {"anchor": first, "positive": texts}
     sentence_peer.fit(encoder, pairs, job, partial(score_on_the_way, options), **settings)
     with whole_folder(job.folder / "model") as folder:
         encoder.save(str(folder), create_model_card=False)

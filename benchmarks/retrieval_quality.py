@@ -97,7 +97,7 @@ class Benchmark:
 
     def _train_second_round(self, job: Job) -> None:
         """The full model anew, on the passages that the first one ranked highest."""
-        mined = job.folder.parents[1] / "full" / job.folder.name / "run.trec"
+        mined = job.folder_of("full") / "run.trec"
         if not mined.exists():
             raise UserError("--rows: second-round takes its negatives from full. Put full first.")
         self._train_coil(job, negatives_file=mined)

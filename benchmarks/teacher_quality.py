@@ -88,8 +88,7 @@ def train_script(options: Options, script: str, settings: dict[str, Any], job: J
 
 def train_further(options: Options, job: Job) -> None:
     """A second run, from the model of ours."""
-    first = job.folder.parents[1] / "ours" / job.folder.name
-    settings = {"init_from": first, "num_neighbors": 30, "learning_rate": 6e-4}
+    settings = {"init_from": job.folder_of("ours"), "num_neighbors": 30, "learning_rate": 6e-4}
     train_script(options, f"scripts/{_SCRIPT}", settings | {"per_device_train_batch_size": 64}, job)
 
 
