@@ -8,6 +8,7 @@ and a resume, beside the CPU, and beside their peers. Without a GPU the same run
 
 import contextlib
 import importlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -39,6 +40,8 @@ _ROBERTA = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 
 _ROBERTA |= {"intermediate_size": 3072, "vocab_size": 50265}
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12}
 _MINILM |= {"intermediate_size": 1536, "vocab_size": 30522}
+
+_HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None  # it is an extra
 
 Job = tuple[Path, dict[str, Any]]
 
@@ -129,7 +132,7 @@ def training_jobs(is_full: bool) -> dict[str, Job]:
         if is_full:  # fp16 may skip 16 steps while it finds its loss scale
             options |= larger[name] | {"per_device_train_batch_size": 16, "num_threads": None}
             options |= {"max_steps": 40, "save_steps": 20}
-    return dict(jobs)
+    return {name: job for name, job in jobs.items() if _HAS_TENSORFLOW or name != "tf"}
 
 
 def check_training(name: str, job: Job, has_gpu: bool) -> Iterator[list[str]]:
@@ -218,12 +221,17 @@ def main(options: Options) -> int:
         [sys.executable, "-c", probe], capture_output=True, text=True
     ).stdout.strip()
     has_gpu, rows, faults = gpu not in ("False", ""), [], []
-    for module in ("datasets", "byolkit.text", "byolkit.vision", "byolkit.retrieval", "byolkit.tf"):
+    for module in ("datasets", "byolkit.text", "byolkit.vision", "byolkit.retrieval"):
         importlib.import_module(module)
     checks = {n: check_training(n, job, has_gpu) for n, job in training_jobs(has_gpu).items()}
     checks["serving"] = check_serving()
-    for contest in ("text_contests.sentences", "coil_contests.training", "tf_contests.training"):
+    for contest in ("text_contests.sentences", "coil_contests.training"):
         checks[contest] = check_speed(contest, has_gpu)
+    if _HAS_TENSORFLOW:
+        importlib.import_module("byolkit.tf")
+        checks["tf_contests.training"] = check_speed("tf_contests.training", has_gpu)
+    else:
+        rows.append(["tf", "skipped", "TensorFlow is not installed"])
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["XDG_CACHE_HOME"] = scratch
         finish(started(partial(make_models_and_data, has_gpu)))
