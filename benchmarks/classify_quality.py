@@ -15,7 +15,7 @@ from pathlib import Path
 
 from equal_time import Contest, run_script
 
-from byolkit.console import format_table
+from byolkit.base.console import format_table
 from byolkit.options import option, parse_options
 from byolkit.readers.labels import Rows, labelled_columns, read_labelled
 from byolkit.runs.hardware import keep_freed_memory

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 
-from byolkit.console import format_table, warn
-from byolkit.console.errors import UserError
+from byolkit.base.atomic import write_whole
+from byolkit.base.console import format_table, warn
+from byolkit.base.errors import UserError
 from byolkit.data.examples import Listed, at_most
-from byolkit.files.atomic import write_whole
 from byolkit.options import option
 
 ROOT = Path(__file__).parents[1]

@@ -20,8 +20,8 @@ import yaml
 from equal_time import ROOT, Contest, Job, Row, compare, evaluated, run_script, sample, write_log
 from safetensors.torch import save_file
 
-from byolkit.console.errors import plain_errors
-from byolkit.files.atomic import whole_folder
+from byolkit.base.atomic import whole_folder
+from byolkit.base.errors import plain_errors
 from byolkit.options import option, parse_options
 from byolkit.runs.hardware import keep_freed_memory
 from byolkit.vision.sources import picture_files

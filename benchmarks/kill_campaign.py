@@ -23,8 +23,8 @@ from typing import Any, Literal
 
 import psutil
 
+from byolkit.base.console import format_table
 from byolkit.checkpoints import checkpoint_step, list_checkpoints
-from byolkit.console import format_table
 from byolkit.options import option, parse_options
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", TF_CPP_MIN_LOG_LEVEL="3")

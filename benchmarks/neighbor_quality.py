@@ -28,8 +28,8 @@ from torch.nn.functional import normalize
 from transformers import set_seed
 
 from byolkit import text
-from byolkit.console.errors import UserError, plain_errors
-from byolkit.files.atomic import whole_folder, write_whole
+from byolkit.base.atomic import whole_folder, write_whole
+from byolkit.base.errors import UserError, plain_errors
 from byolkit.metrics import labelled
 from byolkit.metrics.ranking import ranking_metrics
 from byolkit.options import option, parse_options

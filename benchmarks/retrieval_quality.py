@@ -23,8 +23,8 @@ from equal_time import ROOT, Contest, Job, Row, compare, run_script, sample
 from sentence_transformers import SentenceTransformer
 from transformers import set_seed
 
-from byolkit.console.errors import UserError, plain_errors
-from byolkit.files.atomic import whole_folder, write_whole
+from byolkit.base.atomic import whole_folder, write_whole
+from byolkit.base.errors import UserError, plain_errors
 from byolkit.metrics.ranking import Scores, ranked, ranking_metrics
 from byolkit.options import option, parse_options
 from byolkit.readers.trec import read_qrels, read_run

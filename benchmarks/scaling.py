@@ -24,7 +24,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from byolkit.console import format_table
+from byolkit.base.console import format_table
 from byolkit.readers.columns import Column
 from byolkit.readers.conll import read_conll
 from byolkit.readers.json_values import read_json_values

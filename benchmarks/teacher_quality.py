@@ -23,7 +23,7 @@ from equal_time import ROOT, Contest, Job, Row, compare, script_words, write_log
 from sklearn.preprocessing import normalize
 
 from byolkit import vision
-from byolkit.console.errors import plain_errors
+from byolkit.base.errors import plain_errors
 from byolkit.metrics.labelled import vote
 from byolkit.options import EmbeddingOptions, option, parse_options
 from byolkit.runs.hardware import keep_freed_memory

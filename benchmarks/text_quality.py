@@ -20,13 +20,13 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForMaskedLM, set_seed
 
 from byolkit import text
-from byolkit.console.errors import plain_errors
+from byolkit.base.atomic import whole_folder, write_whole
+from byolkit.base.errors import plain_errors
+from byolkit.base.paths import find_data_files
 from byolkit.data.examples import Listed, hold_out
-from byolkit.files.atomic import whole_folder, write_whole
 from byolkit.metrics.correlation import spearman
 from byolkit.options import option, parse_options
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_data_files
 from byolkit.readers.tables import read_rows
 from byolkit.text.similarity import read_scored_pairs
 from byolkit.vision.probes import linear_classes

@@ -20,8 +20,8 @@ import transformers
 from equal_time import ROOT, run_script
 
 from byolkit import tf as kit
-from byolkit.console import format_table
-from byolkit.files.atomic import write_whole
+from byolkit.base.atomic import write_whole
+from byolkit.base.console import format_table
 from byolkit.options import option, parse_options
 from byolkit.options.config_file import dump_config
 from byolkit.options.fields import specs_of

@@ -7,8 +7,6 @@ The five names below each work alone in any PyTorch loop. They load on first use
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from byolkit._released import MOVED
-
 if TYPE_CHECKING:
     from byolkit.checkpoints import rotate_checkpoints
     from byolkit.ema import update_ema
@@ -16,7 +14,7 @@ if TYPE_CHECKING:
     from byolkit.losses import byol_loss
     from byolkit.samplers import SequentialDistributedSampler
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Evaluator",
@@ -36,8 +34,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if f"byolkit.{name}" in MOVED:
-        return importlib.import_module(f"byolkit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'byolkit' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

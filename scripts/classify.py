@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from byolkit.console import say, warn
+from byolkit.base.console import say, warn
 from byolkit.options import EmbeddingOptions, UserError, check_files, option, parse_options
 
 

@@ -12,10 +12,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from byolkit.console import say
-from byolkit.files.atomic import whole_folder
-from byolkit.files.models import TASKS, model_folder
-from byolkit.files.stamps import read_stamp
+from byolkit.base.atomic import whole_folder
+from byolkit.base.console import say
+from byolkit.formats.models import TASKS, model_folder
+from byolkit.formats.stamps import read_stamp
 from byolkit.options import EmbeddingOptions, UserError, check_files, option, parse_options
 
 

@@ -151,9 +151,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from byolkit import Evaluator, byol_loss, pt, text, update_ema
+from byolkit import Evaluator, byol_loss, encoders, pt, text, update_ema
 from byolkit.metrics.embeddings import collapse_metrics, match_accuracy, warn_of_collapse
-from byolkit.pt import encoders
 from byolkit.runs import Run, ema_schedule, learning_rate_schedule
 
 

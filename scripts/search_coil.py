@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from byolkit.console import format_table, printable, say
+from byolkit.base.console import format_table, printable, say
 from byolkit.options import UserError, check_files, option, parse_command
 
 

@@ -97,9 +97,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from byolkit import pt, retrieval
+from byolkit import encoders, pt, retrieval
 from byolkit.metrics.ranking import ranking_metrics
-from byolkit.pt import encoders
 from byolkit.retrieval import Encoded, TrainingBatch
 from byolkit.runs import Run, learning_rate_schedule
 

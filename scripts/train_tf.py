@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from byolkit.console import muted_stderr
-from byolkit.files.stamps import read_stamp
+from byolkit.base.console import muted_stderr
+from byolkit.formats.stamps import read_stamp
 from byolkit.options import (
     AdamOptions,
     LabelledDataOptions,

@@ -8,9 +8,20 @@ from pathlib import Path
 import pytest
 from support.encoders import save_vision_model
 from support.models import sentences
-from support.scripts import IMAGE, ROOT, SCRIPTS, edited_copy, logged, read_log, run_here, toy_jobs
+from support.scripts import (
+    IMAGE,
+    ROOT,
+    SCRIPTS,
+    edited_copy,
+    import_script,
+    logged,
+    read_log,
+    run_here,
+    toy_jobs,
+)
 
-from byolkit.files.atomic import write_whole
+from byolkit.base.atomic import write_whole
+from byolkit.options.fields import specs_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EDITING = (ROOT / "docs/editing.md").read_text()
@@ -115,11 +126,16 @@ def test_the_plain_loop_learns_and_rotates():
     assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-4", "checkpoint-5"]
 
 
+def real_flags():
+    modules = [import_script(script) for script in SCRIPTS.glob("*.py")]
+    classes = [getattr(module, "COMMANDS", None) or {"": module.Options} for module in modules]
+    return {name for found in classes for options in found.values() for name in specs_of(options)}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_a_page_names_only_flags_and_files_that_exist(page):
     text = page.read_text()
-    surface = (ROOT / "tests/public_surface.txt").read_text()
-    known = {*re.findall(r"--(\w+)", surface), *OTHER_PROGRAMS_FLAGS.split()}
+    known = real_flags() | set(OTHER_PROGRAMS_FLAGS.split())
     named = {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)}
     assert named - known == set()
     paths = [

@@ -26,7 +26,7 @@ from support.scripts import (
     toy_jobs,
 )
 
-from byolkit.files.cards import literal
+from byolkit.formats.cards import literal
 from byolkit.options import parse_options
 
 

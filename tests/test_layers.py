@@ -1,7 +1,6 @@
 """Imports point down only, and the top of the library needs no framework."""
 
 import ast
-import importlib
 import subprocess
 import sys
 
@@ -75,18 +74,6 @@ def test_the_five_parts_stand_first_and_alone():
     assert len([name for name in modules if name.startswith("byolkit")]) <= 15
     parts = {"__init__", "checkpoints", "ema", "evaluator", "losses", "samplers"}
     assert {path.stem for path in LIBRARY.glob("*.py")} == parts
-
-
-def test_every_released_module_still_imports():
-    from byolkit._released import MOVED
-
-    for old, homes in MOVED.items():
-        for home in map(importlib.import_module, homes):
-            own = [
-                n for n, v in vars(home).items() if getattr(v, "__module__", "") == home.__name__
-            ]
-            assert own
-            assert all(getattr(importlib.import_module(old), n) is getattr(home, n) for n in own)
 
 
 @pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*.py")), ids=lambda path: path.stem)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from byolkit import rotate_checkpoints
-from byolkit.files.atomic import recover, whole_folder
+from byolkit.base.atomic import recover, whole_folder
 
 
 def make(folder, steps):

@@ -21,8 +21,8 @@ import tf_contests
 from report import HEADER, Settings, met
 from turns import ROOT
 
-from byolkit.console import format_table, say
-from byolkit.console.errors import UserError, plain_errors
+from byolkit.base.console import format_table, say
+from byolkit.base.errors import UserError, plain_errors
 from byolkit.options import parse_options
 
 

@@ -134,7 +134,7 @@ def onnx_int8(folder: str, turns: Turns, clock: Clock) -> None:
 def teacher(int8: bool, clock: Clock) -> None:
     import torch
 
-    from byolkit.pt.inference import for_inference
+    from byolkit.encoders.inference import for_inference
     from byolkit.vision.embedding import PictureEncoder
 
     keep_freed_memory()

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from turns import ROOT, Record
 
-from byolkit.console import format_bytes
-from byolkit.console.errors import UserError
+from byolkit.base.console import format_bytes
+from byolkit.base.errors import UserError
 from byolkit.options import option
 
 _DATA = Path(os.environ.get("BYOLKIT_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -12,7 +12,7 @@ from typing import Any
 from report import Settings, met, speed_row
 from turns import Clock, Contender, best_device, run_script, script_options, take_turns
 
-from byolkit.console import format_bytes
+from byolkit.base.console import format_bytes
 from byolkit.runs.hardware import faster_precision
 
 SCRIPT = "pretrain_roberta_byol.py"

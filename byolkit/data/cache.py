@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError, first_line
-from byolkit.files.atomic import whole_folder
+from byolkit.base.atomic import whole_folder
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError, first_line
 
 _FORMAT_VERSION = 2  # raise it whenever the same files would give other rows
 _BYTES_HASHED = 2_000_000_000

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from byolkit.console import warn
+from byolkit.base.console import warn
 from byolkit.data.randomness import Purpose, permute
 from byolkit.options.groups import SampleOptions
 

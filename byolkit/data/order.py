@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.data.examples import Examples, Stream
 from byolkit.data.randomness import Purpose, Seeds, mix, permute
 from byolkit.options import RunOptions

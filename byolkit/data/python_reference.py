@@ -2,7 +2,7 @@
 
 import re
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 
 DESCRIPTION = "the Python language reference"
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tokenizers import Tokenizer
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.data.cache import digest
 
 T = TypeVar("T")

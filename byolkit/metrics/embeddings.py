@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from byolkit.console import warn
+from byolkit.base.console import warn
 
 __all__ = ["collapse_metrics", "match_accuracy", "warn_of_collapse"]
 

@@ -1,17 +1,15 @@
 """Typed options: dataclasses, filled from defaults, then `--config FILE.yaml`, then flags."""
 
-from byolkit.console.errors import UserError
-from byolkit.options.data_groups import (
-    EmbeddingOptions,
-    ImageDataOptions,
-    LabelledDataOptions,
-    RetrievalDataOptions,
-    TextDataOptions,
-    check_files,
-)
-from byolkit.options.fields import option
+from byolkit.base.errors import UserError
+from byolkit.options.data_groups import check_files
+from byolkit.options.embedding import EmbeddingOptions
+from byolkit.options.fields import fill, option
 from byolkit.options.groups import AdamOptions, OptionGroup, ProofOptions, RunOptions, TorchOptions
+from byolkit.options.labelled import LabelledDataOptions
 from byolkit.options.parsing import parse_command, parse_options
+from byolkit.options.pictures import ImageDataOptions
+from byolkit.options.queries import RetrievalDataOptions
+from byolkit.options.texts import TextDataOptions
 
 __all__ = [
     "AdamOptions",
@@ -26,6 +24,7 @@ __all__ = [
     "TorchOptions",
     "UserError",
     "check_files",
+    "fill",
     "option",
     "parse_command",
     "parse_options",

@@ -6,71 +6,81 @@ from typing import Any
 
 import yaml
 
-from byolkit.console.errors import UserError, suggestion
+from byolkit.base.errors import UserError, suggestion
+from byolkit.base.lines import read_lines
+from byolkit.formats.configs import CONFIG_VERSION, migrate_config
 from byolkit.options.fields import Spec
-from byolkit.readers.lines import read_lines
 
-MAX_CONFIG_CHARACTERS = 1_000_000
-_NULL = "tag:yaml.org,2002:null"
+MAX_CONFIG_BYTES = 1_000_000
+_BESIDE_A_STORED_CONFIG = ("environment.json", "checkpoint.json")
+
+
+class _Loader(yaml.BaseLoader):
+    """Every value stays text, to be converted by its option's type and not by YAML's guesses."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value in ("", "~", "null") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return [(key.start_mark.line + 1, *self._pair(key, value)) for key, value in node.value]
+
+    def _pair(self, key: Any, value: Any) -> tuple[str, Any]:
+        name = str(key.value).strip().lower().replace("-", "_")
+        return name, self.construct_object(value, deep=True)
 
 
 def read_config(path: Path, specs: Mapping[str, Spec], *, strict: bool = True) -> dict[str, Any]:
-    """The options that a file sets. Unless `strict`, keys that are no options are passed over.
-
-    Values are converted by the option's type, as flags are, and not by YAML's guesses: `1e-4` is
-    a number where one is wanted, and `no` or `007` stay text where text is.
-    """
-    values: dict[str, Any] = {}
-    for key, node in _entries(path):
-        place = f"{path}, line {key.start_mark.line + 1}"
-        name = str(key.value).strip().lower().replace("-", "_")
-        if name not in specs:
-            if not strict:
-                continue
+    """The options that a file sets. Unless `strict`, keys that are no options are passed over."""
+    written, lines = {}, {}
+    for line, name, value in _entries(path):
+        if name in written:
+            raise UserError(f"{path}, line {line}: {name} is set twice. Keep one.")
+        written[name], lines[name] = value, line
+    if str(written.get("format_version", CONFIG_VERSION)) != str(CONFIG_VERSION):
+        raise UserError(f"{path} has a newer format version. Upgrade byolkit.")
+    is_stored = any(path.with_name(name).exists() for name in _BESIDE_A_STORED_CONFIG)
+    if "format_version" in written or (is_stored and path.name == "config.yaml"):
+        written = migrate_config(written)
+    values = {}
+    for name, value in written.items():
+        place = f"{path}, line {lines.get(name, 1)}"
+        if name in specs:
+            try:
+                values[name] = specs[name].convert(_flat(value))
+            except ValueError as error:
+                raise UserError(f"{place}: {name}: {error}.") from None
+        elif strict:
             hint = suggestion(name, specs) or " --help lists the options."
-            raise UserError(f"{place}: unknown key {key.value!r}.{hint}")
-        if name in values:
-            raise UserError(f"{place}: {name} is set twice. Keep one.")
-        try:
-            values[name] = specs[name].convert(_written(node))
-        except ValueError as error:
-            raise UserError(f"{place}: {name}: {error}.") from None
+            raise UserError(f"{place}: unknown key {name!r}.{hint}")
     return values
 
 
 def dump_config(values: Mapping[str, Any]) -> str:
     plain = {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
-    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+    stamped = {"format_version": CONFIG_VERSION, **plain}
+    return yaml.safe_dump(stamped, sort_keys=False, allow_unicode=True)
 
 
-def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    lines, size = [], 0
-    for _, line in read_lines(path):
-        lines.append(line)
-        size += len(line) + 1
-        if size > MAX_CONFIG_CHARACTERS:
-            raise UserError(
-                f"{path} is longer than a config may be ({MAX_CONFIG_CHARACTERS:,} characters). "
-                "Give --config a YAML file of options."
-            )
-    text = "\n".join(lines)
+def _entries(path: Path) -> list[tuple[int, str, Any]]:
+    advice = "Write one `name: value` a line."
+    if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is longer than a config may be ({MAX_CONFIG_BYTES:,} bytes).")
     try:
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL]
+        text = "\n".join(line for _, line in read_lines(path))
+        documents = [document for document in yaml.load_all(text, _Loader) if document]
     except RecursionError:
-        raise UserError(f"{path}: nested too deeply. Write one `name: value` a line.") from None
+        raise UserError(f"{path}: nested too deeply. {advice}") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
-        problem = getattr(error, "problem", None) or "unreadable"
-        raise UserError(f"{place}: not YAML ({problem}). Write `name: value` lines.") from None
-    if len(documents) > 1 or not all(isinstance(node, yaml.MappingNode) for node in documents):
-        raise UserError(f"{path} is not a list of options. Write one `name: value` a line.")
-    return documents[0].value if documents else []
+        raise UserError(f"{place}: not YAML ({getattr(error, 'problem', '')}). {advice}") from None
+    entries = documents[0] if documents else []
+    if len(documents) > 1 or not all(isinstance(entry, tuple) for entry in entries):
+        raise UserError(f"{path} is not a list of options. {advice}")
+    return entries
 
 
-def _written(node: yaml.Node) -> str | list[str] | None:
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.tag == _NULL else node.value
-    if all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [item.value for item in node.value]
-    raise ValueError("options do not nest. Write each as `name: value`, without indentation")
+def _flat(value: Any) -> Any:
+    if isinstance(value, list) and not all(isinstance(item, str) for item in value):
+        raise ValueError("options do not nest. Write each as `name: value`, without indentation")
+    return value

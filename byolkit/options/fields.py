@@ -7,7 +7,9 @@ import operator
 import types
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -36,6 +38,9 @@ def option(
 ) -> Any:
     """A field of an options dataclass. A default of `...` makes the flag required.
 
+    A default of None under a type without None leaves the option open, until `fill` gives it the
+    value that suits the model or the data.
+
     - `may_change`: a run may resume with another value.
     - `when`: other defaults, by the name of a case (see `OptionGroup.cases`). Later ones win.
     - `inferred`: the model or the data sets the default. As with `when`, a resume keeps the value.
@@ -50,6 +55,12 @@ def option(
         metadata |= {"help": help, "may_change": may_change, "alias": alias, "repeats": repeats}
         metadata["bounds"] = {name: bound for name, bound in bounds.items() if bound is not None}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def fill(options: T, **defaults: Any) -> T:
+    """A copy in which those of these options that are None have these values."""
+    open_ones = {name: value for name, value in defaults.items() if getattr(options, name) is None}
+    return dataclasses.replace(options, **open_ones)  # type: ignore[type-var]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,14 +81,18 @@ class Spec:
     repeats: bool = False
 
     @property
+    def is_open(self) -> bool:
+        return self.default is None and not self.optional
+
+    @property
     def choices(self) -> tuple[str, ...]:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     def convert(self, written: str | Sequence[str] | None) -> Any:
         """The typed value, or a ValueError that says what is expected."""
         if written is None:
-            if self.many or self.optional:
-                return () if self.many else None
+            if self.many or self.optional or self.is_open:
+                return () if self.many and not self.is_open else None
             raise ValueError("it needs a value")
         if self.many:
             items = [written] if isinstance(written, str) else written

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from byolkit.console.errors import UserError
-from byolkit.metrics.monitor import parse_monitored
+from byolkit.base.errors import UserError
+from byolkit.base.paths import check_exists
 from byolkit.options.fields import option, specs_of
+from byolkit.options.monitored import parse_monitored
 from byolkit.options.stored import options_for_evaluating, options_for_resuming
-from byolkit.readers.files import check_exists
-
-_IN_EVERY_STORED_CONFIG = {"adam_epsilon", "dataloader_drop_last", "profile", "save_minutes"}
 
 
 @dataclass
@@ -137,18 +135,11 @@ class RunOptions(SampleOptions):
     )
 
     def fallbacks(self) -> dict[str, Any]:
-        """What a stored run brings: all its options to an evaluation, some to a resume."""
-        specs = specs_of(type(self))
-        stored = options_for_resuming(self) if self.do_train else options_for_evaluating(self)
-        fallbacks = {}
-        if self.settled | stored.keys() >= _IN_EVERY_STORED_CONFIG:
-            fallbacks = {n: spec.before for n, spec in specs.items() if spec.before is not ...}
-        for name, value in stored.items():
-            spec = specs[name]
-            is_kept = (spec.inferred and not spec.may_change) or name in fallbacks
-            if is_kept or not self.do_train:
-                fallbacks[name] = value
-        return fallbacks
+        """What a stored run brings: to an evaluation all; to a resume what is fixed or was open."""
+        if not self.do_train:
+            return options_for_evaluating(self)
+        specs, stored = specs_of(type(self)), options_for_resuming(self)
+        return {n: v for n, v in stored.items() if specs[n].is_open or not specs[n].may_change}
 
     def cases(self) -> dict[str, bool]:
         return {"demo": not (getattr(self, "has_data", True) or getattr(self, "labels_file", None))}

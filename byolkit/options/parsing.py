@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from byolkit.console.errors import UserError, plain_errors, suggestion
+from byolkit.base.errors import UserError, plain_errors, suggestion
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import Spec, specs_of
 from byolkit.options.groups import OptionGroup
 
 T = TypeVar("T")
+Recipes = Mapping[str, Mapping[str, Any]]
 
 _LAUNCHER_FLAGS = {"cpu", "multi_gpu", "num_processes", "num_machines", "mixed_precision"}
 _LAUNCHER_FLAGS |= {"config_file", "machine_rank", "main_process_ip", "main_process_port"}
@@ -28,22 +29,26 @@ def parse_options(
     argv: Sequence[str] | None = None,
     *,
     description: str | None = None,
+    demo: Mapping[str, Any] | None = None,
+    recipes: Recipes | None = None,
 ) -> T:
-    """Fill a dataclass from its defaults, then `--config FILE.yaml`, then flags.
+    """Merge the layers: defaults < `demo`, without data < a stored run < `--config` < flags.
 
-    Two methods of the class are called if it has them. `fallbacks()` returns values that stand in
-    for flags, such as a stored run's. `check()` raises UserError for values that do not go
-    together.
+    Two methods of the class are called if it has them. `fallbacks()` returns the stored run's
+    layer, and `check()` raises UserError for values that do not go together. `recipes` are only
+    shown in --help: the script applies one with `fill`, once it knows its model and data.
     """
     with plain_errors():
         specs = specs_of(options_class)
-        given = _given(specs, sys.argv[1:] if argv is None else argv, description)
+        given = _given(specs, sys.argv[1:] if argv is None else argv, description, recipes or {})
         for spec in specs.values():
             if spec.default is ... and spec.name not in given:
                 raise UserError(f"--{spec.name} is missing: {spec.help}")
         options: Any = _filled(options_class, given)
-        if hasattr(options, "fallbacks"):
-            options = _filled(options_class, options.fallbacks() | given)
+        given = getattr(options, "fallbacks", dict)() | given
+        options = _filled(options_class, given)
+        if demo and not (options.has_data or getattr(options, "labels_file", None)):
+            options = _filled(options_class, {**demo, **given})
         if isinstance(options, OptionGroup) and any(spec.when for spec in specs.values()):
             options.suit()
         if hasattr(options, "check"):
@@ -70,9 +75,9 @@ def parse_command(
 
 
 def _given(
-    specs: Mapping[str, Spec], argv: Sequence[str], description: str | None
+    specs: Mapping[str, Spec], argv: Sequence[str], description: str | None, recipes: Recipes
 ) -> dict[str, Any]:
-    parser = _build_parser(specs, description)
+    parser = _build_parser(specs, description, recipes)
     namespace, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
     if unknown:
         raise UserError(_unknown_flag(unknown[0], specs))
@@ -108,7 +113,9 @@ def _unknown_flag(word: str, specs: Mapping[str, Spec]) -> str:
     return f"unknown flag {word.partition('=')[0]}.{hint}"
 
 
-def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argparse.ArgumentParser:
+def _build_parser(
+    specs: Mapping[str, Spec], description: str | None, recipes: Recipes
+) -> argparse.ArgumentParser:
     parser = _Parser(
         usage="%(prog)s [--config FILE.yaml] [--option value ...]",
         description=description,
@@ -124,11 +131,11 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
         for spec in specs.values():
             if spec.group is owner:
                 names = [f"--{name}" for name in (spec.name, spec.alias) if name]
-                group.add_argument(*names, dest=spec.name, **_argument(spec))
+                group.add_argument(*names, dest=spec.name, **_argument(spec, recipes))
     return parser
 
 
-def _argument(spec: Spec) -> dict[str, Any]:
+def _argument(spec: Spec, recipes: Recipes) -> dict[str, Any]:
     def shown(value: Any) -> str:
         return (
             " ".join(map(str, value))
@@ -141,8 +148,8 @@ def _argument(spec: Spec) -> dict[str, Any]:
     text = spec.help
     if spec.default not in (None, ..., (), "") and "Default:" not in text:
         text += f" Default: {shown(spec.default)}."
-    if spec.when:
-        cases = (f"{case.replace('_', ' ')}: {shown(value)}" for case, value in spec.when.items())
+    by_recipe = {name: row[spec.name] for name, row in recipes.items() if spec.name in row}
+    if cases := [f"{name}: {shown(value)}" for name, value in (by_recipe or spec.when).items()]:
         text += f" ({'; '.join(cases)})"
     metavar = "|".join(spec.choices) or {int: "N", float: "X", bool: "BOOL"}.get(spec.kind, "TEXT")
     argument: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": metavar}

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from byolkit.checkpoints import list_checkpoints
-from byolkit.files.models import stored_image_settings
+from byolkit.formats.models import MANIFEST, named_checkpoint, stored_image_settings
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import specs_of
 
@@ -17,16 +17,16 @@ _TRAINING_SOURCES = ("train_file", "train_dir", "dataset_name")
 
 def options_for_evaluating(options: "RunOptions") -> dict[str, Any]:
     """If a checkpoint is meant, and not a plain model, `resume_from_checkpoint` is among them."""
-    from byolkit.runs.checkpoints import MANIFEST, named_checkpoint
-
     specs = specs_of(type(options))
     model_option = next((name for name in _MODEL_OPTIONS if name in specs), None)
     model = getattr(options, model_option) if model_option else None
-    in_run_folder = list_checkpoints(Path(options.output_dir)) if options.output_dir else []
+    in_run_folder = (
+        list_checkpoints(Path(options.output_dir).expanduser()) if options.output_dir else []
+    )
     if options.resume_from_checkpoint:
         checkpoint, is_named = named_checkpoint(options.resume_from_checkpoint), True
-    elif model and (Path(model) / MANIFEST).exists():
-        checkpoint, is_named = Path(model), True
+    elif model and (Path(model).expanduser() / MANIFEST).exists():
+        checkpoint, is_named = Path(model).expanduser(), True
     elif in_run_folder:
         checkpoint, is_named = in_run_folder[-1], False
     else:
@@ -47,7 +47,7 @@ def options_for_evaluating(options: "RunOptions") -> dict[str, Any]:
 
 def _image_settings(model: str | None) -> dict[str, Any]:
     """An exported backbone is scored as it was trained."""
-    return stored_image_settings(Path(model)) if model else {}
+    return stored_image_settings(Path(model).expanduser()) if model else {}
 
 
 def options_for_resuming(options: "RunOptions") -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor
 
-from byolkit.console.errors import UserError, first_line
+from byolkit.base.errors import UserError, first_line
 from byolkit.evaluator import PATIENT_GROUP, gather_objects
 from byolkit.runs.hardware import describe_precision, faster_precision
 from byolkit.runs.processes import Processes

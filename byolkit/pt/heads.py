@@ -5,8 +5,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
 from byolkit.pt.collectives import gather_with_gradients
 
 

@@ -13,8 +13,8 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from accelerate.utils import is_torch_xla_available
 
-from byolkit.console import warn
-from byolkit.console.errors import MEMORY_ADVICE, UserError, plain_errors
+from byolkit.base.console import warn
+from byolkit.base.errors import MEMORY_ADVICE, UserError, plain_errors
 from byolkit.options import RunOptions
 from byolkit.pt.collectives import (
     TorchProcesses,

@@ -16,7 +16,7 @@ from accelerate.utils import send_to_device
 from torch import nn
 from torch.utils.data import DataLoader
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.data.examples import Examples, Stream, is_on_device
 from byolkit.data.order import DataOrder, StepPlan
 from byolkit.data.randomness import Purpose, Seeds, mix

@@ -8,8 +8,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError, first_line
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError, first_line
 from byolkit.ema import unwrapped
 
 STATE_FILE = "training_state.pt"

@@ -9,8 +9,8 @@ import torch
 from accelerate import Accelerator
 from accelerate.tracking import filter_trackers
 
-from byolkit.console.errors import UserError, first_line
-from byolkit.files.atomic import write_whole
+from byolkit.base.atomic import write_whole
+from byolkit.base.errors import UserError, first_line
 from byolkit.runs import Run, trackers
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from byolkit.console.errors import UserError
-from byolkit.readers.lines import read_lines
+from byolkit.base.errors import UserError
+from byolkit.base.lines import read_lines
 from byolkit.readers.tables import Row
 
 _HEADERS = (

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from byolkit.console.errors import UserError
-from byolkit.readers.lines import MAX_LINE_CHARACTERS, read_lines
+from byolkit.base.errors import UserError
+from byolkit.base.lines import MAX_LINE_CHARACTERS, read_lines
 
 T = TypeVar("T")
 Record = tuple[int, list[str]]  # the line where it starts, and its cells

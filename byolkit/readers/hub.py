@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from byolkit.console.errors import UserError, first_line
+from byolkit.base.errors import UserError, first_line
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import Row, class_names, row_of, with_names
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from byolkit.console.errors import UserError
-from byolkit.readers.files import data_suffix
-from byolkit.readers.lines import MAX_LINE_CHARACTERS, read_pieces
+from byolkit.base.errors import UserError
+from byolkit.base.lines import MAX_LINE_CHARACTERS, read_pieces
+from byolkit.base.paths import data_suffix
 
 MAX_VALUE_CHARACTERS = 200_000_000
 

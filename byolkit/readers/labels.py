@@ -5,11 +5,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from byolkit.console import listing, warn
-from byolkit.console.errors import UserError
+from byolkit.base.console import listing, warn
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_data_files
 from byolkit.data.examples import Listed, at_most, iterate
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_data_files
 from byolkit.readers.tables import read_rows
 
 MAX_ROWS = 20_000  # to score, since every row is compared with every other

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
+from byolkit.base.paths import data_suffix
 from byolkit.readers.columns import Column, as_number, plain_name
 from byolkit.readers.delimited import Dialect, Record, first_few, possible_dialects, read_records
-from byolkit.readers.files import data_suffix
 
 _MAX_TITLE_ROWS = 20
 _NAME = re.compile(r"(?=.{1,30}$)#?[^\W\d][\w-]*([ /][\w()-]+){0,2}")

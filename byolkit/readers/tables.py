@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError, first_line
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError, first_line
+from byolkit.base.lines import read_lines
+from byolkit.base.paths import data_suffix
 from byolkit.readers.columns import Column
 from byolkit.readers.delimited import read_records
-from byolkit.readers.files import data_suffix
 from byolkit.readers.json_values import read_json_values
 from byolkit.readers.layout import find_layout
-from byolkit.readers.lines import read_lines
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 

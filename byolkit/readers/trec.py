@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
-from byolkit.files.atomic import whole_file
+from byolkit.base.atomic import whole_file
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
+from byolkit.base.lines import read_lines
+from byolkit.base.paths import data_suffix, find_data_files
 from byolkit.metrics.ranking import ranked
 from byolkit.readers.columns import Column, as_number, parse_number
-from byolkit.readers.files import data_suffix, find_data_files
-from byolkit.readers.lines import read_lines
 from byolkit.readers.tables import JSON_SUFFIXES, read_rows
 
 __all__ = ["read_qrels", "read_run", "write_run"]

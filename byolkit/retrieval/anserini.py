@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
-from byolkit.files.atomic import whole_file
+from byolkit.base.atomic import whole_file
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
 from byolkit.retrieval.index import Index
 from byolkit.retrieval.qdrant import sparse_passages
 

@@ -17,16 +17,17 @@ import pyarrow as pa
 import torch
 from tqdm import tqdm
 
-from byolkit.console import format_bytes, say, warn
-from byolkit.console.errors import UserError
+from byolkit.base.atomic import checksum, disk_errors, recover, remove_folder, whole_file
+from byolkit.base.console import format_bytes, say, warn
+from byolkit.base.errors import UserError
+from byolkit.base.lock import FolderLock
+from byolkit.base.paths import find_data_files
 from byolkit.data.cache import digest
 from byolkit.data.tokenizing import bounded_batches
-from byolkit.files.atomic import checksum, disk_errors, recover, remove_folder, whole_file
-from byolkit.files.stamps import read_stamp, write_stamp
+from byolkit.encoders.inference import for_inference
+from byolkit.formats.stamps import read_stamp, write_stamp
 from byolkit.pt.collectives import TorchProcesses
-from byolkit.pt.inference import for_inference
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_data_files
 from byolkit.retrieval.contents import Contents
 from byolkit.retrieval.index_model import install_model, model_for
 from byolkit.retrieval.loading import Prompts, load_retriever
@@ -36,7 +37,6 @@ from byolkit.retrieval.planning import PENDING, Entry, Lookup, Plan, Planner
 from byolkit.retrieval.scoring import join
 from byolkit.retrieval.shards import CHECKSUMS, mapped_table, write_shard
 from byolkit.retrieval.texts import PASSAGE, passage_columns, read_corpus
-from byolkit.runs.lock import FolderLock
 from byolkit.runs.processes import Processes
 
 Entries = Callable[[Contents | None, Retriever], Iterable[Entry]]  # given the old contents

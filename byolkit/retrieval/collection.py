@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
+from byolkit.base.paths import data_suffix, find_data_files
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_files
 from byolkit.data.tokenizing import TextTokenizer, bounded_batches
 from byolkit.readers.columns import Column
-from byolkit.readers.files import data_suffix, find_data_files
 from byolkit.retrieval.model import Preprocessor, WholeTexts
 from byolkit.retrieval.texts import PASSAGE, read_passages, text_key
 from byolkit.retrieval.word_pieces import Statistics

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit._released import index as first_format
-from byolkit.files.atomic import checksum
-from byolkit.files.stamps import DamagedError, read_stamp
+from byolkit.base.atomic import checksum
+from byolkit.formats import index as first_format
+from byolkit.formats.stamps import DamagedError, read_stamp
 from byolkit.retrieval.model import Encoded
 from byolkit.retrieval.passages import Passage, Where, passing
 from byolkit.retrieval.shards import CHECKSUMS, Shard

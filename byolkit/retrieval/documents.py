@@ -14,11 +14,11 @@ from markdown_it import MarkdownIt
 from markdownify import markdownify
 from semantic_text_splitter import MarkdownSplitter
 
-from byolkit.console import escaped, warn
-from byolkit.console.errors import UserError, first_line
+from byolkit.base.console import escaped, warn
+from byolkit.base.errors import UserError, first_line
+from byolkit.base.lines import read_lines
+from byolkit.base.paths import find_files
 from byolkit.data.tokenizing import TextTokenizer
-from byolkit.readers.files import find_files
-from byolkit.readers.lines import read_lines
 from byolkit.retrieval.passages import Passage
 
 MAX_FILE_BYTES = 100_000_000

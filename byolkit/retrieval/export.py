@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.data.cache import digest, hash_files
+from byolkit.encoders.pretrained import quietly
 from byolkit.evaluator import evaluation_mode, full_precision
-from byolkit.files.cards import write_card
-from byolkit.files.stamps import read_stamp, write_stamp
-from byolkit.pt.pretrained import quietly
+from byolkit.formats.cards import write_card
+from byolkit.formats.stamps import read_stamp, write_stamp
 from byolkit.retrieval.model import Encoded, Retriever, UntrainedRetriever, WholeTexts
 from byolkit.retrieval.scoring import coil_score
 

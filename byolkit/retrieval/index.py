@@ -10,9 +10,9 @@ import numpy as np
 import regex
 import torch
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.data.words import split_words
-from byolkit.files.stamps import DamagedError, read_stamp
+from byolkit.formats.stamps import DamagedError, read_stamp
 from byolkit.readers.tables import row_of
 from byolkit.readers.trec import check_id
 from byolkit.retrieval.building import Update

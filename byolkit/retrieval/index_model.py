@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from byolkit.console.errors import UserError
-from byolkit.files.atomic import checksum, whole_folder
-from byolkit.files.models import model_folder
-from byolkit.files.stamps import DamagedError, read_stamp, write_stamp
+from byolkit.base.atomic import checksum, whole_folder
+from byolkit.base.errors import UserError
+from byolkit.formats.models import model_folder
+from byolkit.formats.stamps import DamagedError, read_stamp, write_stamp
 from byolkit.retrieval.export import export_untrained, model_fingerprint
 from byolkit.retrieval.model import Retriever, UntrainedRetriever
 

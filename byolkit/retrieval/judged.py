@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_data_files
 from byolkit.options import RetrievalDataOptions
-from byolkit.readers.files import find_data_files
 from byolkit.readers.trec import read_qrels
 from byolkit.retrieval.texts import ANSWER, QUESTION, AnswerIds, read_queries
 from byolkit.retrieval.train_files import Group, demo_groups, read_groups

@@ -12,15 +12,21 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
+from byolkit.encoders.dropout import set_dropout, use_quick_dropout
+from byolkit.encoders.plain_bert import PlainBert, PlainTokenizer
+from byolkit.encoders.pretrained import (
+    load_tokenizer,
+    load_weights,
+    loading,
+    model_json,
+    stored_pooling,
+)
+from byolkit.encoders.sentence_modules import SentenceModules
 from byolkit.evaluator import evaluation_mode
-from byolkit.files.models import model_folder
-from byolkit.files.stamps import read_stamp
-from byolkit.pt.dropout import set_dropout, use_quick_dropout
+from byolkit.formats.models import model_folder
+from byolkit.formats.stamps import read_stamp
 from byolkit.pt.optimizers import freeze_unused
-from byolkit.pt.plain_bert import PlainBert, PlainTokenizer
-from byolkit.pt.pretrained import load_tokenizer, load_weights, loading, model_json, stored_pooling
-from byolkit.pt.sentence_modules import SentenceModules
 from byolkit.retrieval.export import HEADS_FILE, PROBE_TEXTS, check_score
 from byolkit.retrieval.model import Retriever, Settings, UntrainedRetriever
 

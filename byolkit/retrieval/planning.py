@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from byolkit.console.errors import UserError
+from byolkit.base.atomic import disk_errors, remove_folder
+from byolkit.base.errors import UserError
 from byolkit.data.tokenizing import bounded_batches
-from byolkit.files.atomic import disk_errors, remove_folder
-from byolkit.files.stamps import DamagedError, read_stamp
+from byolkit.formats.stamps import DamagedError, read_stamp
 from byolkit.retrieval.contents import Contents, Rows
 from byolkit.retrieval.passages import SCHEMA, Passage
 from byolkit.retrieval.shards import Shard, is_whole, mapped_table, shard_folder

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from byolkit.console.errors import UserError, first_line
+from byolkit.base.errors import UserError, first_line
 from byolkit.retrieval.contents import Contents
 from byolkit.retrieval.model import Encoded, Retriever
 from byolkit.retrieval.shards import Shard

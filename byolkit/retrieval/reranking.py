@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.data.examples import Listed
 from byolkit.evaluator import Evaluator, full_precision
 from byolkit.metrics.ranking import ranked

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit.files.atomic import checksum, whole_folder
+from byolkit.base.atomic import checksum, whole_folder
 from byolkit.retrieval.model import Encoded, Terms
 from byolkit.retrieval.word_pieces import Statistics, Words, saturation
 

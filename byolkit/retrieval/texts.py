@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
+from byolkit.base.paths import data_suffix, find_data_files
 from byolkit.readers.columns import Column
-from byolkit.readers.files import data_suffix, find_data_files
 from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows, sample_rows
 from byolkit.readers.trec import check_id
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from byolkit.console import listing, warn
-from byolkit.console.errors import UserError
+from byolkit.base.console import listing, warn
+from byolkit.base.errors import UserError
+from byolkit.base.paths import data_suffix
 from byolkit.data import python_reference
 from byolkit.readers.columns import Column
-from byolkit.readers.files import data_suffix
 from byolkit.readers.json_values import read_json_values
 from byolkit.readers.labels import class_name
 from byolkit.readers.tables import JSON_SUFFIXES, read_rows, sample_rows

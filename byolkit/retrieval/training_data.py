@@ -8,16 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_data_files
 from byolkit.data import python_reference
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_files
 from byolkit.data.examples import Examples, Listed, split_lists
-from byolkit.data.sources import named_source
 from byolkit.data.tokenizing import bounded_batches
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.options import RetrievalDataOptions
-from byolkit.readers.files import find_data_files
+from byolkit.readers.sources import named_source
 from byolkit.readers.trec import read_run
 from byolkit.retrieval.bm25 import BM25
 from byolkit.retrieval.collection import (

@@ -6,13 +6,10 @@ import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from byolkit.checkpoints import list_checkpoints
-from byolkit.console.errors import UserError
-from byolkit.files.atomic import checksum, whole_folder
-from byolkit.files.stamps import FORMAT_VERSION, DamagedError, read_versioned
+from byolkit.base.atomic import checksum, whole_folder
+from byolkit.formats.models import MANIFEST
+from byolkit.formats.stamps import FORMAT_VERSION, DamagedError, read_versioned
 from byolkit.runs.progress import Progress
-
-MANIFEST = "checkpoint.json"
 
 Writer = Callable[[Path], object]  # fills the folder that it is given
 
@@ -46,19 +43,6 @@ def read_progress(path: Path) -> Progress:
                 f"{path / name} is missing, cut short or changed. Use an earlier checkpoint."
             )
     return Progress(**manifest["progress"])
-
-
-def named_checkpoint(name: str) -> Path:
-    """The checkpoint that `--resume_from_checkpoint` means: itself, or a run folder's newest."""
-    path = Path(name).expanduser()
-    if (path / MANIFEST).exists():
-        return path
-    if checkpoints := list_checkpoints(path):
-        return checkpoints[-1]
-    raise UserError(
-        f"--resume_from_checkpoint: {name} is not a checkpoint. Name a checkpoint-N folder, or "
-        "leave the flag out to resume from the newest in --output_dir."
-    )
 
 
 def _checksum_of_counters(counters: object) -> int:

@@ -14,7 +14,7 @@ class Clock:
     """
 
     def __init__(self, options: RunOptions, resumed: Progress) -> None:
-        self._options = options
+        self.options = options
         self._resumed_at, self._owes_evaluation = resumed.step, resumed.evaluation_due
         self.total_steps = 0
         self.steps_per_epoch: int | None = None
@@ -24,7 +24,7 @@ class Clock:
 
     def wish(self) -> list[float]:
         """1 or 0: whether this process wants to stop, and whether it wants a save."""
-        minutes = self._options.save_minutes
+        minutes = self.options.save_minutes
         is_overdue = minutes > 0 and time.monotonic() - self.last_save >= 60 * minutes
         return [float(self.stop_request.signal > 0), float(is_overdue)]
 
@@ -33,17 +33,17 @@ class Clock:
         self.is_stopping, self._save_is_overdue = stopping > 0, overdue > 0
 
     def logs_at(self, step: int) -> bool:
-        return step == 1 or self._is_due(step, self._options.logging_steps)
+        return step == 1 or self._is_due(step, self.options.logging_steps)
 
     def saves_at(self, step: int) -> bool:
-        is_due = self._is_due(step, self._options.save_steps)
+        is_due = self._is_due(step, self.options.save_steps)
         return is_due or self._save_is_overdue or self.is_stopping
 
     def evaluates_at(self, step: int) -> bool:
         """A checkpoint is written before its step's evaluation, and notes that it owes one."""
         if step == self._resumed_at:
             return self._owes_evaluation or step == self.total_steps
-        return step == 0 or self._is_due(step, self._options.eval_steps)
+        return step == 0 or self._is_due(step, self.options.eval_steps)
 
     def _is_due(self, step: int, every: int | None) -> bool:
         every = every or self.steps_per_epoch

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from byolkit.console import format_number, format_table
-from byolkit.metrics.monitor import Monitor
+from byolkit.base.console import format_number, format_table
+from byolkit.runs.monitor import Monitor
 
 Metrics = Mapping[str, float]
 

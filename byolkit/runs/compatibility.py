@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_files
 from byolkit.data.cache import hash_files
-from byolkit.files.stamps import read_stamp
+from byolkit.formats.stamps import read_stamp
 from byolkit.options import RunOptions
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import specs_of
-from byolkit.readers.files import find_files
 from byolkit.runs.progress import Progress
 
 _CURE = "Change that back to resume, or choose a new --output_dir to start afresh."

@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from byolkit.base.atomic import disk_errors, recover, remove_folder, unused_path, write_whole
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
+from byolkit.base.lock import LOCK, FolderLock
 from byolkit.checkpoints import checkpoint_step, list_checkpoints
-from byolkit.console import warn
-from byolkit.console.errors import UserError
-from byolkit.files.atomic import disk_errors, recover, remove_folder, unused_path, write_whole
-from byolkit.files.stamps import DamagedError, read_stamp
-from byolkit.runs.checkpoints import named_checkpoint, read_progress
-from byolkit.runs.lock import LOCK, FolderLock
+from byolkit.formats.models import named_checkpoint
+from byolkit.formats.stamps import DamagedError, read_stamp
+from byolkit.runs.checkpoints import read_progress
 from byolkit.runs.progress import Progress
 
 _ENVIRONMENT = "environment.json"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from byolkit.console import warn
+from byolkit.base.console import warn
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from byolkit.console import format_number, say
-from byolkit.files.atomic import disk_errors, write_whole
+from byolkit.base.atomic import disk_errors, write_whole
+from byolkit.base.console import format_number, say
 from byolkit.runs.trackers import Tracker
 
 

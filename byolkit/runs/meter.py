@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
-from byolkit.metrics.monitor import Monitor
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
+from byolkit.runs.monitor import Monitor
 from byolkit.runs.processes import Processes
 from byolkit.runs.progress import Progress
 

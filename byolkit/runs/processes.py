@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from byolkit.console import say
-from byolkit.files.atomic import disk_errors, unused_path
+from byolkit.base.atomic import disk_errors, unused_path
+from byolkit.base.console import say
 
 T = TypeVar("T")
 

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from byolkit.console import format_number, say, warn
-from byolkit.console.errors import UserError
+from byolkit.base.console import format_number, say, warn
+from byolkit.base.errors import UserError
 from byolkit.data.examples import Stream, fingerprints
 from byolkit.data.order import DataOrder
-from byolkit.metrics.monitor import Monitor, Record
 from byolkit.options import RunOptions
 from byolkit.runs.checkpoints import Writer
 from byolkit.runs.clock import Clock
@@ -21,6 +20,7 @@ from byolkit.runs.closing import Conclusion, closing_words, comparison_table
 from byolkit.runs.lifetime import EarlyExit, Stopped, resume_command
 from byolkit.runs.log import RunLog
 from byolkit.runs.meter import VETOES, Meter
+from byolkit.runs.monitor import Monitor, Record
 from byolkit.runs.processes import Processes
 from byolkit.runs.profiling import Tracer, traced
 from byolkit.runs.store import Store
@@ -62,7 +62,7 @@ class Run:
         self.folder, self.checkpoint = self._store.folder, self._store.checkpoint
         self._progress = self._store.progress
         self._clock = Clock(options, self._progress)
-        self._meter = Meter(self._progress, processes, options.metric_for_best_model)
+        self._meter = Meter(self._progress, processes, options.metric_for_best_model or ())
         self._log: RunLog | None = None  # on the main process
         self._conclusion = Conclusion("")
         self._called: dict[str, int] = {}  # the latest step at which each method was
@@ -90,13 +90,16 @@ class Run:
         evaluation_data: str,
         checkpoint_bytes: int,
         default_metric: str | None = None,
+        options: RunOptions | None = None,
     ) -> None:
         """Check that the run can go on, and only then write to its folder.
 
         `evaluation_data` is a fingerprint. `best/` follows `default_metric` if the options name
-        none. A run that has finished says so and exits.
+        none. A script that has called `fill` gives the `options` that it will train with, so that
+        the run stores those. A run that has finished says so and exits.
         """
-        order, options = loader.order, self.options
+        order, options = loader.order, options or self.options
+        self.options = self._store.options = self._clock.options = options
         self._called["start"], lines = self.step, {**summary, **self.processes.describe()}
         if not options.do_train:
             self._clock.total_steps = self.step
@@ -111,8 +114,8 @@ class Run:
         kept, is_new = options.save_total_limit, self.checkpoint is None
         disk = describe_disk(self.folder, checkpoint_bytes, kept, is_new=is_new)
         show_summary(lines | describe_steps(order, self.checkpoint) | {"folder": disk})
-        if default_metric and not options.metric_for_best_model:
-            self._meter.monitor = Monitor([default_metric])
+        followed = options.metric_for_best_model or filter(None, [default_metric])
+        self._meter.monitor = Monitor(list(followed))
         self._store.begin(self._meter.monitor.leading)
         records = self._progress.best.items()
         self._meter.monitor.records = {name: Record(v, int(at)) for name, (v, at) in records}

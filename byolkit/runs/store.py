@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from byolkit.base.atomic import unused_path, whole_folder, write_whole
+from byolkit.base.errors import UserError
 from byolkit.checkpoints import rotate_checkpoints
-from byolkit.console.errors import UserError
-from byolkit.files.atomic import unused_path, whole_folder, write_whole
-from byolkit.files.stamps import read_stamp, write_stamp
+from byolkit.formats.models import named_checkpoint
+from byolkit.formats.stamps import read_stamp, write_stamp
 from byolkit.options import RunOptions
 from byolkit.options.config_file import dump_config
 from byolkit.runs import checkpoints, compatibility
@@ -24,7 +25,7 @@ class Store:
     """Making one claims the folder and finds the checkpoint. Nothing is written before `begin`."""
 
     def __init__(self, options: RunOptions, script: Path, processes: Processes) -> None:
-        self._options, self._script, self._processes = options, script, processes
+        self.options, self._script, self._processes = options, script, processes
         self._claimed: RunFolder | None = None
         self.folder, self.checkpoint, self.progress, self._has_results = processes.on_main(
             self._open
@@ -41,7 +42,7 @@ class Store:
             compatibility.check_data(self.checkpoint, self.progress, now, total_steps)
         if self._has_results and (now.step == total_steps or not self.checkpoint):
             resumable = bool(self.checkpoint)
-            compatibility.check_finished(self.folder, self._options, data, resumable=resumable)
+            compatibility.check_finished(self.folder, self.options, data, resumable=resumable)
             return False
         self.progress.global_batch, self.progress.data = global_batch, data
         return True
@@ -65,7 +66,7 @@ class Store:
         def save() -> None:
             path = self.folder / f"checkpoint-{step}"
             checkpoints.write_checkpoint(path, self.progress, self._config(), writers)
-            rotate_checkpoints(self.folder, keep=self._options.save_total_limit)
+            rotate_checkpoints(self.folder, keep=self.options.save_total_limit)
 
         self._processes.on_main(save)
 
@@ -81,7 +82,7 @@ class Store:
 
     def save_final_model(self, writers: Sequence[Writer]) -> None:
         """It notes what the run read, for a later launch that finds no checkpoint."""
-        inputs = self.progress.data | compatibility.asked_files(self._options)
+        inputs = self.progress.data | compatibility.asked_files(self.options)
         self.save_model("model", writers, inputs=inputs)
 
     def save_results(self, results: Mapping[str, Any]) -> Path:
@@ -89,7 +90,7 @@ class Store:
 
         def save() -> Path:
             path = self.folder / "results.json"
-            if not self._options.do_train and any(self.folder.glob("*")):
+            if not self.options.do_train and any(self.folder.glob("*")):
                 path = unused_path(self.folder, "evaluation-{}.json")
             write_whole(path, strict_json(results, indent=2))
             return path
@@ -102,11 +103,11 @@ class Store:
         self._claimed = None
 
     def _open(self) -> tuple[Path, Path | None, Progress, bool]:
-        options = self._options
+        options = self.options
         folder = Path(options.output_dir or default_folder(self._script)).expanduser()
         if not options.do_train:
             named = options.resume_from_checkpoint
-            checkpoint = checkpoints.named_checkpoint(named) if named else None
+            checkpoint = named_checkpoint(named) if named else None
             progress = checkpoints.read_progress(checkpoint) if checkpoint else Progress()
             return folder, checkpoint, progress, False
         self._claimed = RunFolder(folder, self._script)
@@ -120,6 +121,6 @@ class Store:
         return folder, checkpoint, progress, self._claimed.has_results
 
     def _config(self) -> str:
-        values = dataclasses.asdict(self._options)
+        values = dataclasses.asdict(self.options)
         del values["output_dir"], values["resume_from_checkpoint"]
         return dump_config(values)

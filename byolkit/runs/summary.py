@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from byolkit.console import escaped, format_bytes, say, warn
+from byolkit.base.console import escaped, format_bytes, say, warn
 from byolkit.data.order import DataOrder
 
 

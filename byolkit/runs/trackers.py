@@ -10,9 +10,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from byolkit.console import escaped
-from byolkit.console.errors import UserError, first_line, suggestion
-from byolkit.files.atomic import disk_errors, write_whole
+from byolkit.base.atomic import disk_errors, write_whole
+from byolkit.base.console import escaped
+from byolkit.base.errors import UserError, first_line, suggestion
 from byolkit.options import RunOptions
 
 

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from byolkit.console import escaped, format_table, listing, say
-from byolkit.console.errors import UserError
-from byolkit.files.atomic import whole_file
-from byolkit.files.vectors import Input
+from byolkit.base.atomic import whole_file
+from byolkit.base.console import escaped, format_table, listing, say
+from byolkit.base.errors import UserError
 from byolkit.metrics.embeddings import unit_length
 from byolkit.metrics.labelled import Labels, folds
 from byolkit.readers.columns import as_number
+from byolkit.readers.inputs import Input
 from byolkit.readers.labels import warn_of_lookalikes
 
 Floats = NDArray[np.floating[Any]]

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from byolkit.console import warn
+from byolkit.base.console import warn
+from byolkit.base.paths import find_data_files
 from byolkit.data.cache import digest
-from byolkit.files.models import model_folder
-from byolkit.files.stamps import read_stamp
-from byolkit.files.vectors import Input
+from byolkit.encoders.inference import for_inference
+from byolkit.encoders.pretrained import model_json, weights_digest
+from byolkit.formats.models import model_folder
+from byolkit.formats.stamps import read_stamp
 from byolkit.options import EmbeddingOptions
-from byolkit.pt.inference import for_inference
-from byolkit.pt.pretrained import model_json, weights_digest
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_data_files
+from byolkit.readers.inputs import Input
 from byolkit.readers.labels import ID, TEXT_NAMES, class_name, labelled_columns
 from byolkit.readers.tables import read_rows
 

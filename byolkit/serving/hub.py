@@ -4,9 +4,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from byolkit.console import say
-from byolkit.console.errors import UserError, first_line
-from byolkit.files.stamps import read_stamp
+from byolkit.base.console import say
+from byolkit.base.errors import UserError, first_line
+from byolkit.formats.stamps import read_stamp
 
 _NOT_THE_MODEL = ("training_state.pt", "checkpoint.json", "config.yaml", "variables.*", ".*")
 _FOR_OLDER_CARDS = {

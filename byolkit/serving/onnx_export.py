@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from byolkit.console import format_bytes, say
-from byolkit.console.errors import UserError, first_line
-from byolkit.files.stamps import write_stamp
+from byolkit.base.console import format_bytes, say
+from byolkit.base.errors import UserError, first_line
+from byolkit.formats.stamps import write_stamp
 from byolkit.metrics.embeddings import unit_length
 from byolkit.serving.classifier import Classifier
 from byolkit.serving.embedders import Embedder, PictureEmbedder, TextEmbedder

@@ -13,14 +13,14 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from byolkit.console import say
+from byolkit.base.console import say
 from byolkit.data.examples import Examples, Listed, Stream, iterate, shuffled
 from byolkit.data.randomness import Seeds
+from byolkit.encoders.bank import Bank, Entries
+from byolkit.encoders.inference import for_inference
+from byolkit.encoders.packed import PackedTexts
 from byolkit.evaluator import Evaluator
-from byolkit.pt.bank import Bank, Entries
-from byolkit.pt.inference import for_inference
 from byolkit.pt.loaders import evaluation_loader
-from byolkit.pt.packed import PackedTexts
 from byolkit.text.encoder import TextEncoder
 from byolkit.text.views import crop
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_data_files
 from byolkit.data import python_reference
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_sample
 from byolkit.data.examples import (
@@ -22,13 +23,12 @@ from byolkit.data.examples import (
     held_out_size,
     split_examples,
 )
-from byolkit.data.sources import Source, find_sources
 from byolkit.data.tokenizing import TextTokenizer, bounded_batches
-from byolkit.files.vectors import Input
 from byolkit.options import TextDataOptions
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_data_files
+from byolkit.readers.inputs import Input
 from byolkit.readers.labels import labelled_columns, read_labelled
+from byolkit.readers.sources import Source, find_sources
 from byolkit.readers.tables import Row, read_rows
 
 _SCHEMA = pa.schema({"first": pa.list_(pa.int32()), "second": pa.list_(pa.int32())})

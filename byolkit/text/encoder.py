@@ -9,18 +9,18 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoModelForMaskedLM
 
-from byolkit.console.errors import UserError
-from byolkit.files.stamps import read_stamp
-from byolkit.pt.optimizers import freeze_unused
-from byolkit.pt.packed import Packer, encode
-from byolkit.pt.pretrained import (
+from byolkit.base.errors import UserError
+from byolkit.encoders.packed import Packer, encode
+from byolkit.encoders.pretrained import (
     load_tokenizer,
     load_weights,
     load_with_report,
     loading,
     text_tokenizer,
 )
-from byolkit.pt.sentence_modules import Pooler, SentenceModules
+from byolkit.encoders.sentence_modules import Pooler, SentenceModules
+from byolkit.formats.stamps import read_stamp
+from byolkit.pt.optimizers import freeze_unused
 from byolkit.text.masked_lm import load_masked_lm
 from byolkit.text.masking import Masker
 from byolkit.text.views import TokenDeleter

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from byolkit.files.cards import write_card
-from byolkit.files.stamps import write_stamp
-from byolkit.pt.sentence_modules import SentenceModules
+from byolkit.encoders.sentence_modules import SentenceModules
+from byolkit.formats.cards import write_card
+from byolkit.formats.stamps import write_stamp
 from byolkit.runs import Run
 from byolkit.text.encoder import MethodSettings, TextEncoder, describe_losses
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForMaskedLM
 
-from byolkit.console.errors import UserError
-from byolkit.pt.dropout import use_quick_dropout
+from byolkit.base.errors import UserError
+from byolkit.encoders.dropout import use_quick_dropout
+from byolkit.encoders.packed import PackedTexts, model_inputs
+from byolkit.encoders.pretrained import load_tokenizer, load_weights, loading
 from byolkit.pt.optimizers import freeze_unused
-from byolkit.pt.packed import PackedTexts, model_inputs
-from byolkit.pt.pretrained import load_tokenizer, load_weights, loading
 
 _FLAG = "--model_name_or_path"
 

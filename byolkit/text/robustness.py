@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from byolkit.data.examples import Examples
 from byolkit.data.randomness import Seeds
 from byolkit.data.tokenizing import TextTokenizer
+from byolkit.encoders.packed import PackedTexts, Packer, Pooling, encode, pool
 from byolkit.evaluator import Evaluator
 from byolkit.metrics.embeddings import match_accuracy
 from byolkit.pt.loaders import EvaluationSettings, evaluation_loader
-from byolkit.pt.packed import PackedTexts, Packer, Pooling, encode, pool
 from byolkit.text.noise import WordNoise
 
 _PROBABILITY = 0.5  # with much less, every encoder finds every original

@@ -13,11 +13,11 @@ from byolkit.data.cache import digest
 from byolkit.data.examples import Examples, Listed, Stream, iterate
 from byolkit.data.order import SHUFFLE_BUFFER, DataOrder
 from byolkit.data.tokenizing import TextTokenizer, bounded_batches
+from byolkit.encoders.packed import PackedTexts, encode
+from byolkit.encoders.proof import Proof
 from byolkit.evaluator import Evaluator
 from byolkit.metrics.labelled import LEADING
 from byolkit.pt.loaders import evaluation_loader
-from byolkit.pt.packed import PackedTexts, encode
-from byolkit.pt.proof import Proof
 from byolkit.readers.labels import Rows, labelled_columns, read_labelled
 from byolkit.runs.closing import Conclusion
 from byolkit.text.corpus import TextData

@@ -6,16 +6,16 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_data_files
 from byolkit.data.cache import digest
 from byolkit.data.examples import Listed
 from byolkit.data.tokenizing import TextTokenizer
+from byolkit.encoders.packed import PackedTexts, Packer, Pooling, encode, pool
 from byolkit.evaluator import Evaluator
 from byolkit.metrics.correlation import spearman
 from byolkit.pt.loaders import EvaluationSettings, evaluation_loader
-from byolkit.pt.packed import PackedTexts, Packer, Pooling, encode, pool
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_data_files
 from byolkit.readers.tables import read_rows
 
 _COLUMNS = (

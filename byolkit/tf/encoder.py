@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 
 _BERT_NAMES = {
     "block": "encoder.layer",

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from safetensors.numpy import save_file
 
-from byolkit.files.cards import write_card
-from byolkit.files.stamps import read_stamp, write_stamp
+from byolkit.formats.cards import write_card
+from byolkit.formats.stamps import read_stamp, write_stamp
 from byolkit.tf.model import TaskModel, load_task_model
 from byolkit.tf.pretrained import FAMILIES, HEAD_CLASSES, Pretrained
 from byolkit.tf.settings import ModelSettings

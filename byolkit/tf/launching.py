@@ -9,7 +9,7 @@ from typing import cast
 import keras
 import tensorflow as tf
 
-from byolkit.console.errors import MEMORY_ADVICE, UserError, first_line, plain_errors
+from byolkit.base.errors import MEMORY_ADVICE, UserError, first_line, plain_errors
 from byolkit.options import RunOptions
 from byolkit.runs import Run
 from byolkit.runs.hardware import keep_freed_memory, threads_per_process, warn_of_unused_gpu

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.tf.encoder import Encoder, bert_settings, dense, dropout
 from byolkit.tf.pretrained import FAMILIES, Pretrained
 from byolkit.tf.settings import ModelSettings

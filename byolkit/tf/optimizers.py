@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from byolkit.console.errors import UserError, suggestion
+from byolkit.base.errors import UserError, suggestion
 from byolkit.tf.settings import OptimizerSettings
 
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from byolkit.console.errors import UserError, first_line
-from byolkit.files.stamps import read_stamp
+from byolkit.base.errors import UserError, first_line
+from byolkit.formats.stamps import read_stamp
 
 # Each model type's prefix in weight names, and in transformers' class names.
 FAMILIES = {

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from byolkit.console.errors import UserError, first_line, suggestion
+from byolkit.base.errors import UserError, first_line, suggestion
 
 _FIRST_LOSS_SCALE = 2.0**15
 _STEPS_BETWEEN_DOUBLINGS = 2000

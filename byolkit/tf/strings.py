@@ -7,7 +7,7 @@ from collections.abc import Callable
 import tensorflow as tf
 from tokenizers import Tokenizer
 
-from byolkit.console import warn
+from byolkit.base.console import warn
 
 _TRIAL = ["Hello, World! It's 3.50€ at Café Müller\t(unaffordable).", "密码 ok", ""]
 

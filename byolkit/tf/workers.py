@@ -16,8 +16,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from byolkit.console.errors import UserError
-from byolkit.files.atomic import write_whole
+from byolkit.base.atomic import write_whole
+from byolkit.base.errors import UserError
 from byolkit.runs.hardware import describe_precision, faster_precision
 from byolkit.runs.processes import Processes
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit.console import warn
+from byolkit.base.console import warn
 from byolkit.vision.filters import filtered, gaussian_taps, group_size, resampling_taps
 
 __all__ = [

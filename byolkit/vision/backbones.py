@@ -9,9 +9,9 @@ import torchvision
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from byolkit.console.errors import UserError, first_line, suggestion
+from byolkit.base.errors import UserError, first_line, suggestion
 from byolkit.evaluator import evaluation_mode
-from byolkit.files.stamps import read_stamp
+from byolkit.formats.stamps import read_stamp
 from byolkit.vision.libraries import timm_backbone
 
 _CLASSIFIERS = ("fc.", "classifier.", "head.", "heads.", "aux", "AuxLogits.")

@@ -12,16 +12,16 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from byolkit.console import say
+from byolkit.base.atomic import whole_folder
+from byolkit.base.console import say
 from byolkit.data.cache import cache_folder
 from byolkit.data.examples import Examples, at_most
+from byolkit.encoders.bank import Bank, Entries
+from byolkit.encoders.inference import for_inference
+from byolkit.encoders.pretrained import weights_digest
 from byolkit.evaluator import Evaluator
-from byolkit.files.atomic import whole_folder
-from byolkit.pt.bank import Bank, Entries
 from byolkit.pt.collectives import TorchProcesses
-from byolkit.pt.inference import for_inference
 from byolkit.pt.loaders import evaluation_loader
-from byolkit.pt.pretrained import weights_digest
 from byolkit.vision.augment import centre_crop
 from byolkit.vision.embedding import PictureEncoder
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from byolkit._released.deep_pictures import scaled_by_itself
-from byolkit.console.errors import first_line
+from byolkit.base.errors import first_line
+from byolkit.formats.deep_pictures import scaled_by_itself
 from byolkit.vision.deep import EACH_BY_ITSELF, MAX_PIXELS, Encoded, deep_values, eight_bits
 
 # HEIC is listed so that such photos are named as unreadable, and not passed over as strays.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchvision import transforms
 
-from byolkit.files.vectors import Input
+from byolkit.readers.inputs import Input
 from byolkit.vision.augment import MOSTLY_CROPPED, normalize, warn_of_cropping
 from byolkit.vision.backbones import feature_size
 from byolkit.vision.decoding import UnreadableImageError, decode, square

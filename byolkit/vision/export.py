@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from byolkit.files.cards import write_card
-from byolkit.files.stamps import write_stamp
+from byolkit.formats.cards import write_card
+from byolkit.formats.stamps import write_stamp
 from byolkit.runs import Run
 from byolkit.vision.libraries import save_backbone
 

@@ -11,16 +11,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit.console import listing, warn
+from byolkit.base.console import listing, warn
+from byolkit.base.paths import find_files
 from byolkit.data.cache import digest, hash_sample
 from byolkit.data.examples import Examples, Selection, at_most, indices_in_whole, split_examples
-from byolkit.data.sources import find_sources, named_source
+from byolkit.encoders.proof import Proof
 from byolkit.options import ImageDataOptions, ProofOptions
 from byolkit.options.stored import options_for_resuming
-from byolkit.pt.proof import Proof
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_files
 from byolkit.readers.labels import usable_rows
+from byolkit.readers.sources import find_sources, named_source
 from byolkit.vision import sources
 from byolkit.vision.augment import MOSTLY_CROPPED, warn_of_cropping
 from byolkit.vision.decoding import UnreadableImageError, decode

@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
-from byolkit.data.sources import Source
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_files
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_files
 from byolkit.readers.labels import LABEL_NAMES
+from byolkit.readers.sources import Source
 from byolkit.readers.tables import read_rows, sample_rows
 from byolkit.vision.sources import METADATA, picture_set
 

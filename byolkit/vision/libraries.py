@@ -9,9 +9,9 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError, first_line, suggestion
-from byolkit.pt.pretrained import load_with_report, model_json, quietly
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError, first_line, suggestion
+from byolkit.encoders.pretrained import load_with_report, model_json, quietly
 
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError, first_line
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError, first_line
+from byolkit.base.paths import data_suffix, find_files
 from byolkit.data.cache import cache_root, digest, hash_sample
-from byolkit.data.sources import Source
 from byolkit.readers.columns import Column
-from byolkit.readers.files import data_suffix, find_files
 from byolkit.readers.hub import load_shards, split_files
+from byolkit.readers.sources import Source
 from byolkit.vision.decoding import SUFFIXES
 from byolkit.vision.deep import Encoded
 from byolkit.vision.shapes import draw_shapes

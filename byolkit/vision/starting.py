@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from byolkit.console.errors import UserError
-from byolkit.files.models import stored_image_settings
+from byolkit.base.errors import UserError
+from byolkit.formats.models import stored_image_settings
 from byolkit.pt.optimizers import freeze_unused
 from byolkit.vision.backbones import build_backbone, feature_size, load_backbone_weights
 from byolkit.vision.libraries import TransformersBackbone, library_settings, timm_backbone

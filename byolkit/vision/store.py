@@ -23,10 +23,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from byolkit.console import warn
-from byolkit.console.errors import UserError
+from byolkit.base.atomic import whole_folder
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
 from byolkit.data.cache import cache_folder
-from byolkit.files.atomic import whole_folder
 from byolkit.vision.augment import on_device
 from byolkit.vision.decoding import UnreadableImageError, decode, square
 from byolkit.vision.sources import PictureSet

@@ -15,7 +15,8 @@ def test_a_stored_thing_opens_and_goes_on(release, use):
     unpack(release)
     expected = EXPECTED[release][use]
     assert len(expected) > 1
-    assert USES[use]() == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    close = [v if isinstance(v, str) else pytest.approx(v, rel=1e-3, abs=1e-5) for v in expected]
+    assert USES[use]() == close
     assert not list(Path().glob("*/set-aside-*"))
 
 

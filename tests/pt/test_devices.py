@@ -14,7 +14,7 @@ from support.text import toy_options
 from torch import nn
 
 from byolkit import pt
-from byolkit.pt.encoders import Packer, encode, pool
+from byolkit.encoders import Packer, encode, pool
 from byolkit.pt.loaders import MicroBatches
 
 

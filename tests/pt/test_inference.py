@@ -8,7 +8,7 @@ from support.scripts import EMBED, TEXT, logged, run_here
 from support.text import neighbor_options
 from torch import nn
 
-from byolkit.pt.inference import for_inference
+from byolkit.encoders.inference import for_inference
 
 
 def test_a_large_token_does_not_blur_the_others():

@@ -3,7 +3,7 @@ import pytest
 import torch
 from support.models import tiny_masked_lm
 
-from byolkit.pt.encoders import Packer, encode, pool
+from byolkit.encoders import Packer, encode, pool
 
 SEQUENCES = [np.random.default_rng(n).integers(5, 125, n).tolist() for n in (3, 40, 11, 7, 25, 2)]
 
@@ -26,7 +26,7 @@ def test_packed_texts_get_the_states_that_they_get_alone(kind, attention):
 
 
 def test_a_model_that_cannot_be_packed_is_padded(capsys, monkeypatch):
-    monkeypatch.setattr("byolkit.pt.packed.first_position", lambda encoder: 0)
+    monkeypatch.setattr("byolkit.encoders.packed.first_position", lambda encoder: 0)
     encoder = tiny_masked_lm("roberta").base_model.eval()
     texts = assert_equal_to_each_text_alone(encoder, Packer.for_encoder(encoder, 1))
     assert texts.input_ids.shape == (len(SEQUENCES), 40)

@@ -3,7 +3,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.readers.columns import Column
 from byolkit.readers.hub import load_splits, split_rows
 

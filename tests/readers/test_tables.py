@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.scripts import real_data
 
-from byolkit.console.errors import UserError
-from byolkit.readers import json_values, lines
+from byolkit.base import lines
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_data_files
+from byolkit.readers import json_values
 from byolkit.readers.columns import Column
-from byolkit.readers.files import find_data_files
 from byolkit.readers.tables import read_rows
 
 TEXT = Column(("text",), "--text_column")

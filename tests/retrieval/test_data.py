@@ -6,7 +6,7 @@ import pytest
 from support.scripts import COIL, import_script, real_data
 
 from byolkit import retrieval
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
 from byolkit.data.randomness import mix
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.readers.trec import read_qrels, read_run, write_run

@@ -19,7 +19,7 @@ from support.models import sentences
 from support.retrieval import toy_options
 from support.scripts import COIL, ROOT, SEARCH, logged, refusal, run_here, run_process, snapshot
 
-from byolkit.files.atomic import write_whole
+from byolkit.base.atomic import write_whole
 from byolkit.readers.trec import read_run
 from byolkit.retrieval import Index, building, contents, load_retriever, shards
 from byolkit.retrieval.model import COSINE_WEIGHT, Retriever

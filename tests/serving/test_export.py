@@ -19,7 +19,7 @@ from support.scripts import EMBED, ROOT, SCRIPTS, TEXT, TF, refusal, run_here, r
 from support.text import neighbor_options, table_of, topical_rows
 from tokenizers import Tokenizer
 
-from byolkit.pt.sentence_modules import Pooler
+from byolkit.encoders.sentence_modules import Pooler
 
 EXPORT, CLASSIFY = SCRIPTS / "export.py", SCRIPTS / "classify.py"
 

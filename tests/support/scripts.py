@@ -18,7 +18,6 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "scripts"
-RELEASED = ROOT / "tests" / "released"  # b447080's scripts, and its configs in configs/
 TEXT = SCRIPTS / "pretrain_roberta_byol.py"
 IMAGE = SCRIPTS / "pretrain_image_byol.py"
 COIL = SCRIPTS / "train_coil.py"
@@ -46,7 +45,7 @@ def flags(options):
 
 @cache
 def import_script(script):
-    name = f"released_{script.stem}" if script.parent == RELEASED else script.stem
+    name = script.stem
     spec = importlib.util.spec_from_file_location(name, script)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -123,7 +122,7 @@ def launcher(processes=1, *extra):
 def started(command, env=None, cpu=True):
     """A real process whose output goes to `.log`. Nothing that it started outlives the block."""
     log = Path(f"output-{time.monotonic_ns()}.txt")
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | (env or {})
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"} | (env or {})
     if cpu:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     with log.open("w") as file:

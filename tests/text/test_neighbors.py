@@ -11,7 +11,6 @@ import yaml
 from sklearn.metrics import average_precision_score
 from sklearn.metrics.pairwise import cosine_similarity
 from support.scripts import (
-    RELEASED,
     TEXT,
     assert_close_logs,
     assert_resumes_exactly,
@@ -165,30 +164,6 @@ def test_duplicates_share_a_row_and_tiny_corpora_train(toy, lines, rows, capsys)
     assert run_here(TEXT, **toy(train_file="few.txt", num_neighbors=20)) == 0
     assert f"Filling the bank with {rows} texts" in capsys.readouterr().out
     assert results("run")["skipped_steps"] == 0
-
-
-@pytest.mark.parametrize(
-    "change",
-    [{"byol_weight": 1}, {"contrastive_weight": 0}, {"head_norm": "layer"}, {"num_neighbors": 0}],
-)
-def test_an_option_of_the_released_method_gives_the_released_run(toy, change):
-    options = toy(labels_file=None, learning_rate=None)
-    assert run_here(TEXT, **options | change) == 0
-    assert run_here(RELEASED / TEXT.name, **options | {"output_dir": "released"}) == 0
-    assert_same_run("run", "released")
-
-
-def test_the_bare_command_keeps_the_released_keys_and_a_released_runs_method(toy):
-    options = toy(labels_file=None, learning_rate=None)
-    assert run_here(RELEASED / TEXT.name, **options | {"output_dir": "released"}) == 0
-    with signal_at(2):
-        assert run_here(RELEASED / TEXT.name, **options) == 143
-    assert run_here(TEXT, **options) == 0
-    assert_same_run("run", "released")
-    assert run_here(TEXT, **options | {"output_dir": "new"}) == 0
-    assert config("new")["num_neighbors"] > 0 == config("run")["num_neighbors"]
-    assert results("new").keys() == results("released").keys()
-    assert logged("new", "byol_loss")
 
 
 def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy):

@@ -13,7 +13,6 @@ from sentence_transformers.sentence_transformer import modules
 from support.models import sentences, tiny_config, tiny_tokenizer
 from support.scripts import (
     EMBED,
-    RELEASED,
     TEXT,
     assert_resumes_exactly,
     logged,
@@ -142,13 +141,6 @@ def test_only_the_weights_tell_whether_there_is_a_head(corpus):
     ]:
         assert run_here(TEXT, **neighbor_options("start", corpus, output_dir=folder, **change)) == 0
         assert bool(logged(folder, "mlm_loss")) == trains_a_head
-
-
-def test_a_released_runs_config_still_trains_the_head_that_it_trained(corpus):
-    save_start(later=[unit], **PROMPTS)
-    assert run_here(RELEASED / TEXT.name, **neighbor_options("start", corpus)) == 0
-    assert run_here(TEXT, config="run/config.yaml", output_dir="again") == 0
-    assert logged("again", "loss") == logged("run", "loss")
 
 
 @pytest.mark.parametrize(

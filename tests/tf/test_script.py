@@ -12,7 +12,6 @@ import transformers
 from support import text
 from support.labelled import FILES, texts_with_a_marker, toy_options
 from support.scripts import (
-    RELEASED,
     TEXT,
     TF,
     assert_close_logs,
@@ -314,7 +313,7 @@ def test_each_row_to_predict_gets_one_row_and_new_labels_a_new_head(toy, capsys)
     assert scores == [["0", "1"], [], ["0", "1"]]
 
 
-@pytest.mark.parametrize("script", [TF, RELEASED / TF.name], ids=["today", "released"])
+@pytest.mark.parametrize("script", [TF])
 def test_tags_that_are_numbers_follow_accuracy(toy, script):
     Path("a.jsonl").write_text('{"tokens": ["w1", "w2"], "ner_tags": [0, 1]}\n' * 8)
     options = toy(task="token-classification", train_file="a.jsonl", eval_file=None, max_steps=1)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from byolkit.console import say, warn
-from byolkit.console.errors import UserError
+from byolkit.base.atomic import unused_path, whole_file
+from byolkit.base.console import say, warn
+from byolkit.base.errors import UserError
 from byolkit.data import python_reference
 from byolkit.data.cache import digest
 from byolkit.data.examples import split_lists
-from byolkit.data.sources import Source, find_sources, named_source
-from byolkit.files.atomic import unused_path, whole_file
 from byolkit.options import LabelledDataOptions
+from byolkit.readers.sources import Source, find_sources, named_source
 from byolkit.tf.pretrained import Pretrained
 from byolkit.tf.settings import TaskSettings
 from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from byolkit.console.errors import UserError, suggestion
-from byolkit.data.sources import Source
+from byolkit.base.errors import UserError, suggestion
 from byolkit.readers.columns import as_number
+from byolkit.readers.sources import Source
 from byolkit.tf.settings import TaskSettings
 
 Logits = NDArray[np.float32]

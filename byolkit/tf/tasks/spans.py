@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from byolkit.console.errors import UserError
-from byolkit.data.sources import Source
+from byolkit.base.errors import UserError
+from byolkit.base.paths import data_suffix
 from byolkit.metrics.answers import answer_metrics
 from byolkit.readers.columns import Column
-from byolkit.readers.files import data_suffix
 from byolkit.readers.json_values import read_json_values
+from byolkit.readers.sources import Source
 from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows, row_of
 from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window, softmax
 

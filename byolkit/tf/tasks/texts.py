@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from byolkit.console.errors import UserError
+from byolkit.base.errors import UserError
+from byolkit.base.lines import read_lines
+from byolkit.base.paths import data_suffix
 from byolkit.data import python_reference
-from byolkit.data.sources import Source
 from byolkit.metrics.classification import classification_metrics
 from byolkit.metrics.correlation import pearson, spearman
 from byolkit.readers.columns import Column, as_number, parse_number
 from byolkit.readers.delimited import first_few
-from byolkit.readers.files import data_suffix
 from byolkit.readers.labels import ID, LABEL_NAMES, TEXT_NAMES, class_name, warn_of_lookalikes
-from byolkit.readers.lines import read_lines
+from byolkit.readers.sources import Source
 from byolkit.readers.tables import Row, sample_rows
 from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window, softmax
 

@@ -4,13 +4,13 @@ import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from byolkit.console import listing, warn
-from byolkit.console.errors import UserError
-from byolkit.data.sources import Source
+from byolkit.base.console import listing, warn
+from byolkit.base.errors import UserError
+from byolkit.base.paths import data_suffix
 from byolkit.metrics.entities import entity_metrics, tag_scheme
 from byolkit.readers.columns import Column
 from byolkit.readers.conll import read_conll
-from byolkit.readers.files import data_suffix
+from byolkit.readers.sources import Source
 from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows
 from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window, softmax
 

@@ -1,0 +1,1 @@
+"""What every other package stands on: messages, faults, and files that are whole or absent."""

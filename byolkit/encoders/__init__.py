@@ -1,0 +1,21 @@
+"""Hugging Face encoders on packed texts."""
+
+from byolkit.encoders.dropout import set_dropout, use_quick_dropout
+from byolkit.encoders.packed import PackedTexts, Packer, encode, pool
+from byolkit.encoders.pretrained import (
+    compile_layers,
+    enable_gradient_checkpointing,
+    text_tokenizer,
+)
+
+__all__ = [
+    "PackedTexts",
+    "Packer",
+    "compile_layers",
+    "enable_gradient_checkpointing",
+    "encode",
+    "pool",
+    "set_dropout",
+    "text_tokenizer",
+    "use_quick_dropout",
+]

@@ -1,0 +1,146 @@
+"""Running a Hugging Face encoder on packed texts, with the result that it gives on each alone."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from byolkit.base.console import warn
+from byolkit.data.packing import one_per_row, pack, pack_in_few_shapes, round_width
+from byolkit.encoders.pretrained import first_position, max_positions
+from byolkit.evaluator import evaluation_mode
+
+
+class PackedTexts(NamedTuple):
+    input_ids: Tensor  # (rows, width)
+    position_ids: Tensor | None  # None if the model must find them itself, with one text a row
+    text_ids: Tensor  # which text each token belongs to; padding has the number of texts
+    starts: Tensor  # (texts,) of each text's first token, counted through all rows
+    lengths: Tensor  # (texts,)
+
+
+Pooling = str | nn.Module
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Call it on lists of token ids. `Packer.for_encoder` finds out what the model allows."""
+
+    pad_id: int
+    first_position: int
+    max_width: int
+    shares_rows: bool = True
+    fixed_width: int | None = None
+    has_few_shapes: bool = False
+
+    @classmethod
+    def for_encoder(
+        cls, encoder: nn.Module, pad_id: int, *, fixed_width: int | None = None
+    ) -> "Packer":
+        """With `fixed_width`, each text gets a row of that width, as TPUs need."""
+        packer = cls(pad_id, first_position(encoder), min(max_positions(encoder), 512))
+        if not _gives_the_same_states(encoder, packer):
+            warn("this architecture cannot share rows among texts, so batches are padded: slower.")
+            packer = replace(packer, shares_rows=False)
+        on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+        has_few_shapes = torch.accelerator.is_available() and not on_cpu
+        return replace(packer, fixed_width=fixed_width, has_few_shapes=has_few_shapes)
+
+    def __call__(self, sequences: Sequence[Sequence[int]]) -> PackedTexts:
+        sizes = [len(sequence) for sequence in sequences]
+        if self.fixed_width or not self.shares_rows:
+            limit = max(*sizes, self.max_width * self.has_few_shapes)
+            placement = one_per_row(sizes, self.fixed_width or round_width(max(sizes), limit))
+        else:
+            placement = (pack_in_few_shapes if self.has_few_shapes else pack)(sizes, self.max_width)
+        lengths, starts = np.array(sizes), np.array(placement.starts)
+        owners = np.repeat(np.arange(len(sizes)), lengths)
+        offsets = np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]
+
+        def laid_out(values: Any, padding: int) -> Tensor:
+            flat = np.full(placement.rows * placement.width, padding, dtype=np.int64)
+            flat[starts[owners] + offsets] = values
+            return torch.from_numpy(flat).view(placement.rows, placement.width)
+
+        tokens = np.fromiter(itertools.chain.from_iterable(sequences), np.int64, len(owners))
+        positions = laid_out(offsets + self.first_position, self.first_position)
+        return PackedTexts(
+            input_ids=laid_out(tokens, self.pad_id),
+            position_ids=positions if self.shares_rows else None,
+            text_ids=laid_out(owners, len(sizes)),
+            starts=torch.from_numpy(starts),
+            lengths=torch.from_numpy(lengths),
+        )
+
+
+def encode(encoder: nn.Module, texts: PackedTexts) -> Tensor:
+    """Token states of shape (rows * width, hidden)."""
+    return encoder(**model_inputs(encoder, texts))[0].flatten(0, 1)
+
+
+def pool(states: Tensor, texts: PackedTexts, pooling: Pooling) -> Tensor:
+    """One vector for each text: the "mean" of its token states, the "first", or a module's."""
+    if not isinstance(pooling, str):
+        return pooling(states, texts)
+    if pooling == "first":
+        return states.index_select(0, texts.starts).float()
+    sums = states.new_zeros((len(texts.starts) + 1, states.shape[1]), dtype=torch.float32)
+    sums = sums.index_add(0, texts.text_ids.flatten(), states.float())
+    return sums[:-1] / texts.lengths[:, None]
+
+
+def model_inputs(encoder: Any, texts: PackedTexts) -> dict[str, Any]:
+    if texts.position_ids is None:
+        is_text = texts.text_ids < len(texts.starts)
+        return {"input_ids": texts.input_ids, "attention_mask": is_text.long()}
+
+    def additive(allowed: Tensor) -> Tensor:
+        # Eager attention would add a boolean mask as 0 and 1, and be wrong without a word.
+        zeros = torch.zeros(allowed.shape, dtype=encoder.dtype, device=allowed.device)
+        return zeros.masked_fill(~allowed, torch.finfo(encoder.dtype).min)
+
+    same_text = texts.text_ids[:, None, :, None] == texts.text_ids[:, None, None, :]
+    mask: Any = additive(same_text)
+    if window := _local_window(encoder):
+        columns = torch.arange(texts.input_ids.shape[1], device=same_text.device)
+        near = (columns[:, None] - columns).abs() <= window // 2
+        mask = {"full_attention": mask, "sliding_attention": additive(same_text & near)}
+    return {
+        "input_ids": texts.input_ids,
+        "position_ids": texts.position_ids,
+        "attention_mask": mask,
+    }
+
+
+def _local_window(encoder: Any) -> int:
+    """ModernBERT's; 0 if every layer attends to the whole text."""
+    return getattr(encoder.config, "local_attention", None) or 0
+
+
+@torch.no_grad()
+def _gives_the_same_states(encoder: Any, packer: Packer) -> bool:
+    """A model that ignores the mask or the positions raises nothing, so it has to be tried."""
+    longest = max(2, min(packer.max_width // 2, max(24, _local_window(encoder) // 2 + 8)))
+    ordinary = [i for i in range(min(encoder.config.vocab_size, 2000)) if i != packer.pad_id]
+    rng = np.random.default_rng(0)
+    sequences = [
+        rng.choice(ordinary, size).tolist() for size in (longest, longest // 2, 1, longest)
+    ]
+    texts = packer(sequences)
+    texts = PackedTexts(*(part.to(encoder.device) for part in texts))  # type: ignore[union-attr]
+    with evaluation_mode(encoder):
+        alone = [encoder(torch.tensor([ids], device=encoder.device))[0][0] for ids in sequences]
+        try:
+            states = encode(encoder, texts)
+        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
+            return False
+    return all(
+        (states[start : start + len(expected)] - expected).abs().max()
+        <= 1e-4 * expected.abs().max()
+        for start, expected in zip(texts.starts.tolist(), alone, strict=True)
+    )

@@ -1,0 +1,163 @@
+"""Hugging Face models and tokenizers: loaded in fp32, with plain errors, and never remote code."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError, first_line
+from byolkit.data.tokenizing import TextTokenizer
+from byolkit.formats.stamps import read_stamp
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """While transformers loads or saves: its reports would bury ours on what is missing."""
+    from transformers import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(name: str | Path, flag: str) -> Iterator[None]:
+    if Path(name).is_dir():
+        read_stamp(Path(name))  # refuses a newer format
+    elif not Path(name).exists() and (str(name).count("/") > 1 or str(name).startswith((".", "/"))):
+        raise UserError(f"{flag}: there is no folder {name}. Check the path.")
+    try:
+        with quietly():
+            yield
+    except UserError:
+        raise
+    except Exception as error:  # transformers, the Hub and safetensors share no class
+        cause = first_line(error).partition(". ")[0]
+        raise UserError(
+            f"{flag}: cannot load {name} ({cause}). Give the name of an encoder on "
+            "huggingface.co, such as roberta-base, or a folder with a model and its tokenizer."
+        ) from None
+
+
+def load_tokenizer(name: str | Path, flag: str) -> Any:
+    from transformers import AutoTokenizer
+
+    with loading(name, flag):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError("its tokenizer has no tokenizer.json")
+        # For a folder without tokenizer files, transformers makes one up from the special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ValueError("it has no tokenizer files")
+    return tokenizer
+
+
+def load_weights(auto_class: Any, name: str | Path, flag: str) -> Any:
+    model, missing = load_with_report(auto_class, name, flag)
+    if missing:
+        warn(f"{name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
+    return model
+
+
+def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files lack."""
+    if Path(name).is_file():
+        raise UserError(f"{flag}: {name} is a file. Name the model's folder.")
+    with loading(name, flag):
+        model, report = auto_class.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    for parameter in model.parameters():
+        # Off the memory-mapped file, which rotation may remove, and aligned like fresh weights.
+        parameter.data = parameter.data.clone()
+    return model.train(), sorted(key for key in report["missing_keys"] if "pooler" not in key)
+
+
+def model_file(name: str | Path, file: str) -> str | None:
+    """Where one file of a model in a folder or on the Hub is; None if it has none."""
+    if Path(name).is_dir():
+        return str(Path(name, file)) if Path(name, file).is_file() else None
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(name, file)
+    except OSError:
+        return None
+
+
+def model_json(name: str | Path, file: str) -> Any:
+    path = model_file(name, file)
+    return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def weights_digest(model: nn.Module) -> str:
+    content = hashlib.sha256()
+    for weight in model.state_dict().values():
+        content.update(weight.cpu().contiguous().numpy())
+    return content.hexdigest()[:24]
+
+
+def first_position(encoder: Any) -> int:
+    """RoBERTa and its kin count positions from just after the padding id."""
+    padding = getattr(getattr(encoder, "embeddings", None), "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
+def max_positions(encoder: Any) -> int:
+    return getattr(encoder.config, "max_position_embeddings", 512) - first_position(encoder)
+
+
+def text_tokenizer(
+    tokenizer: Any, encoder: Any, max_length: int, flag: str = "--max_seq_length"
+) -> TextTokenizer:
+    """The fast tokenizer, once it is clear that the model can take what it gives."""
+    if max_length > max_positions(encoder):
+        raise UserError(
+            f"{flag} is {max_length}, but the model has {max_positions(encoder)} positions. "
+            "Lower it."
+        )
+    if len(tokenizer) > encoder.config.vocab_size:
+        raise UserError(
+            f"the tokenizer has {len(tokenizer):,} tokens and the model only "
+            f"{encoder.config.vocab_size:,}. Use the tokenizer that belongs to the model."
+        )
+    return TextTokenizer(tokenizer.backend_tokenizer, max_length, flag)
+
+
+def enable_gradient_checkpointing(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise UserError(f"{type(model).__name__} has no --gradient_checkpointing. Leave it out.")
+    # transformers is renaming this, and both names are within our bounds.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})
+
+
+def compile_layers(*models: nn.Module | None) -> None:
+    """Compile the repeated layers in place: once for all of them, and for any packed shape."""
+    for module in (part for model in models if model is not None for part in model.modules()):
+        if isinstance(module, nn.ModuleList):
+            for layer in module:
+                layer.compile(dynamic=True)
+
+
+def stored_pooling(name: str | Path) -> str | None:
+    """How a sentence encoder pools, "mean" or "first"; None for a model that does not say."""
+    settings = model_json(name, "1_Pooling/config.json")
+    if not settings:
+        return None
+    is_first = settings.get("pooling_mode_cls_token") or settings.get("pooling_mode") == "cls"
+    return "first" if is_first else "mean"

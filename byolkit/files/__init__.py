@@ -1,1 +1,0 @@
-"""What is written to disk: whole or absent, stamped with its format, and described by a card."""

@@ -1,0 +1,35 @@
+"""A stored run's config.yaml, as this release would have written it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+CONFIG_VERSION = 3
+
+
+def migrate_config(values: Mapping[str, Any]) -> dict[str, Any]:
+    """An option that a release lacked gets the value that does what that release did.
+
+    Values are as written in the file. Before version 3 a config did not name its version or its
+    script, so an option that only one script has tells which wrote it.
+    """
+    if "format_version" in values:
+        return {name: value for name, value in values.items() if name != "format_version"}
+    if "mlm_probability" in values:
+        return _text(values)
+    if "crop_min_area" in values:
+        return _image(values)
+    if "token_dim" in values:
+        return _coil(values)
+    return dict(values)
+
+
+def _text(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {"prompt": "", "mlm_weight": "1", "num_neighbors": "0", **values}
+
+
+def _image(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {"pixel_range": ["0", "0"], **values}
+
+
+def _coil(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {"query_prompt": "", "passage_prompt": "", "bm25_weight": "0", **values}

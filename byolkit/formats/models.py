@@ -1,0 +1,64 @@
+"""What a `--model` names, and what to do with one of another kind."""
+
+from pathlib import Path
+from typing import Any
+
+from byolkit.base.errors import UserError
+from byolkit.checkpoints import list_checkpoints
+from byolkit.formats.stamps import read_stamp
+
+MANIFEST = "checkpoint.json"
+TASKS = ("text-classification", "token-classification", "question-answering")  # of train_tf.py
+
+_INDEX = "an index. Ask it with: search_coil.py search --index_dir {}"
+_RETRIEVER = "a retriever. Put it to work with: search_coil.py index --model {}"
+_FINE_TUNED = (
+    "fine-tuned, and has a head of its own. Label new rows with: train_tf.py --do_train false "
+    "--model_name_or_path {} --predict_file FILE"
+)
+_PICTURES = "for pictures, and only texts are searched. Use: embed.py --model {}"
+_OTHER_KINDS = {
+    "train": {"index": _INDEX},
+    "embed": {"index": _INDEX},
+    "search": {"index": _INDEX, "image": _PICTURES},
+    "classify": {"index": _INDEX, "coil": _RETRIEVER} | dict.fromkeys(TASKS, _FINE_TUNED),
+    "export": {"index": _INDEX, "coil": _RETRIEVER},
+}
+
+
+def model_folder(name: str, flag: str, job: str) -> str:
+    """A run's folder stands for its `model/`. A Hub name stays as it is."""
+    path = Path(name).expanduser()
+    if (path / "environment.json").is_file() and not (path / "config.json").exists():
+        if not (path / "model").is_dir():
+            raise UserError(
+                f"{flag}: the run in {name} has not finished. Run its command again, or name its "
+                "best/ or a checkpoint."
+            )
+        path /= "model"
+    if advice := _OTHER_KINDS[job].get(read_stamp(path).get("kind", "")):
+        raise UserError(f"{flag}: {name} is {advice.format(path)}")
+    return str(path) if path.exists() else name
+
+
+def named_checkpoint(name: str) -> Path:
+    """The checkpoint that `--resume_from_checkpoint` means: itself, or a run folder's newest."""
+    path = Path(name).expanduser()
+    if (path / MANIFEST).exists():
+        return path
+    if checkpoints := list_checkpoints(path):
+        return checkpoints[-1]
+    raise UserError(
+        f"--resume_from_checkpoint: {name} is not a checkpoint. Name a checkpoint-N folder, or "
+        "leave the flag out to resume from the newest in --output_dir."
+    )
+
+
+def stored_image_settings(folder: Path) -> dict[str, Any]:
+    """The options that an image model's stamp holds; nothing for any other folder."""
+    stamp = {"image_fit": "crop", "pixel_range": (0.0, 0.0)} | read_stamp(folder)  # format 1's
+    if stamp.get("kind") != "image":
+        return {}
+    settings = {name: stamp[name] for name in ("small_stem", "image_size", "image_fit")}
+    settings |= {name: tuple(stamp[name]) for name in ("image_mean", "image_std", "pixel_range")}
+    return settings | ({"arch": stamp["arch"]} if stamp["arch"] else {})

@@ -1,0 +1,55 @@
+"""Where examples come from: files, a split of a Hugging Face dataset, or texts in memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from byolkit.base.paths import data_suffix, find_data_files
+from byolkit.data.cache import digest, hash_files
+from byolkit.options.data_groups import DatasetOptions
+from byolkit.readers.columns import Column
+from byolkit.readers.hub import load_splits, split_files, split_rows
+from byolkit.readers.tables import Row, read_rows
+
+Finder = Callable[[str, str], list[Path]]  # from a pattern and its flag
+
+
+@dataclass
+class Source:
+    name: str
+    files: Sequence[Path] = ()
+    split: Any = None
+    texts: Sequence[str] = ()
+
+    def rows(self, columns: Sequence[Column], *, by_position: bool = False) -> Iterator[Row]:
+        if self.split is not None:
+            return split_rows(self.split, self.name, columns)
+        if self.files:
+            return read_rows(self.files, columns, by_position=by_position)
+        return (Row(self.name, (text,)) for text in self.texts)
+
+    def content(self) -> str:
+        """A hash. A split that is streamed has none."""
+        if self.split is not None:
+            return digest(hash_files(split_files(self.split)), len(self.split))
+        return digest(hash_files(self.files), list(map(data_suffix, self.files)), self.texts)
+
+
+def named_source(options: object, flag: str, find: Finder = find_data_files) -> Source | None:
+    pattern = getattr(options, flag)
+    return Source(pattern, find(pattern, f"--{flag}")) if pattern else None
+
+
+def find_sources(
+    options: DatasetOptions, training: str, evaluation: str, find: Finder = find_data_files
+) -> tuple[Source | None, Source | None]:
+    """What the options of these two names give, or else `--dataset_name`'s splits."""
+    first, second = (named_source(options, flag, find) for flag in (training, evaluation))
+    if name := options.dataset_name:
+        streaming = getattr(options, "streaming", False)
+        train, validation = load_splits(name, options.dataset_config_name, streaming=streaming)
+        first = Source(name, split=train)
+        if second is None and validation is not None:
+            second = Source(f"{name} (validation)", split=validation)
+    return first, second
