@@ -3,6 +3,7 @@
 from byolkit.encoders.dropout import set_dropout, use_quick_dropout
 from byolkit.encoders.packed import PackedTexts, Packer, encode, pool
 from byolkit.encoders.pretrained import (
+    choose_model,
     compile_layers,
     enable_gradient_checkpointing,
     text_tokenizer,
@@ -11,6 +12,7 @@ from byolkit.encoders.pretrained import (
 __all__ = [
     "PackedTexts",
     "Packer",
+    "choose_model",
     "compile_layers",
     "enable_gradient_checkpointing",
     "encode",

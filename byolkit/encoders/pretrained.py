@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from byolkit.base.console import warn
+from byolkit.base.console import say, warn
 from byolkit.base.errors import UserError, first_line
+from byolkit.data.languages import MULTILINGUAL, unread_script
 from byolkit.data.tokenizing import TextTokenizer
 from byolkit.formats.stamps import read_stamp
 
@@ -88,20 +89,53 @@ def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any,
 
 
 def model_file(name: str | Path, file: str) -> str | None:
-    """Where one file of a model in a folder or on the Hub is; None if it has none."""
-    if Path(name).is_dir():
+    """Where one file of a model in a folder or on the Hub is; None if it is known to have none."""
+    if Path(name).exists() or Path(name).suffix in (".pt", ".pth", ".safetensors"):
         return str(Path(name, file)) if Path(name, file).is_file() else None
-    from transformers.utils import cached_file
+    import huggingface_hub as hub
 
     try:
-        return cached_file(name, file)
-    except OSError:
+        return hub.hf_hub_download(str(name), file)
+    except (hub.errors.HFValidationError, hub.errors.RemoteEntryNotFoundError):
         return None
+    except Exception as error:  # the Hub's and the connection's share no class
+        cause = error.__cause__ or error
+        if type(cause) is hub.errors.HfHubHTTPError and cause.response.status_code == 404:
+            return None  # as a mirror says it, without the Hub's header
+        if hub.try_to_load_from_cache(str(name), file) is hub._CACHED_NO_EXIST:
+            return None
+        is_cached = hub.try_to_load_from_cache(str(name), "config.json") is not None
+        if is_cached and hub.is_offline_mode():
+            return None
+        cure = "Check the name and the connection, and try again."
+        if isinstance(error, hub.errors.GatedRepoError):
+            cure = "It is gated: accept its terms on its page, and log in with: hf auth login"
+        elif isinstance(error, hub.errors.RepositoryNotFoundError):
+            cure = "Check the name. If the model is private, log in with: hf auth login"
+        elif is_cached:
+            cure = "Try again, or set HF_HUB_OFFLINE=1 if the cache has the whole model."
+        raise UserError(
+            f"cannot load {name}: it is no folder, and the Hub did not give its {file} "
+            f"({first_line(cause)}). {cure}"
+        ) from None
 
 
 def model_json(name: str | Path, file: str) -> Any:
     path = model_file(name, file)
-    return json.loads(Path(path).read_bytes()) if path else {}
+    try:
+        return json.loads(Path(path).read_bytes()) if path else {}
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Copy the model again.") from None
+
+
+def choose_model(usual: str, texts: Sequence[str]) -> str:
+    """Where the user names no model: `usual` if it reads the texts, or else a multilingual one."""
+    if all(map(str.isascii, texts)):
+        return usual
+    script = unread_script(load_tokenizer(usual, "the default model").backend_tokenizer, texts)
+    if script:
+        say(f"{usual} cannot read {script} writing, so the model is {MULTILINGUAL}.")
+    return MULTILINGUAL if script else usual
 
 
 def weights_digest(model: nn.Module) -> str:
