@@ -10,14 +10,12 @@ from accelerate.utils import find_batch_size, send_to_device
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
+from byolkit.base.gathering import gather_objects
 from byolkit.samplers import SequentialDistributedSampler
 
 Outputs = dict[str, Tensor]
 
 _PADDING = -100  # where batches differ in length; transformers' metrics expect it
-
-# `launch` puts a group here whose members may wait for days while one of them works alone.
-PATIENT_GROUP: list[Any] = []
 
 
 class Evaluator:
@@ -169,12 +167,3 @@ def _mean_loss(outputs: Outputs, key: str) -> float:
 
 def _device_of(model: nn.Module) -> torch.device:
     return next((weight.device for weight in model.parameters()), torch.device("cpu"))
-
-
-def gather_objects(value: Any) -> list[Any]:
-    """Every process's value, in rank order, on all."""
-    if not torch.distributed.is_initialized():
-        raise RuntimeError("the sampler has several replicas, but there is no process group")
-    gathered = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(gathered, value, group=next(iter(PATIENT_GROUP), None))
-    return gathered

@@ -1,4 +1,6 @@
-"""BYOL's loss (Grill et al. 2020, arXiv 2006.07733)."""
+"""BYOL's loss (Grill et al. 2020, arXiv 2006.07733), and the contrastive one."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,3 +24,19 @@ def byol_loss(prediction: Tensor, target: Tensor, *, reduction: str = "mean") ->
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
     return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def symmetric_byol_loss(
+    predictions: Sequence[Tensor], targets: Sequence[Tensor], *, reduction: str = "mean"
+) -> Tensor:
+    """Of two views: each one's prediction against the target's projection of the other."""
+    forward = byol_loss(predictions[0], targets[1], reduction=reduction)
+    return forward + byol_loss(predictions[1], targets[0], reduction=reduction)
+
+
+def contrastive_loss(first: Tensor, second: Tensor, *, temperature: float) -> Tensor:
+    """InfoNCE, both ways: by its cosine, each row must pick its partner among the other side's."""
+    logits = functional.normalize(first) @ functional.normalize(second).T / temperature
+    partners = torch.arange(len(logits), device=logits.device)
+    forward = functional.cross_entropy(logits, partners)
+    return (forward + functional.cross_entropy(logits.T, partners)) / 2

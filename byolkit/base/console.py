@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
-__all__ = ["format_table", "muted_stderr", "printable", "say", "warn"]
-
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -22,9 +20,14 @@ def say(message: str) -> None:
         write_lines(message.split("\n"), sys.stdout)
 
 
-def warn(message: str) -> None:
+def remark(message: str) -> None:
+    """One line on stderr, so that a program can still read stdout."""
     if process_rank() == 0:
-        write_lines([f"warning: {message}"], sys.stderr)
+        write_lines([message], sys.stderr)
+
+
+def warn(message: str) -> None:
+    remark(f"warning: {message}")
 
 
 def write_lines(lines: Sequence[str], stream: TextIO) -> None:

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 
 from byolkit.base.console import process_rank, write_lines
 
-__all__ = ["UserError", "plain_errors"]
-
 MEMORY_ADVICE = (
     "Halve --per_device_train_batch_size and double --gradient_accumulation_steps, which a resume "
     "accepts. Also try a lower --per_device_eval_batch_size, or mixed precision."

@@ -30,6 +30,9 @@ class Examples(Protocol):
     def take(self, indices: Sequence[int]) -> Any: ...
 
 
+Data = TypeVar("Data", Examples, list[Any])
+
+
 @dataclass
 class Stream:
     """Examples that can only be read from the start. Each call of `read` gives the same order."""
@@ -138,13 +141,17 @@ def iterate(examples: Examples | Stream) -> Iterator[Any]:
 
 
 def hold_out(
-    training: Examples,
-    evaluation: Examples | None = None,
+    training: Data,
+    evaluation: Data | None = None,
     *,
     max_train: int | None = None,
     max_eval: int | None = None,
-) -> tuple[Examples, Examples]:
+) -> tuple[Data, Data]:
     """What is trained and evaluated on. Without evaluation data, a small part is held out."""
+    if isinstance(training, list):
+        given = None if evaluation is None else Listed(evaluation, "")
+        parts = hold_out(Listed(training, ""), given, max_train=max_train, max_eval=max_eval)
+        return list(iterate(parts[0])), list(iterate(parts[1]))
     if evaluation is not None:
         return at_most(training, max_train), at_most(evaluation, max_eval)
     total = len(training)

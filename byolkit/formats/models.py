@@ -1,11 +1,15 @@
 """What a `--model` names, and what to do with one of another kind."""
 
+import json
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from byolkit.base.console import remark
 from byolkit.base.errors import UserError
 from byolkit.checkpoints import list_checkpoints
-from byolkit.formats.stamps import read_stamp
+from byolkit.formats.stamps import DamagedError, read_stamp
 
 MANIFEST = "checkpoint.json"
 TASKS = ("text-classification", "token-classification", "question-answering")  # of train_tf.py
@@ -26,16 +30,44 @@ _OTHER_KINDS = {
 }
 
 
+# Earlier releases let best/ follow these where they had no labels. A good encoder may score worse
+# on them than its start, so such a run stands for its final model.
+_NO_JUDGES = ("eval_byol_loss", "eval_mlm_loss", "eval_view_accuracy", "eval_step")
+
+
+def best_stamp(run: Path) -> dict[str, Any]:
+    """Empty if the run has no `best/`, or a damaged one."""
+    with suppress(DamagedError):
+        return read_stamp(run / "best")
+    return {}
+
+
+def best_model(run: Path) -> tuple[Path, str]:
+    """The best model that a finished run knows of, and which that is, in words."""
+    best, final = best_stamp(run), {}
+    with suppress(OSError, ValueError):
+        final = json.loads((run / "results.json").read_text(encoding="utf-8"))
+    metric, step = best.get("metric"), best.get("step")
+    if metric and best.get("is_judge", metric not in _NO_JUDGES):
+        is_as_good = step == final.get("step") or best["value"] == final.get(metric)
+        if not (is_as_good and (run / "model").is_dir()):
+            which = f"step {step:,}" if step else "the starting model"
+            return run / "best", f"{which}, which had the best {metric}"
+    return run / "model", "the final model"
+
+
 def model_folder(name: str, flag: str, job: str) -> str:
-    """A run's folder stands for its `model/`. A Hub name stays as it is."""
-    path = Path(name).expanduser()
+    """A run's folder stands for its best model. A Hub name stays as it is."""
+    path = Path(os.path.expanduser(name))
     if (path / "environment.json").is_file() and not (path / "config.json").exists():
-        if not (path / "model").is_dir():
+        has_finished = (path / "results.json").exists()
+        path, which = best_model(path)
+        if not (has_finished and path.is_dir()):
             raise UserError(
                 f"{flag}: the run in {name} has not finished. Run its command again, or name its "
                 "best/ or a checkpoint."
             )
-        path /= "model"
+        remark(f"{flag}: taking {path}, {which}.")
     if advice := _OTHER_KINDS[job].get(read_stamp(path).get("kind", "")):
         raise UserError(f"{flag}: {name} is {advice.format(path)}")
     return str(path) if path.exists() else name

@@ -2,6 +2,7 @@
 
 from byolkit.evaluator import evaluation_mode
 from byolkit.pt.collectives import gather_with_gradients, mean_over_processes
+from byolkit.pt.devices import full_precision, to_device
 from byolkit.pt.gradient_cache import GradientCache
 from byolkit.pt.heads import mlp_head, share_batch_norm
 from byolkit.pt.launching import launch, launch_job
@@ -19,6 +20,7 @@ __all__ = [
     "clip_gradients",
     "evaluation_loader",
     "evaluation_mode",
+    "full_precision",
     "gather_with_gradients",
     "launch",
     "launch_job",
@@ -27,4 +29,5 @@ __all__ = [
     "parameter_groups",
     "set_learning_rate",
     "share_batch_norm",
+    "to_device",
 ]

@@ -10,7 +10,8 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from byolkit.base.errors import UserError, first_line
-from byolkit.evaluator import PATIENT_GROUP, gather_objects
+from byolkit.base.gathering import PATIENT_GROUP, gather_objects
+from byolkit.pt.devices import to_device
 from byolkit.runs.hardware import describe_precision, faster_precision
 from byolkit.runs.processes import Processes
 
@@ -109,5 +110,5 @@ class TorchProcesses(Processes):
     def mean(self, values: Sequence[Any]) -> list[float]:
         device = self._accelerator.device
         tensors = [torch.as_tensor(value).detach().float().reshape(()) for value in values]
-        stacked = torch.stack([tensor.to(device, non_blocking=True) for tensor in tensors])
+        stacked = torch.stack([to_device(tensor, device) for tensor in tensors])
         return mean_over_processes(self._accelerator, stacked).tolist()

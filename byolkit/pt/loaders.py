@@ -12,7 +12,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -21,6 +20,7 @@ from byolkit.data.examples import Examples, Stream, is_on_device
 from byolkit.data.order import DataOrder, StepPlan
 from byolkit.data.randomness import Purpose, Seeds, mix
 from byolkit.options import RunOptions
+from byolkit.pt.devices import to_device
 from byolkit.runs.lifetime import ignore_stop_signals
 from byolkit.samplers import SequentialDistributedSampler
 
@@ -54,7 +54,7 @@ class StepLoader(Generic[B]):
         )
         self._make_batch = make_batch
         self._device = accelerator.device
-        self._options = options
+        self._workers = getattr(options, "dataloader_num_workers", 0)
 
     def after(self, steps_done: int) -> Iterator[tuple[int, float, MicroBatches[B]]]:
         loader: DataLoader[Any] = DataLoader(
@@ -62,13 +62,13 @@ class StepLoader(Generic[B]):
             sampler=self.order.plans(steps_done),
             batch_size=None,
             collate_fn=_as_it_is,
-            **_worker_settings(self.order.examples, self._options, self._device),
+            **_worker_settings(self.order.examples, self._workers, self._device),
         )
         for loaded in loader:
             if isinstance(loaded, UserError):
                 raise loaded
             step, epoch, on_host = loaded
-            batches = MicroBatches(send_to_device(on_host, self._device, non_blocking=True))
+            batches = MicroBatches(to_device(on_host, self._device))
             batches.dropout_keys = (Purpose.DROPOUT, self.order.seed, step, self.order.rank)
             yield step, epoch, batches
 
@@ -103,19 +103,25 @@ def gradient_exchange(model: nn.Module, *, enabled: bool) -> Any:
 def evaluation_loader(
     examples: Examples,
     make_batch: MakeBatch[B],
-    options: EvaluationSettings,
-    accelerator: Accelerator,
+    accelerator: Any,
+    old_accelerator: Accelerator | None = None,
+    *,
+    batch_size: int = 0,
+    workers: int = 0,
 ) -> DataLoader[Any]:
     """This process's shard, for an Evaluator. An example's seed is the same in every run."""
+    if old_accelerator is not None:
+        batch_size = accelerator.per_device_eval_batch_size
+        workers, accelerator = getattr(accelerator, "dataloader_num_workers", 0), old_accelerator
     indices: Any = range(len(examples))
     return DataLoader(
         indices,
         sampler=SequentialDistributedSampler(
             indices, accelerator.num_processes, accelerator.process_index
         ),
-        batch_size=options.per_device_eval_batch_size,
+        batch_size=batch_size,
         collate_fn=partial(_evaluation_batch, examples, make_batch),
-        **_worker_settings(examples, options, accelerator.device),
+        **_worker_settings(examples, workers, accelerator.device),
     )
 
 
@@ -124,12 +130,12 @@ def _evaluation_batch(examples: Examples, make_batch: MakeBatch[B], indices: Seq
 
 
 def _worker_settings(
-    examples: Examples | Stream, options: EvaluationSettings, device: torch.device
+    examples: Examples | Stream, workers: int, device: torch.device
 ) -> dict[str, Any]:
     if is_on_device(examples):
         return {}
     return {
-        "num_workers": getattr(options, "dataloader_num_workers", 0),
+        "num_workers": workers,
         "worker_init_fn": ignore_stop_signals,
         "pin_memory": device.type == "cuda",
     }

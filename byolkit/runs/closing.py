@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.base.console import format_number, format_table
+from byolkit.formats.models import best_model
 from byolkit.runs.monitor import Monitor
 
 Metrics = Mapping[str, float]
@@ -39,34 +40,21 @@ def comparison_table(
 
 
 def closing_words(
-    first: Metrics,
-    final: Metrics,
-    conclusion: Conclusion,
-    monitor: Monitor,
-    folder: Path,
-    step: int,
+    first: Metrics, final: Metrics, conclusion: Conclusion, monitor: Monitor, folder: Path
 ) -> list[str]:
     """The paragraphs that end a training run."""
-    sentence, where = conclusion.sentence, f"The model is in {folder / 'model'}"
-    name = monitor.leading or ""
-    best = monitor.records.get(name)
-    if (
-        best
-        and best.step != step
-        and name in final
-        and monitor.beats(name, best.value, final[name])
-    ):
+    sentence, name = conclusion.sentence, monitor.leading or ""
+    is_worse = name in first and name in final and monitor.beats(name, first[name], final[name])
+    if is_worse and not conclusion.verdict:
+        before, after = format_number(first[name]), format_number(final[name])
+        sentence = f"{name} got worse, from {before} to {after}. {sentence}".strip()
+    where, best = f"The model is in {folder / 'model'}", monitor.records.get(name)
+    if best and best_model(folder)[0].name == "best":
         untrained = " (the starting model)" * (best.step == 0)
-        where += (
-            f"\nStep {best.step:,}{untrained} had a better {name}, {format_number(best.value)}, "
-            f"and is in {folder / 'best'}"
+        where = (
+            f"Step {best.step:,}{untrained} had a better {name}, {format_number(best.value)}, "
+            f"and is in {folder / 'best'}\nNaming {folder} as a model means that one. The last "
+            f"step's is in {folder / 'model'}"
         )
-        if (
-            not conclusion.verdict
-            and name in first
-            and monitor.beats(name, first[name], final[name])
-        ):
-            before, after = format_number(first[name]), format_number(final[name])
-            sentence = f"{name} got worse, from {before} to {after}. {sentence}".strip()
     table = comparison_table({"before": first, "after": final}, conclusion.intervals)
     return [table, conclusion.note, sentence, where]

@@ -4,15 +4,14 @@ import json
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from byolkit.base.atomic import disk_errors, recover, remove_folder, unused_path, write_whole
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.base.lock import LOCK, FolderLock
 from byolkit.checkpoints import checkpoint_step, list_checkpoints
-from byolkit.formats.models import named_checkpoint
-from byolkit.formats.stamps import DamagedError, read_stamp
+from byolkit.formats.models import best_stamp, named_checkpoint
+from byolkit.formats.stamps import DamagedError
 from byolkit.runs.checkpoints import read_progress
 from byolkit.runs.progress import Progress
 
@@ -30,13 +29,6 @@ def default_folder(script: Path) -> Path:
             path.mkdir(parents=True)
             return path
         time.sleep(0.5)
-
-
-def best_stamp(folder: Path) -> dict[str, Any]:
-    """Empty if the run has no `best/`, or a damaged one, which must not block a resume."""
-    with suppress(DamagedError):
-        return read_stamp(folder / "best")
-    return {}
 
 
 class RunFolder:

@@ -215,7 +215,7 @@ class Run:
     def save_best(self, export: Writer) -> None:
         monitor = self._meter.monitor
         value = monitor.records[monitor.leading or ""].value
-        self._store.save_model("best", [export], metric=monitor.leading, value=value)
+        self._store.save_model("best", [export], metric=monitor.leading, value=value, is_judge=True)
 
     def conclude(self, conclusion: Conclusion) -> None:
         """What the scores mean, for `finish` to show and store."""
@@ -243,7 +243,7 @@ class Run:
             self._store.save_final_model(writers)
             self._store.save_results(results | meter.monitor.results() | conclusion.results())
             ending = closing_words(
-                self.first_evaluation, final, conclusion, meter.monitor, self.folder, self.step
+                self.first_evaluation, final, conclusion, meter.monitor, self.folder
             )
         else:
             written = f"Written to {self._store.save_results(results)}"

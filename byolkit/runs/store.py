@@ -8,14 +8,14 @@ from typing import Any
 from byolkit.base.atomic import unused_path, whole_folder, write_whole
 from byolkit.base.errors import UserError
 from byolkit.checkpoints import rotate_checkpoints
-from byolkit.formats.models import named_checkpoint
+from byolkit.formats.models import best_stamp, named_checkpoint
 from byolkit.formats.stamps import read_stamp, write_stamp
 from byolkit.options import RunOptions
 from byolkit.options.config_file import dump_config
 from byolkit.runs import checkpoints, compatibility
 from byolkit.runs.checkpoints import Writer
 from byolkit.runs.environment import describe_environment
-from byolkit.runs.folder import RunFolder, best_stamp, default_folder
+from byolkit.runs.folder import RunFolder, default_folder
 from byolkit.runs.log import strict_json
 from byolkit.runs.processes import Processes
 from byolkit.runs.progress import Progress

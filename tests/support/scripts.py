@@ -16,6 +16,8 @@ from unittest import mock
 import psutil
 import pytest
 
+from support.forking import fork_script
+
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "scripts"
 TEXT = SCRIPTS / "pretrain_roberta_byol.py"
@@ -141,11 +143,17 @@ def started(command, env=None, cpu=True):
         kill_tree(process)
 
 
-def kill_tree(process):
+def kill_descendants(process):
     with suppress(psutil.Error):
-        for member in [*process.children(recursive=True), process]:
+        for member in process.children(recursive=True):
             with suppress(psutil.Error):
                 member.kill()
+
+
+def kill_tree(process):
+    kill_descendants(process)
+    with suppress(psutil.Error):
+        process.kill()
     process.wait()
 
 
@@ -154,6 +162,56 @@ def run_process(command, status=0, timeout=240, **settings):
     with started(command, **settings) as process:
         ended = process.wait(timeout)
     output = process.log.read_text()
+    assert ended == status, output
+    return output
+
+
+class Ranks:
+    """Forked processes that share one `log`. As under a launcher, one that fails ends the rest."""
+
+    def __init__(self, children, log):
+        self._children, self.log = children, log
+        self.processes = [psutil.Process(child.pid) for child in children]
+
+    def poll(self):
+        statuses = [child.exitcode for child in self._children]
+        return next(filter(None, statuses), None if None in statuses else 0)
+
+    def wait(self, timeout=240):
+        wait_for(lambda: self.poll() is not None, self, timeout)
+        return self.poll()
+
+    def kill(self):
+        for child, process in zip(self._children, self.processes, strict=True):
+            kill_descendants(process)
+            child.kill()
+            child.join()
+
+
+@contextmanager
+def forked(script, *words, processes=1, env=None, **options):
+    """Real CPU processes that run the script, without the seconds that its imports take."""
+    log = Path(f"output-{time.monotonic_ns()}.txt").resolve()
+    log.touch()
+    argv = [str(script), *map(str, words), *flags(options)]
+    environments = [os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})]
+    if processes > 1:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(processes))
+        places = [dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(processes)]
+        environments = [shared | place | environments[0] for place in places]
+    ranks = Ranks([fork_script(argv, environment, log) for environment in environments], log)
+    try:
+        yield ranks
+    finally:
+        ranks.kill()
+
+
+def run_forked(script, *words, status=0, **settings):
+    """Run to the end, check the exit status, and return the output."""
+    with forked(script, *words, **settings) as ranks:
+        ended = ranks.wait()
+    output = ranks.log.read_text()
     assert ended == status, output
     return output
 
@@ -224,7 +282,7 @@ def run_on_two_processes(script, options, modules):
     torch.save(states, name)
 """
     reporting = edited_copy(script, Path("reporting"), (line, line + report))
-    run_process([*launcher(2), reporting, *flags(options)])
+    run_forked(reporting, processes=2, **options)
     import torch
 
     replicas = [

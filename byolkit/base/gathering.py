@@ -1,0 +1,17 @@
+"""Python objects from every process of a PyTorch job."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+# `launch` puts a group here whose members may wait for days while one of them works alone.
+PATIENT_GROUP: list[Any] = []
+
+
+def gather_objects(value: Any) -> list[Any]:
+    """Every process's value, in rank order, on all."""
+    if not dist.is_initialized():
+        raise RuntimeError("the sampler has several replicas, but there is no process group")
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, value, group=next(iter(PATIENT_GROUP), None))
+    return gathered
