@@ -17,7 +17,6 @@ from typing import Any, Literal
 from byolkit.options import (
     AdamOptions,
     RetrievalDataOptions,
-    RunOptions,
     TorchOptions,
     UserError,
     option,
@@ -28,7 +27,7 @@ OF_COILS_OWN_SCORE = {"token_dim", "cls_dim", "token_relu", "head_init", "cls_la
 
 
 @dataclass
-class Options(RetrievalDataOptions, RunOptions, AdamOptions, TorchOptions):
+class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
     """COIL."""
 
     model_name_or_path: str = option(

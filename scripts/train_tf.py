@@ -23,7 +23,6 @@ from byolkit.formats.stamps import read_stamp
 from byolkit.options import (
     AdamOptions,
     LabelledDataOptions,
-    RunOptions,
     UserError,
     option,
     parse_options,
@@ -33,7 +32,7 @@ TaskName = Literal["text-classification", "token-classification", "question-answ
 
 
 @dataclass
-class Options(LabelledDataOptions, RunOptions, AdamOptions):
+class Options(LabelledDataOptions, AdamOptions):
     """Fine-tuning in TensorFlow."""
 
     model_name_or_path: str = option(

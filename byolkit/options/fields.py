@@ -4,10 +4,15 @@ import dataclasses
 import inspect
 import math
 import operator
+import os
+import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeVar
+
+from byolkit.base.errors import UserError
 
 T = TypeVar("T")
 
@@ -19,6 +24,10 @@ _BOUNDS = {
 }
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+# No shell expands the ~ of --flag=~/x, or of a config.
+_NAMES_A_PATH = re.compile(
+    r"(file|dir|_path|_name|model|input|output|checkpoint|init_from|teacher|classifier)$"
+)
 
 
 def option(
@@ -61,6 +70,14 @@ def fill(options: T, **defaults: Any) -> T:
     """A copy in which those of these options that are None have these values."""
     open_ones = {name: value for name, value in defaults.items() if getattr(options, name) is None}
     return dataclasses.replace(options, **open_ones)  # type: ignore[type-var]
+
+
+def refuse_changed(options: object, group: type, cure: str) -> None:
+    """For the options of a method that is not in use: another value would do nothing."""
+    specs = specs_of(type(options))
+    for name in inspect.get_annotations(group):
+        if getattr(options, name) != specs[name].default:
+            raise UserError(f"--{name} {cure}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +135,8 @@ class Spec:
             return _BOOLEANS[word.strip().lower()]
         if self.kind in (int, float):
             return self._bounded(_number(word, self.kind))
-        return self.kind(word)
+        is_path = self.kind is Path or _NAMES_A_PATH.search(self.name)
+        return self.kind(os.path.expanduser(word) if is_path else word)
 
     def _bounded(self, number: float) -> float:
         if not all(_BOUNDS[name](number, bound) for name, bound in self.bounds.items()):

@@ -173,7 +173,7 @@ class ProofOptions(RunOptions):
 
 
 @dataclass
-class AdamOptions(OptionGroup):
+class AdamOptions(RunOptions):
     """AdamW."""
 
     adam_beta1: float = option(0.9, "Memory of the gradient.", at_least=0, below=1)
@@ -182,7 +182,7 @@ class AdamOptions(OptionGroup):
 
 
 @dataclass
-class TorchOptions(OptionGroup):
+class TorchOptions(RunOptions):
     """Speed and memory."""
 
     dataloader_num_workers: int = option(

@@ -4,11 +4,11 @@ from typing import Literal
 
 import pytest
 
-from byolkit.options import AdamOptions, RunOptions, option, parse_options
+from byolkit.options import AdamOptions, option, parse_options
 
 
 @dataclass
-class Options(RunOptions, AdamOptions):
+class Options(AdamOptions):
     name: str | None = option(None, "A name, 100% optional.")
     pooling: Literal["mean", "first"] = option("mean", "Pooling.")
     added_by_a_user: float = 0.5
