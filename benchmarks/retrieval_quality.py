@@ -25,11 +25,11 @@ from transformers import set_seed
 
 from byolkit.base.atomic import whole_folder, write_whole
 from byolkit.base.errors import UserError, plain_errors
+from byolkit.coil.bm25 import BM25
 from byolkit.metrics.ranking import Scores, ranked, ranking_metrics
 from byolkit.options import option, parse_options
 from byolkit.readers.trec import read_qrels, read_run
 from byolkit.retrieval import Index
-from byolkit.retrieval.bm25 import BM25
 from byolkit.retrieval.texts import read_passages, read_queries
 
 _IN_BF16 = os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16"  # as the scripts then are

@@ -1,5 +1,6 @@
 # COIL on two CPU cores, for up to a few thousand judged queries. Add the data's flags.
 model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
+bm25_weight: 20
 max_query_length: 64
 max_passage_length: 256
 

@@ -1,6 +1,7 @@
 # COIL's published MS MARCO recipe (arXiv 2104.07186). Not reproduced here. Add the data's flags.
 # For uniCOIL, add --token_dim 1 --token_relu --cls_dim 0 --max_passage_length 192.
 model_name_or_path: bert-base-uncased
+bm25_weight: 0
 token_dim: 32
 cls_dim: 768
 pooling: first

@@ -24,10 +24,6 @@ from byolkit.base.console import format_table, printable, say
 from byolkit.options import UserError, check_files, option, parse_command
 
 
-def model_option(default: Any, help: str) -> Any:
-    return option(default, help, alias="model_name_or_path")
-
-
 @dataclass(kw_only=True)
 class JobOptions:
     """Speed."""
@@ -52,7 +48,7 @@ class CorpusOptions(JobOptions):
 class IndexOptions(CorpusOptions):
     """Build an index, or bring it up to date."""
 
-    model: str | None = model_option(
+    model: str | None = option(
         None,
         "A sentence encoder or a trained retriever. Default: the index's, or all-MiniLM-L6-v2.",
     )
@@ -83,7 +79,7 @@ class SearchOptions(JobOptions):
     path: str | None = option(None, "Only passages of these files: a folder, or 'manuals/*.md'.")
     where: tuple[str, ...] = option((), "Only those with these fields: key=value.", repeats=True)
     top_k: int | None = option(None, "Default: 1,000, or 5 for --query.", at_least=1)
-    model: str | None = model_option(None, "Refuse the index unless this model built it.")
+    model: str | None = option(None, "Refuse the index unless this model built it.")
 
     def check(self) -> None:
         if (self.query is None) == (self.queries_file is None):
@@ -106,16 +102,14 @@ class SearchOptions(JobOptions):
 class RerankOptions(CorpusOptions):
     """Rerank a run, without an index."""
 
-    model: str = model_option(..., "A trained retriever or a sentence encoder.")
+    model: str = option(..., "A trained retriever or a sentence encoder.")
     corpus_file: str = option(..., "The passages.")
     queries_file: str = option(..., "The queries.")
     run_file: str = option(..., "The TREC run to rerank.")
     output: str = option(..., "The TREC run to write.")
     qrels_file: str | None = option(None, "Judgments to score both runs against.")
     top_k: int = option(1000, "Rerank this many passages of each query.", at_least=1)
-    per_device_eval_batch_size: int = option(
-        64, "Pairs in one forward.", at_least=1, alias="batch_size"
-    )
+    per_device_eval_batch_size: int = option(64, "Pairs in one forward.", at_least=1)
 
     def check(self) -> None:
         check_files(self, "corpus_file", "queries_file", "run_file", "qrels_file")
@@ -159,6 +153,7 @@ if __name__ == "__main__":  # before the slow imports, so that --help and mistak
 from accelerate import Accelerator
 
 from byolkit import pt, retrieval
+from byolkit.coil.reranking import rerank_run
 from byolkit.metrics.ranking import ranking_metrics
 from byolkit.readers.trec import read_qrels, read_run, write_run
 
@@ -223,7 +218,7 @@ def rerank(options: RerankOptions, accelerator: Accelerator) -> None:
     qrels = read_qrels(options.qrels_file, "--qrels_file") if options.qrels_file else {}
     prompts = options.query_prompt, options.passage_prompt
     retriever = retrieval.load_retriever(options.model, prompts=prompts).to(accelerator.device)
-    after = retrieval.rerank_run(before, retriever, options, accelerator)
+    after = rerank_run(before, retriever, options, accelerator)
     if accelerator.is_main_process:
         write_run(Path(options.output), after.items())
     say(f"Reranked {len(after):,} queries. The run is in {options.output}")

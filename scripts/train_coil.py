@@ -10,7 +10,7 @@ step. Run the same command again to resume. search_coil.py then indexes and sear
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -19,11 +19,10 @@ from byolkit.options import (
     RetrievalDataOptions,
     TorchOptions,
     UserError,
+    fill,
     option,
     parse_options,
 )
-
-OF_COILS_OWN_SCORE = {"token_dim", "cls_dim", "token_relu", "head_init", "cls_layer_norm"}
 
 
 @dataclass
@@ -33,15 +32,10 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
     model_name_or_path: str = option(
         "sentence-transformers/all-MiniLM-L6-v2", "Any encoder, or a trained retriever."
     )
-    query_prompt: str = option("", "Put before each query. Default: the model's own.", before="")
-    passage_prompt: str = option("", "Likewise, before each passage.", before="")
+    query_prompt: str = option(None, "Put before each query. Default: the model's own.")
+    passage_prompt: str = option(None, "Likewise, before each passage.")
     bm25_weight: float = option(
-        20.0,
-        "BM25 on word pieces, as an untrained index has it. Flags that shape the heads ask for "
-        "COIL's own score, without it.",
-        at_least=0,
-        when={"own_score": 0.0},
-        before=0.0,
+        None, "Adds BM25 on word pieces. Default: a trained retriever's own, else", at_least=0
     )
     token_dim: int = option(32, "The size of a token's vector; 0 turns tokens off.", at_least=0)
     cls_dim: int = option(768, "The size of a text's pooled vector; 0 turns it off.", at_least=0)
@@ -61,23 +55,16 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
     max_query_length: int = option(64, "In tokens; longer queries are cut.", at_least=3)
     max_passage_length: int = option(256, "In tokens; longer passages are cut.", at_least=3)
 
-    train_group_size: int = option(8, when={"demo": 4})
     negatives_across_devices: bool = option(True, "Other processes' passages are negatives too.")
     gradient_caching: bool = option(
         True, "Accumulated micro-batches share their negatives, for one more forward each."
     )
     gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
 
-    num_train_epochs: float = option(3.0, when={"demo": 1})
-    eval_depth: int = option(100, when={"demo": 20})
-    max_eval_samples: int | None = option(None, when={"demo": 60})
     per_device_train_batch_size: int = 8
     learning_rate: float = 1e-5
     warmup_ratio: float = 0.1
     metric_for_best_model: tuple[str, ...] = ("eval_ndcg@10",)
-
-    def cases(self) -> dict[str, bool]:
-        return super().cases() | {"own_score": bool(self.settled & OF_COILS_OWN_SCORE)}
 
     def check(self) -> None:
         super().check()
@@ -88,22 +75,31 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
                 raise UserError(f"LayerNorm erases a lone number. Give --{name}_layer_norm false.")
 
 
+DEMO = {"train_group_size": 4, "num_train_epochs": 1, "eval_depth": 20, "max_eval_samples": 60}
+RECIPES = {
+    # Training starts from 20 times the score of an index that had no training.
+    "both halves": {"bm25_weight": 20.0},
+    # The published models: COIL-tok, uniCOIL, a dense retriever, and the paper's random start.
+    "one half, or random heads": {"bm25_weight": 0.0},
+}
+
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
-    parse_options(Options, description=__doc__)
+    OPTIONS = parse_options(Options, description=__doc__, demo=DEMO, recipes=RECIPES)
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from byolkit import encoders, pt, retrieval
+from byolkit import coil, encoders, pt, retrieval
+from byolkit.coil import TrainingBatch
 from byolkit.metrics.ranking import ranking_metrics
-from byolkit.retrieval import Encoded, TrainingBatch
+from byolkit.retrieval import Encoded
 from byolkit.runs import Run, learning_rate_schedule
 
 
 def make_batch(
-    queries: list[dict[str, Any]], seeds: Any, groups: retrieval.GroupSampler, preprocess: Any
+    queries: list[dict[str, Any]], seeds: Any, groups: coil.GroupSampler, preprocess: Any
 ) -> TrainingBatch:
     """Each query's token ids, with those of one positive and its hard negatives."""
     passages, whole_texts, keys = groups.draw(queries, seeds)
@@ -145,7 +141,7 @@ def contrastive_loss(
     queries = retrieval.join([queries for queries, _ in sides])
     passages = retrieval.join([passages for _, passages in sides], processes)
     scores = score(queries, passages)
-    targets, also_positive = retrieval.contrastive_targets(batches, scores.device, processes)
+    targets, also_positive = coil.contrastive_targets(batches, scores.device, processes)
     return cross_entropy(scores.masked_fill(also_positive, -torch.inf), targets)
 
 
@@ -168,13 +164,17 @@ def backward_pass(
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    retriever = retrieval.start_retriever(options, run.checkpoint, Model)
-    data = run.processes.main_first(lambda: retrieval.load_training_data(options, retriever))
-    groups = retrieval.GroupSampler(data.collection, retriever.preprocess, options.train_group_size)
+    start = coil.Start(run.checkpoint or options.model_name_or_path)
+    is_whole = options.token_dim and options.cls_dim and options.head_init == "encoder"
+    recipe = RECIPES["both halves" if is_whole else "one half, or random heads"]
+    options = fill(fill(options, **start.facts), **recipe)
+    retriever = start.retriever(Model, asdict(options))
+    data = run.processes.main_first(lambda: coil.load_training_data(options, retriever))
+    groups = coil.GroupSampler(data.collection, retriever.preprocess, options.train_group_size)
     batch_of = partial(make_batch, groups=groups, preprocess=retriever.preprocess)
     loader = pt.StepLoader(data.train, batch_of, options, accelerator)
     held_out = data.evaluation
-    reranker = retrieval.Reranker(
+    reranker = coil.Reranker(
         held_out.queries, held_out.candidates, data.collection, retriever, options, accelerator
     )
 
@@ -215,11 +215,13 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
             run.save_best(export)
 
     shape = f"tokens {options.token_dim}, {retriever.settings.pooling}-pooled {options.cls_dim}"
+    shape += f", BM25 x {options.bm25_weight:g}"
     run.start(
         loader,
         summary={"model": f"{options.model_name_or_path} ({shape})", **data.summary},
         evaluation_data=held_out.fingerprint,
         checkpoint_bytes=state.size_in_bytes(),
+        options=options,
     )
     learning_rate = learning_rate_schedule(options, run.total_steps)
 
@@ -244,11 +246,6 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     run.finish(export)
 
 
-def main() -> None:
-    options = parse_options(Options)
-    with pt.launch(options, __file__) as (accelerator, run):
-        train(options, accelerator, run)
-
-
 if __name__ == "__main__":
-    main()
+    with pt.launch(OPTIONS, __file__) as (accelerator, run):
+        train(OPTIONS, accelerator, run)

@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -83,12 +84,13 @@ def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
     from accelerate import Accelerator
     from transformers import AutoModel
 
-    from byolkit import pt, retrieval
+    from byolkit import coil, pt
 
     options, accelerator = script_options(train_coil, flags), Accelerator()
-    ours = retrieval.start_retriever(options, None)
-    data, pad = retrieval.load_training_data(options, ours), ours.tokenizer.pad_token_id
-    groups = retrieval.GroupSampler(data.collection, ours.preprocess, options.train_group_size)
+    start = coil.Start(options.model_name_or_path)
+    ours = start.retriever(train_coil.Model, asdict(options) | start.facts)
+    data, pad = coil.load_training_data(options, ours), ours.tokenizer.pad_token_id
+    groups = coil.GroupSampler(data.collection, ours.preprocess, options.train_group_size)
 
     def as_lists(queries: list[Any], seeds: Any) -> Any:
         return [query["tokens"] for query in queries], groups.draw(queries, seeds)[0]

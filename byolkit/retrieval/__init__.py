@@ -1,29 +1,22 @@
 """Parts for COIL (Gao, Dai and Callan 2021, arXiv 2104.07186): training, indexing and search."""
 
 from byolkit.retrieval.anserini import export_anserini
-from byolkit.retrieval.batches import GroupSampler, TrainingBatch, contrastive_targets
 from byolkit.retrieval.building import build_index
 from byolkit.retrieval.export import export_retriever
 from byolkit.retrieval.index import Hit, Index
-from byolkit.retrieval.loading import load_retriever, start_retriever
+from byolkit.retrieval.loading import load_retriever
 from byolkit.retrieval.model import Encoded, Retriever
 from byolkit.retrieval.qdrant import export_qdrant
-from byolkit.retrieval.reranking import Reranker, rerank_run
 from byolkit.retrieval.scoring import bm25_scores, equal_tokens, join
 from byolkit.retrieval.texts import is_the_query, read_queries
-from byolkit.retrieval.training_data import load_training_data
 
 __all__ = [
     "Encoded",
-    "GroupSampler",
     "Hit",
     "Index",
-    "Reranker",
     "Retriever",
-    "TrainingBatch",
     "bm25_scores",
     "build_index",
-    "contrastive_targets",
     "equal_tokens",
     "export_anserini",
     "export_qdrant",
@@ -31,8 +24,5 @@ __all__ = [
     "is_the_query",
     "join",
     "load_retriever",
-    "load_training_data",
     "read_queries",
-    "rerank_run",
-    "start_retriever",
 ]

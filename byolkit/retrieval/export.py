@@ -48,7 +48,7 @@ def export_retriever(folder: Path, retriever: Retriever, score: Score, started_f
         {name: v.cpu() for name, v in retriever.heads.state_dict().items()}, folder / HEADS_FILE
     )
     settings = dataclasses.asdict(retriever.settings)
-    facts = {"Started from": started_from, **{name: str(value) for name, value in settings.items()}}
+    facts = {name: str(value) for name, value in settings.items()}
     write_card(
         folder,
         "A COIL retriever",

@@ -3,16 +3,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.retrieval import start_retriever
 from support.scripts import COIL, import_script, real_data
 
-from byolkit import retrieval
+from byolkit import coil
 from byolkit.base.errors import UserError
+from byolkit.coil.bm25 import BM25
+from byolkit.coil.train_files import read_groups
 from byolkit.data.randomness import mix
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.readers.trec import read_qrels, read_run, write_run
-from byolkit.retrieval.bm25 import BM25
 from byolkit.retrieval.texts import read_passages, read_queries
-from byolkit.retrieval.train_files import read_groups
 
 Options = import_script(COIL).Options
 ROWS = [("w1 w2", "w1 w9 w9", "w3 w3"), ("w4", "w4 w8", "w1 w9 w9"), ("w5 w6", "w4 w8", "w7")]
@@ -27,8 +28,8 @@ def saved(name, content, encoding="utf-8"):
 def load(tiny_model):
     def loaded(**settings):
         options = Options(model_name_or_path=tiny_model(), max_passage_length=32, **settings)
-        retriever = retrieval.start_retriever(options, None)
-        data = retrieval.load_training_data(options, retriever)
+        retriever = start_retriever(tiny_model(), max_passage_length=32)
+        data = coil.load_training_data(options, retriever)
         texts = list(data.collection.scan("text"))
         groups = {
             retriever.tokenizer.decode(query["tokens"], skip_special_tokens=True): tuple(
@@ -96,8 +97,8 @@ def test_negatives_come_from_bm25_or_a_run_and_are_never_positives_or_their_copi
     run = saved("run.trec", "q Q0 a 1 9 x\nq Q0 b 2 8 x\nq Q0 e 3 7 x\n")
     assert load(**files, negatives_file=run)[1]["w1 w2"][1] == ["w9 w9"]
 
-    sampler = retrieval.GroupSampler(data.collection, retriever.preprocess, 4)
-    keys = sampler(data.train.take([0] * 20), mix(np.arange(20))).keys
+    sampler = coil.GroupSampler(data.collection, retriever.preprocess, 4)
+    keys = sampler.draw(data.train.take([0] * 20), mix(np.arange(20)))[2]
     assert set(keys.passages[::4]) == set(keys.positives[0])
     assert set(keys.passages[1::4]) == set(data.collection.column("key", [3]))
 

@@ -98,7 +98,8 @@ def test_a_query_is_answered_without_importing_transformers(encoder):
 
 def test_training_starts_from_the_untrained_score(tiny_model, beir):
     save_sentence_encoder("encoder", tiny_model("bert"), 32, prompts={"query": "w100 "})
-    options = toy_options("encoder", beir, token_dim=None, cls_dim=None, max_steps=1)
+    options = toy_options("encoder", beir, token_dim=32, cls_dim=768, max_steps=1)
+    del options["bm25_weight"]  # and the default sizes, though given, leave BM25 on
     assert run_here(COIL, **options | {"learning_rate": 1e-12, "head_learning_rate": 1e-12}) == 0
     assert list(logged("run", "eval_new_ndcg@10")) == [0, 1]
     corpus = {"corpus_file": beir / "corpus.jsonl"}

@@ -1,3 +1,5 @@
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -6,12 +8,12 @@ import pytest
 import torch
 from accelerate.utils import send_to_device
 from support.models import sentences
-from support.retrieval import dense_scores
+from support.retrieval import dense_scores, start_retriever
 from support.scripts import COIL, import_script
 
-from byolkit import retrieval
+from byolkit import coil, retrieval
+from byolkit.coil.batches import TrainingBatch, _Keys
 from byolkit.retrieval import Encoded, join, shards
-from byolkit.retrieval.batches import TrainingBatch, _Keys
 from byolkit.retrieval.contents import Contents
 from byolkit.retrieval.model import Terms
 from byolkit.retrieval.scoring import coil_score
@@ -24,9 +26,7 @@ QUERIES, PASSAGES = [*sentences(5, 1, 2, 8), "unknown w119"], [*sentences(9, 2, 
 def start(model, **settings):
     torch.manual_seed(0)
     small = {"token_dim": 4, "cls_dim": 8, "max_passage_length": 64, "head_init": "random"}
-    return retrieval.start_retriever(
-        script.Options(model_name_or_path=model, **small | settings), None
-    )
+    return start_retriever(model, **small | settings)
 
 
 def encoded(retriever, device="cpu"):
@@ -78,7 +78,7 @@ def test_a_known_positive_is_never_a_negative():
 
     # Two queries with two passages each. Text 7 is both queries' positive, and 9 the first one's.
     batch = TrainingBatch(None, _Keys(np.array([7, 8, 7, 9]), [[7, 9], [7]]))
-    targets, also_positive = retrieval.contrastive_targets([batch], torch.device("cpu"))
+    targets, also_positive = coil.contrastive_targets([batch], torch.device("cpu"))
     assert targets.tolist() == [0, 2]
     assert also_positive.int().tolist() == [[0, 0, 1, 1], [1, 0, 0, 0]]
 
@@ -100,14 +100,15 @@ def test_cached_gradients_equal_the_uncached_ones_with_dropout_on(tiny_model, be
     options = script.Options(
         beir_dir=beir, gradient_accumulation_steps=3, per_device_train_batch_size=2
     )
-    vars(options).update(options.beir_files())
+    options = replace(options, **options.beir_files())
     retriever = start(tiny_model("bert"))
-    data = retrieval.load_training_data(options, retriever)
+    data = coil.load_training_data(options, retriever)
     alone = SimpleNamespace(
         process_index=0, num_processes=1, device=torch.device("cpu"), backward=torch.Tensor.backward
     )
-    groups = retrieval.GroupSampler(data.collection, retriever.preprocess, 3)
-    _, _, batches = next(pt.StepLoader(data.train, groups, options, alone).after(0))
+    groups = coil.GroupSampler(data.collection, retriever.preprocess, 3)
+    batch_of = partial(script.make_batch, groups=groups, preprocess=retriever.preprocess)
+    _, _, batches = next(pt.StepLoader(data.train, batch_of, options, alone).after(0))
     run = SimpleNamespace(processes=Processes(), measure=lambda loss: None)
 
     script.backward_pass(batches, retriever, alone, run, options)

@@ -2,11 +2,13 @@
 
 import json
 import random
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from support.models import sentences
+from support.scripts import COIL, import_script
 
 
 def save_beir(folder, passages=40, queries=30):
@@ -34,6 +36,7 @@ def toy_options(model, beir, **changes):
         "max_steps": 4,
         "per_device_train_batch_size": 4,
         "train_group_size": 3,
+        "bm25_weight": 0,
         "token_dim": 4,
         "cls_dim": 8,
         "max_passage_length": 32,
@@ -43,6 +46,15 @@ def toy_options(model, beir, **changes):
         "num_threads": 1,
         "report_to": "none",
     } | changes
+
+
+def start_retriever(model, **settings):
+    """As the script makes it, without BM25."""
+    from byolkit import coil
+
+    script, start = import_script(COIL), coil.Start(model)
+    options = script.Options(**{"bm25_weight": 0.0} | start.facts | settings)
+    return start.retriever(script.Model, asdict(options))
 
 
 def dense_scores(retriever, queries, passages):

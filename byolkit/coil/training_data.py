@@ -11,6 +11,15 @@ import pyarrow as pa
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.base.paths import find_data_files
+from byolkit.coil.bm25 import BM25
+from byolkit.coil.collection import (
+    Collection,
+    build_collection,
+    collection_from_files,
+    files_content,
+)
+from byolkit.coil.judged import Query, own_passages, read_judged
+from byolkit.coil.train_files import demo_groups
 from byolkit.data import python_reference
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_files
 from byolkit.data.examples import Examples, Listed, split_lists
@@ -19,17 +28,8 @@ from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.options import RetrievalDataOptions
 from byolkit.readers.sources import named_source
 from byolkit.readers.trec import read_run
-from byolkit.retrieval.bm25 import BM25
-from byolkit.retrieval.collection import (
-    Collection,
-    build_collection,
-    collection_from_files,
-    files_content,
-)
-from byolkit.retrieval.judged import Query, own_passages, read_judged
 from byolkit.retrieval.model import Retriever
 from byolkit.retrieval.texts import is_the_query, passage_columns
-from byolkit.retrieval.train_files import demo_groups
 
 _ROWS = pa.list_(pa.int64())
 _TRAINING = pa.schema(

@@ -9,12 +9,12 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from byolkit.base.errors import UserError
+from byolkit.coil.collection import Collection, collection_from_files
 from byolkit.data.examples import Listed
 from byolkit.evaluator import Evaluator, full_precision
 from byolkit.metrics.ranking import ranked
 from byolkit.pt.collectives import TorchProcesses
 from byolkit.pt.loaders import EvaluationSettings, evaluation_loader
-from byolkit.retrieval.collection import Collection, collection_from_files
 from byolkit.retrieval.export import Score
 from byolkit.retrieval.model import Inputs, Preprocessor, Retriever
 from byolkit.retrieval.scoring import coil_score

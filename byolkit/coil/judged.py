@@ -7,10 +7,10 @@ from typing import Any
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.base.paths import find_data_files
+from byolkit.coil.train_files import Group, demo_groups, read_groups
 from byolkit.options import RetrievalDataOptions
 from byolkit.readers.trec import read_qrels
 from byolkit.retrieval.texts import ANSWER, QUESTION, AnswerIds, read_queries
-from byolkit.retrieval.train_files import Group, demo_groups, read_groups
 
 
 @dataclass

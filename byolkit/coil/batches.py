@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from byolkit.coil.collection import Collection
 from byolkit.data.randomness import Seeds, mix
-from byolkit.retrieval.collection import Collection
 from byolkit.retrieval.model import Inputs, Preprocessor, WholeTexts
 from byolkit.runs.processes import Processes
 
@@ -46,12 +46,6 @@ class GroupSampler:
             collection.column("tokens", rows),
             collection.whole_texts(rows, self._preprocess),
             keys,
-        )
-
-    def __call__(self, queries: list[dict[str, Any]], seeds: Seeds) -> TrainingBatch:
-        passages, whole, keys = self.draw(queries, seeds)
-        return TrainingBatch(
-            self._preprocess([q["tokens"] for q in queries], passages, whole), keys
         )
 
     def _group(self, query: dict[str, Any], seed: np.uint64) -> list[int]:
