@@ -50,7 +50,7 @@ def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
     legacy = _CodePage(path)
     if (encoding := _encoding(path)) is None:
         raise UserError(
-            f"{path} is not a text file. Save it as plain text, CSV or JSON Lines, in UTF-8."
+            f"{path} is not a text file. Save it as plain text, CSV, JSON Lines or .xlsx."
         )
     with _open_bytes(path) as raw:
         errors = "surrogateescape" if encoding == "utf-8" else "strict"

@@ -9,6 +9,8 @@ from byolkit.base.console import warn
 from byolkit.base.errors import UserError, suggestion
 from byolkit.base.lines import is_binary
 
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _ABOUT_THE_DATA = ("readme", "license", "licence")
 
@@ -48,7 +50,7 @@ def find_data_files(pattern: str, flag: str) -> list[Path]:
         for file in files
         if file.stem.lower() in _ABOUT_THE_DATA
         or _names_vectors(file)
-        or (data_suffix(file) != ".parquet" and is_binary(file))
+        or (data_suffix(file) not in (".parquet", *WORKBOOK_SUFFIXES) and is_binary(file))
     }
     if len(strays) == len(files):
         raise UserError(f"{flag}: none of the files in {pattern} is text or a table.")
@@ -97,5 +99,6 @@ def _walk(top: Path) -> Iterator[Path]:
             for name in subfolders
             if not name.startswith((".", "__MACOSX")) and (here / name).resolve() not in above
         ]
-        visible = (here / name for name in names if not name.startswith("."))
+        # Office keeps a `~$` file beside each document that is open.
+        visible = (here / name for name in names if not name.startswith((".", "~$")))
         yield from (file for file in visible if file.is_file())

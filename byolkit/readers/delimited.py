@@ -3,15 +3,17 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from byolkit.base.errors import UserError
 from byolkit.base.lines import MAX_LINE_CHARACTERS, read_lines
+from byolkit.base.paths import data_suffix
+from byolkit.readers.columns import Column, is_known_name
+from byolkit.readers.layout import Record, usual_width, without_titles
 
 T = TypeVar("T")
-Record = tuple[int, list[str]]  # the line where it starts, and its cells
 
 _TSV_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
 _QUOTED_TSV_ROW = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+")
@@ -23,7 +25,32 @@ class Dialect(NamedTuple):
     is_quoted: bool
 
 
-def possible_dialects(path: Path, separators: str) -> list[Dialect]:
+def find_dialect(path: Path, columns: Sequence[Column]) -> tuple[Dialect, list[Record]]:
+    """The separator that gives the plainest header, or else the most regular rows; and those."""
+    separators = ",;\t|" if data_suffix(path) == ".csv" else "\t,;|"
+    samples = {
+        dialect: list(first_few(read_records(path, dialect, strict=False)))
+        for dialect in _possible_dialects(path, separators)
+    }
+    wanted = sum(column.required for column in columns)
+
+    def fitness(dialect: Dialect) -> tuple[int, ...]:
+        if not samples[dialect]:  # nothing but separators
+            return (1 << 30,)
+        rows = [cells for _, cells in without_titles(samples[dialect], columns)]
+        width, share = usual_width(rows)
+        known = sum(is_known_name(cell, columns) for cell in rows[0])
+        is_named = known > 0 and (width > 1 or len(rows[0]) > 1 or share == 1)
+        width, share = usual_width([cells for _, cells in samples[dialect]])
+        is_table = width > 1 and share >= (0.95 if wanted == 1 else 0.6)
+        size = known + len(rows[0]) if is_named else 0
+        return size, is_table, is_table and width == wanted, share == 1
+
+    best = max(samples, key=fitness)
+    return best, samples[best]
+
+
+def _possible_dialects(path: Path, separators: str) -> list[Dialect]:
     """One for each separator. Only tabs are written both with and without quoting."""
     # The test reads on until it meets quotes, so spare it a CSV that has no tabs.
     may_be_tsv = separators[0] == "\t" or any(
@@ -33,7 +60,7 @@ def possible_dialects(path: Path, separators: str) -> list[Dialect]:
     return [Dialect(separator, separator != "\t" or tabs_are_quoted) for separator in separators]
 
 
-def first_few(rows: Iterable[tuple[int, T]]) -> Iterator[tuple[int, T]]:
+def first_few(rows: Iterable[T]) -> Iterator[T]:
     """A hundred lines or records to judge a file by; fewer if they are very long."""
     size = 0
     for row in itertools.islice(rows, 100):

@@ -2,31 +2,141 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from byolkit.base.console import listing, warn
 from byolkit.base.errors import UserError
 from byolkit.base.paths import find_data_files
 from byolkit.data.examples import Listed, at_most, iterate
-from byolkit.readers.columns import Column
+from byolkit.readers.columns import ID, LABEL, PURPOSE, TEXT, Column, as_number
+from byolkit.readers.inputs import Input
 from byolkit.readers.tables import read_rows
 
 MAX_ROWS = 20_000  # to score, since every row is compared with every other
 
 Rows = list[tuple[str, str]]  # a text or a picture's path, and its label
 
-TEXT_NAMES = (
-    *("text", "sentence", "sentence1", "#1 String", "premise", "question1", "text1", "text_a"),
-    *("review", "question"),
-)
-LABEL_NAMES = (
-    *("label", "labels", "gold_label", "Quality", "class", "category", "target", "sentiment"),
-    *("is_duplicate", "score", "intent", "topic"),
-)
+TEXT_NAMES = TEXT.usual
+LABEL_NAMES = (*LABEL.usual, *LABEL.likely)
+
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]00?")
+_LISTED = re.compile(r"""\[\s*(['"]).*\1\s*,\s*(['"]).*\2\s*\]|\[\s*\d+(\s*,\s*\d+)+\s*\]""")
 
 
-ID = Column(("id", "idx", "index", "uid", "guid"), required=False)
+def read_labels(
+    pattern: str,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    id_column: str | None = None,
+    exact: bool = False,
+    known: Sequence[str] = (),
+    content: Column = TEXT,
+) -> list[Input]:
+    """Every row of `--labels_file`. One that is not filled in has an empty label.
+
+    The text's and the id's flags are also those of the unlabelled file, so here they count only
+    where they fit. `content` is for a table of other things than texts, such as paths.
+    """
+    files = find_data_files(pattern, "--labels_file")
+    label, ids = LABEL.named(label_column), _preferring(ID, id_column)
+
+    def read(text: Column) -> list[Input]:
+        rows = read_rows(files, (text, label, ids, PURPOSE), by_position=True)
+        return [
+            Input(
+                place,
+                unguarded(text) or None,
+                "blank",
+                None if own in (None, "") else unguarded(str(own).strip()),
+                unguarded(label),
+                (purpose or "").lower(),
+            )
+            for place, (text, label, own, purpose) in rows
+        ]
+
+    numbered = content.named(text_column)
+    try:
+        are_numbered = numbered.position is not None and label.position is not None
+        rows = read(numbered if are_numbered else _preferring(content, text_column))
+    except UserError:
+        if numbered.position is None:
+            raise
+        rows = read(numbered)
+    classes = unify_labels([(row.name, row.label) for row in rows], exact=exact, known=known)
+    return [row._replace(label=own) for row, own in zip(rows, classes, strict=True)]
+
+
+def _preferring(column: Column, name: str | None) -> Column:
+    return replace(column, usual=(name, *column.usual)) if name and not name.isdecimal() else column
+
+
+def guarded(cell: str) -> str:
+    """For a table that we write. A spreadsheet would run `=1+1`; an apostrophe stops that."""
+    is_formula = cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula and as_number(cell) is None else cell
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and guarded(cell[1:]) == cell else cell
+
+
+def unify_labels(
+    cells: Sequence[tuple[str, str]], *, exact: bool = False, known: Sequence[str] = ()
+) -> list[str]:
+    """The class of each place's label, spelled as in `known`, or else as its writer mostly did.
+
+    Letter case, spaces and a final full stop make no other class, nor does `1.0` beside `1`.
+    """
+    if exact:
+        return [label for _, label in cells]
+    counts = Counter(label for _, label in cells if label)
+    keys = {label: _plain(label) for label in (*known, *counts)}
+    plain = set(keys.values())
+    groups = defaultdict(list)
+    for label, key in keys.items():
+        whole = _WHOLE.fullmatch(key)  # 250.0 and 250.00 may be two codes, unless there is 250
+        groups[whole[1] if whole and whole[1] in plain else key].append(label)
+
+    names: dict[str, str] = {}
+    for group in groups.values():
+        best = max(group, key=lambda own: (own in known, counts[own], own == " ".join(own.split())))
+        names |= {label: label if label in known else best for label in group}
+    if merged := [f"{own!r} as {name!r}" for own, name in names.items() if own != name]:
+        shown = ", ".join(merged[:5]) + f" and {len(merged) - 5:,} more" * (len(merged) > 5)
+        warn(f"read the label {shown}. If they are other classes, give --exact_labels.")
+
+    several = _with_several(set(groups))
+    for place, label in cells if several else ():
+        if label and names[label] not in known and keys[names[label]] in several:
+            raise UserError(
+                f"{place}: {label[:60]!r} holds several labels, and a row can have only one. Keep "
+                "one, or give --exact_labels if it is a class of its own."
+            )
+    return [names.get(label, "") for _, label in cells]
+
+
+def _plain(label: str) -> str:
+    folded = _INVISIBLE.sub("", unicodedata.normalize("NFKC", label)).casefold()
+    spaced = "\n".join(" ".join(line.split()) for line in folded.strip().splitlines())
+    return re.sub(r"(?<=[^\W\d])\.$", "", spaced).replace("\N{MINUS SIGN}", "-")
+
+
+def _with_several(classes: set[str]) -> set[str]:
+    """Those that list others. `Sci/Tech` and `Paris, France` do not, unless a part is a class."""
+    parts = {name: re.split(r"\s*[,;|\n\u3001]\s*", name) for name in classes}
+    lists = {name: own for name, own in parts.items() if len(own) > 1 and all(own)}
+    # In `a;b` beside `b;c`, b is no level of a hierarchy.
+    firsts = classes | {own[0] for own in lists.values()}
+    found = {
+        name for name, own in lists.items() if own[0] in classes or firsts & {*own[1:]} - {own[0]}
+    }
+    joined = {name: re.split(r"\s*[/+&]\s*| and | or ", name) for name in classes}
+    found |= {name for name, own in joined.items() if len(own) > 1 and classes.issuperset(own)}
+    return found | set(filter(_LISTED.fullmatch, classes))
 
 
 def class_name(label: str) -> str:
@@ -45,13 +155,20 @@ def warn_of_lookalikes(classes: Iterable[str]) -> None:
 
 
 def read_labelled(name: str, columns: Sequence[Column], noun: str = "texts") -> tuple[Rows, str]:
-    """The rows of `--labels_file` to score, and what the summary says of them."""
     table = read_rows(find_data_files(name, "--labels_file"), columns, by_position=True)
     return usable_rows([row.values for row in table], name, noun)
 
 
-def usable_rows(cells: Sequence[Sequence[str]], name: str, noun: str) -> tuple[Rows, str]:
-    usable = [(example, class_name(label)) for example, label in cells if example and label]
+def rows_to_score(inputs: Sequence[Input], name: str, noun: str = "texts") -> tuple[Rows, str]:
+    """From `read_labels`: the rows that a run is scored on, and what its summary says of them."""
+    return usable_rows([(row.content, row.label) for row in inputs], name, noun, exact=True)
+
+
+def usable_rows(
+    cells: Sequence[Sequence[str]], name: str, noun: str, *, exact: bool = False
+) -> tuple[Rows, str]:
+    labels = unify_labels([(name, label) for _, label in cells], exact=exact)
+    usable = [(row[0], own) for row, own in zip(cells, labels, strict=True) if row[0] and own]
     rows = list(iterate(at_most(Listed(usable, ""), MAX_ROWS)))
     classes = Counter(label for _, label in rows)
     if len(classes) < 2 or max(classes.values()) < 2:
@@ -60,7 +177,6 @@ def usable_rows(cells: Sequence[Sequence[str]], name: str, noun: str) -> tuple[R
             f"({listing(sorted(classes))}). Scoring needs two classes, and one with two rows. "
             "Add rows, or check --label_column."
         )
-    warn_of_lookalikes(classes)
     count = f"{len(rows):,}" + f" of {len(usable):,}" * (len(rows) < len(usable))
     notes = [f"{name}: {count} rows in {len(classes):,} classes ({listing(sorted(classes))})"]
     if skipped := len(cells) - len(usable):
@@ -72,12 +188,7 @@ def usable_rows(cells: Sequence[Sequence[str]], name: str, noun: str) -> tuple[R
 
 def labelled_columns(text_column: str | None, label_column: str | None) -> tuple[Column, Column]:
     """`--text_column` is also the training file's, so here a name is only the first choice."""
-    text, label = (
-        Column(TEXT_NAMES, "--text_column"),
-        Column(LABEL_NAMES, "--label_column", label_column),
-    )
-    if text_column and not text_column.isdecimal():
-        text = Column((text_column, *TEXT_NAMES), text.flag)
-    elif label.position is not None:
-        text = Column(TEXT_NAMES, text.flag, text_column)
-    return text, label
+    label = LABEL.named(label_column)
+    return TEXT.named(text_column) if label.position is not None else _preferring(
+        TEXT, text_column
+    ), label

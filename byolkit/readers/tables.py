@@ -1,20 +1,23 @@
-"""Rows from txt, JSON, JSON Lines, CSV, TSV and parquet files, through one interface."""
+"""Rows from txt, JSON, JSON Lines, CSV, TSV, Excel and parquet files, through one interface."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byolkit.base.console import warn
+from byolkit.base.console import listing, warn
 from byolkit.base.errors import UserError, first_line
 from byolkit.base.lines import read_lines
-from byolkit.base.paths import data_suffix
-from byolkit.readers.columns import Column
-from byolkit.readers.delimited import read_records
+from byolkit.base.paths import WORKBOOK_SUFFIXES, data_suffix
+from byolkit.readers.columns import Column, find_columns, is_known_name
+from byolkit.readers.delimited import find_dialect, first_few, read_records
 from byolkit.readers.json_values import read_json_values
-from byolkit.readers.layout import find_layout
+from byolkit.readers.layout import Layout, Record, find_layout, without_titles
+from byolkit.readers.workbooks import read_sheets
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet", ".csv", ".tsv", ".tab")
 
 
 class Row(NamedTuple):
@@ -41,10 +44,10 @@ def read_rows(
         if suffix == ".parquet":
             yield from _parquet_rows(path, columns, with_rest)
         elif suffix in JSON_SUFFIXES:
-            yield from _json_rows(path, columns, with_rest)
-        elif (
-            suffix in (".csv", ".tsv", ".tab") or len(needed) > 1 or needed[0].position is not None
-        ):
+            yield from rows_of(_json_records(path, columns), columns, with_rest)
+        elif suffix in WORKBOOK_SUFFIXES:
+            yield from _workbook_rows(path, columns, by_position, quiet, with_rest)
+        elif suffix in TABLE_SUFFIXES or len(needed) > 1 or needed[0].position is not None:
             yield from _delimited_rows(path, columns, by_position, quiet, with_rest)
         else:
             for number, line in read_lines(path):
@@ -60,6 +63,23 @@ def sample_rows(path: Path, columns: Sequence[Column], *, by_position: bool) -> 
     except (UserError, StopIteration):
         return None
     return [first, *itertools.islice(rows, 50)]
+
+
+def rows_of(
+    records: Iterable[tuple[str, Mapping[str, Any]]],
+    columns: Sequence[Column],
+    with_rest: bool = False,
+) -> Iterator[Row]:
+    """From places and mappings. The first few decide which key each column has."""
+    records = iter(records)
+    head = list(first_few(records))
+    if head and any(column.role for column in columns):
+        names = list(dict.fromkeys(name for _, record in head for name in record))
+        cells = [list(map(record.get, names)) for _, record in head]
+        found = zip(columns, find_columns(columns, names, cells, head[0][0]), strict=True)
+        columns = [c if i is None else replace(c, usual=(names[i], *c.usual)) for c, i in found]
+    for place, record in itertools.chain(head, records):
+        yield row_of(record, columns, place, with_rest)
 
 
 def row_of(
@@ -116,7 +136,7 @@ def _index(column: Column, names: Sequence[str], place: str) -> int | None:
     return index
 
 
-def _json_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Iterator[Row]:
+def _json_records(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, dict[str, Any]]]:
     required = [column for column in columns if column.required]
     for line, value in read_json_values(path):
         place = f"{path}, line {line}"
@@ -128,7 +148,7 @@ def _json_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Iterat
             if not isinstance(item, dict):
                 example = ", ".join(f'"{column.label}": ...' for column in required)
                 raise UserError(f"{where}: not a JSON object. Write each row as {{{example}}}.")
-            yield row_of(item, columns, where, with_rest)
+            yield where, item
 
 
 def _wrapped_list(value: Any, wanted: Column) -> list[Any] | None:
@@ -146,29 +166,68 @@ def _wrapped_list(value: Any, wanted: Column) -> list[Any] | None:
 def _delimited_rows(
     path: Path, columns: Sequence[Column], by_position: bool, quiet: bool, with_rest: bool
 ) -> Iterator[Row]:
-    layout = find_layout(path, columns, by_position=by_position)
-    if layout is None:
-        return
-    above = read_records(path, layout.dialect, strict=False)
-    if not quiet and any(line < layout.first_line for line, _ in itertools.islice(above, 1)):
-        warn(f"{path}: took what stands above line {layout.first_line} for a title.")
+    dialect, head = find_dialect(path, columns)
+    if head:
+        where = f"{path}, line"
+        layout = _layout(where, head, columns, by_position, quiet)
+        records = read_records(
+            path, dialect, first_line=layout.first_line, keeps_empty=layout.width == 1
+        )
+        yield from _table_rows(where, records, layout, columns, with_rest)
+
+
+def _workbook_rows(
+    path: Path, columns: Sequence[Column], by_position: bool, quiet: bool, with_rest: bool
+) -> Iterator[Row]:
+    """Of several sheets, all that have the header with the most known names."""
+    sheets = read_sheets(path)
+    tops = {name: without_titles(rows[:100], columns)[0][1] for name, rows in sheets.items()}
+    known = {name: [c for c in top if is_known_name(c, columns)] for name, top in tops.items()}
+    best = max(sheets, key=lambda name: (len(known[name]), len(sheets[name])), default="")
+    chosen = [n for n in sheets if n == best or (known[n] and set(known[n]) == set(known[best]))]
+    if len(sheets) > 1 and not quiet:
+        warn(f"{path}: of its {len(sheets)} sheets, read {listing(chosen)}.")
+    for name in chosen:
+        where = f"{path}, sheet {name}, row" if len(sheets) > 1 else f"{path}, row"
+        layout = _layout(where, sheets[name][:100], columns, by_position, quiet)
+        records = (record for record in sheets[name] if record[0] >= layout.first_line)
+        yield from _table_rows(where, records, layout, columns, with_rest)
+
+
+def _layout(
+    where: str, head: list[Record], columns: Sequence[Column], by_position: bool, quiet: bool
+) -> Layout:
+    layout = find_layout(where, head, columns, by_position=by_position)
+    if head[0][0] < layout.first_line and not quiet:
+        warn(f"{where} {layout.first_line}: took what stands above it for a title.")
     if layout.guess and not quiet:
-        warn(f"{path}: {layout.guess}. A header with the usual names would leave no doubt.")
-    last_needed = max(index for index in layout.indices if index is not None)
-    start, is_single = layout.first_line, layout.width == 1
-    for line, cells in read_records(path, layout.dialect, first_line=start, keeps_empty=is_single):
-        may_be_header = line == start or not is_single  # joined files repeat it
+        warn(f"{where} {layout.first_line}: {layout.guess}. The usual names would leave no doubt.")
+    return layout
+
+
+def _table_rows(
+    where: str,
+    records: Iterable[Record],
+    layout: Layout,
+    columns: Sequence[Column],
+    with_rest: bool,
+) -> Iterator[Row]:
+    # Editors drop the empty cells that end a row, so an optional one may be missing.
+    found = zip(columns, layout.indices, strict=True)
+    needed = max((i + 1 for c, i in found if i is not None and c.required), default=0)
+    for line, cells in records:
+        may_be_header = line == layout.first_line or layout.width > 1  # joined files repeat it
         if may_be_header and [cell.strip() for cell in cells] == layout.header:
             continue
-        place = f"{path}, line {line}"
-        if len(cells) <= last_needed or any(cell.strip() for cell in cells[layout.width :]):
+        place = f"{where} {line}"
+        if len(cells) < needed or any(cell.strip() for cell in cells[layout.width :]):
             raise UserError(
                 f"{place}: {len(cells)} cells where the table has {layout.width}. Mend the row; a "
-                f"text that holds {layout.dialect.separator!r} or a line break needs quotes."
+                "text that holds the separator or a line break needs quotes."
             )
-        yield _row(
-            place, columns, layout.indices, cells, layout.header or [] if with_rest else None
-        )
+        cells = cells + [""] * (layout.width - len(cells))
+        names = layout.header or [] if with_rest else None
+        yield _row(place, columns, layout.indices, cells, names)
 
 
 def _parquet_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Iterator[Row]:
@@ -182,7 +241,9 @@ def _parquet_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Ite
             from datasets import Features
 
             classes = class_names(Features.from_arrow_schema(file.schema_arrow))
-        indices = [_index(column, names, str(path)) for column in columns]
+        head = next(file.iter_batches(100), None) if any(c.role for c in columns) else None
+        sample = [list(row.values()) for row in head.to_pylist()] if head else []
+        indices = find_columns(columns, names, sample, str(path))
         wanted = [name for index, name in enumerate(names) if with_rest or index in indices]
         batches = file.iter_batches(1024, columns=wanted)
         records = (with_names(row, classes) for batch in batches for row in batch.to_pylist())

@@ -167,7 +167,8 @@ def test_columns_by_number():
         ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "a.txt, line 2: not UTF-8"),
         ("a.txt", "Привет, мир".encode() + b"\xd0", "Save it as UTF-8"),
         ("a.txt", "The first line.\nPadded\0\n", "a.txt, line 2: holds a NUL byte"),
-        ("a.xlsx", b"PK\x03\x04rest", "not a text file"),
+        ("a.ods", b"PK\x03\x04rest", "not a text file"),
+        ("a.xlsx", b"PK\x03\x04rest", "cannot be read as a workbook"),
         ("a.txt.gz", gzip.compress(b"text\n" * 1000, mtime=0)[:-12], "cut short or damaged"),
         ("a.parquet", b"PAR1 cut", "not a whole parquet file"),
         (

@@ -1,0 +1,63 @@
+"""Excel's workbooks, with each cell as its user sees it."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from byolkit.base.errors import UserError, first_line
+from byolkit.readers.layout import Record
+
+MAX_UNPACKED_BYTES = 200_000_000
+
+_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000.0
+
+
+def read_sheets(path: Path) -> dict[str, list[Record]]:
+    """The rows that are not blank, of each visible sheet that has any."""
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
+            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise ValueError(f"over {MAX_UNPACKED_BYTES // 10**6} MB when unpacked")
+            book = openpyxl.load_workbook(path, data_only=True, keep_links=False)
+    except Exception as error:  # the archive, the XML and openpyxl each have their own
+        raise UserError(
+            f"{path} cannot be read as a workbook ({first_line(error)}). Save it again as .xlsx "
+            "without a password, or as CSV."
+        ) from None
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    return {sheet.title: records for sheet in visible if (records := _records(sheet))}
+
+
+def _records(sheet: Any) -> list[Record]:
+    # `iter_rows` would make every cell up to the last coloured one, which may be a million down.
+    shown = {place: text for place, cell in sheet._cells.items() if (text := _shown(cell)).strip()}
+    for block in sheet.merged_cells.ranges:  # one label beside several rows
+        if text := shown.get((block.min_row, block.min_col)):
+            shown |= dict.fromkeys(block.left, text)
+    columns = sorted({column for _, column in shown})
+    every = range(1, columns[-1] + 1) if columns else ()
+    rows = sorted({row for row, _ in shown})
+    return [(row, [shown.get((row, column), "") for column in every]) for row in rows]
+
+
+def _shown(cell: Any) -> str:
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    if not isinstance(value, int | float):
+        return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
+    if digits := _DIGITS.fullmatch(cell.number_format):
+        places, number = len(digits[2] or ""), value * (100 if digits[3] else 1)
+        if abs(round(number, places) - number) < 1e-9:  # a score keeps what its format hides
+            width = len(digits[0]) - len(digits[3]) + (number < 0)
+            return f"{number:0{width}.{places}f}{digits[3]}"
+    return str(int(value)) if value == int(value) else f"{value:.15g}"

@@ -1,0 +1,200 @@
+import csv
+import datetime
+import json
+from pathlib import Path
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from byolkit.base.errors import UserError
+from byolkit.readers.inputs import read_texts
+from byolkit.readers.labels import guarded, read_labels, unify_labels
+
+A, B, C = "My card has not come yet", "Where is my refund, please?", "我的卡还没有到怎么办"
+FORMS = ["a.csv", "a.tsv", "a.jsonl", "a.json", "a.parquet", "a.xlsx"]
+
+
+def save(name, rows):
+    path, records = Path(name), [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
+    if path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    elif path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(records), path)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(records))
+    elif path.suffix == ".jsonl":
+        path.write_text("\n".join(map(json.dumps, records)))
+    else:
+        with path.open("w", newline="") as file:
+            csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t").writerows(rows)
+    return name
+
+
+def texts(name, **flags):
+    return [(row.id, row.content) for row in read_texts(name, "--input", *flags.values())]
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"id": [7, 8, 9], "message": [A, B, C], "label": ["card", "refund", "card"]},
+        {"ticket_id": [7, 8, 9], "created": ["2024-01-05 10:00"] * 3, "body": [A, B, C]},
+        {"Kunde": ["Jo Doe", "Al", "Li Na"], "Ticket No.": [7, 8, 9], "Anliegen": [A, B, C]},
+        {"customer_id": [1, 1, 2], "ticketId": [7, 8, 9], "What went wrong?": [A, B, C]},
+        {
+            "id": [7, 8, 9],
+            "mail": ["a@b.c", "d@e.f", "g@h.i"],
+            "state": ["new"] * 3,
+            "x": [A, B, C],
+        },
+    ],
+    ids=lambda table: ",".join(table),
+)
+def test_the_only_column_that_can_be_the_text_needs_no_flag(name, table):
+    save(name, [list(table), *zip(*table.values(), strict=True)])
+    assert texts(name) == [("7", A), ("8", B), ("9", C)]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_real_doubt_is_refused_and_the_named_flag_settles_it(name):
+    save(name, [["subject", "body", "intent", "topic"], ["Card", A, "x", "y"], ["Hi", B, "z", "y"]])
+    with pytest.raises(UserError, match=r"could be in 'subject' or 'body'. Choose with --text_col"):
+        texts(name)
+    with pytest.raises(
+        UserError, match=r"could be in 'intent' or 'topic'. Choose with --label_col"
+    ):
+        read_labels(name, text_column="body")
+    for text_column in ("body", "2"):
+        rows = read_labels(name, text_column=text_column, label_column="intent")
+        assert [(row.content, row.label) for row in rows] == [(A, "x"), (B, "z")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,label\n1,card\n2,refund\n",
+        "id,label\nfirst,card\nsecond,refund\n",
+        "ticket,label\nT-1,card\nT-2,refund\n",
+        "label,ticket_id\ncard,1\nrefund,2\n",
+        "path,label\ncats/a.jpg,cat\ndogs/b.jpg,dog\n",
+        "1,card\n2,refund\n",
+    ],
+)
+def test_ids_are_never_taken_for_texts(content):
+    Path("a.csv").write_text(content)
+    with pytest.raises(UserError, match="--text_column"):
+        read_labels("a.csv")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"{A};card\n{B};refund\n",
+        f"card\t{A}\nrefund\t{B}\n",
+        f"Nachricht;Team\n{A};card\n{B};refund\n",
+        f"id;message;created;team\n1;{A};2024-01-05;card\n2;{B};2024-01-05;refund\n",
+        f";text;label\n0;{A};card\n1;{B};refund\n",
+        f"Tickets;March\nmessage;label\n{A};card\n{B};refund\n",
+        f"text;score;intent\n{A};1;card\n{B};1;refund\n",
+    ],
+)
+def test_the_label_is_found_by_the_same_rule(content):
+    Path("a.csv").write_text(content)
+    assert [(r.content, r.label) for r in read_labels("a.csv")] == [(A, "card"), (B, "refund")]
+
+
+@pytest.mark.parametrize("header", ["id,body", "nr,inhalt", ",body", "Export,\n\nid,body"])
+@pytest.mark.parametrize("word", ["text", "Question", "body"])
+def test_a_cell_of_data_never_becomes_the_header(header, word):
+    Path("a.csv").write_text(f"{header}\n1,first\n2,{word}\n3,third\n")
+    assert texts("a.csv") == [("1", "first"), ("2", word), ("3", "third")]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_a_partly_filled_table_of_rows_to_label_reads_back(name):
+    rows = [["=x", "-A text", "+1 card", "fit"], ["007", A, "", "check"], ["9", B, "b", "check"]]
+    save(name, [["id", "text", "label", "purpose"], *([*map(guarded, row)] for row in rows)])
+    found = read_labels(name, text_column="3", id_column="ticket")
+    assert [[row.id, row.content, row.label, row.purpose] for row in found] == rows
+
+
+def test_a_workbook_reads_as_its_user_sees_it():
+    Path("d").mkdir()
+    book = openpyxl.Workbook()
+    book.active.append(["Fill in the next sheet, please."])
+    for title in ("January", "February", "Old"):
+        sheet = book.create_sheet(title)
+        sheet.append(["id", "text", "label"])
+    sheet.append([0, "Hidden", "no"])
+    sheet.sheet_state = "hidden"
+    book["January"].append([7, "Two_x000D_\nlines", 8])
+    book["January"].append([1234567890123.0, 0.1 + 0.2, None])
+    book["January"].merge_cells("C2:C3")
+    book["January"]["A2"].number_format, book["January"]["C2"].number_format = "00000", "000.0"
+    book["February"].append([datetime.date(2024, 2, 1), A, True])
+    book.save("d/Book.XLSX")
+    Path("d/~$Book.XLSX").write_bytes(b"lock")
+    Path("d/more.csv").write_text(f"text,label\n{A},x\n")
+    assert [(row.id, row.content, row.label) for row in read_labels("d")] == [
+        ("00007", "Two\nlines", "008.0"),
+        ("1234567890123", "0.3", "008.0"),
+        ("2024-02-01", A, "TRUE"),
+        (None, A, "x"),
+    ]
+
+
+def classes(labels, **settings):
+    return unify_labels([(f"row {n}", own) for n, own in enumerate(labels, 1)], **settings)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["001.0", "003.1", "008.0", "008.00", "1", "8", "250.0", "250.00", "1.1", "1.10", ""],
+        ["1.0", "2.0"],
+        ["Sci/Tech", "Paris, France", "Lyon, France", "billing", "billing/refund", "C", "C++"],
+        ["a|x", "a|y", "b|x", "Terms and conditions"],
+    ],
+)
+def test_other_classes_stay_as_they_are_written(labels):
+    assert classes(labels) == labels
+
+
+def test_one_class_comes_back_in_its_commonest_spelling(capsys):
+    assert classes(["card", "Card", "CARD", "Card", "card."]) == ["Card"] * 5
+    assert classes(["top  up", "top\xa0up", "top up", "top up\u200b"]) == ["top up"] * 4
+    assert (
+        classes(["1", "1.0", "1", "1,0", "cafe\u0301", "café", "café"]) == ["1"] * 4 + ["café"] * 3
+    )
+    assert "--exact_labels" in capsys.readouterr().err
+    assert classes(["US", "us"], exact=True) == ["US", "us"]
+    assert classes(["us", "US", "1.0", "CARD"], known=["US", "us", "1", "card"]) == [
+        "us",
+        "US",
+        "1",
+        "card",
+    ]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "card, refund",
+        "Card;fee",
+        "fee|card",
+        "card\nrefund",
+        "card / refund",
+        "card and refund",
+        "['a', 'b']",
+    ],
+)
+def test_a_cell_of_several_labels_is_refused(cell):
+    with pytest.raises(UserError, match=r"(?s)row 3: .* holds several labels.*--exact_labels"):
+        classes(["card", "refund", cell])
+    assert classes(["card", "refund", cell], exact=True)[2] == cell
