@@ -12,7 +12,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from byolkit.base.atomic import whole_folder
 from byolkit.base.console import say
 from byolkit.formats.models import TASKS, model_folder
 from byolkit.formats.stamps import read_stamp
@@ -80,7 +79,7 @@ def export(options: Options) -> None:
     is_fine_tuned = read_stamp(model).get("kind") in TASKS
     folder = Path(options.output_dir).resolve() if options.output_dir else None
     if folder:
-        with whole_folder(folder) as staging:
+        with serving.hub.replacing_export(folder) as staging:
             if is_fine_tuned:
                 write_saved_model(staging, model, options)
             else:

@@ -6,6 +6,7 @@ from byolkit.encoders.pretrained import (
     choose_model,
     compile_layers,
     enable_gradient_checkpointing,
+    is_static,
     text_tokenizer,
 )
 
@@ -16,6 +17,7 @@ __all__ = [
     "compile_layers",
     "enable_gradient_checkpointing",
     "encode",
+    "is_static",
     "pool",
     "set_dropout",
     "text_tokenizer",

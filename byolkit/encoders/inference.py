@@ -14,8 +14,11 @@ def for_inference(model: nn.Module, *, int8: bool) -> None:
         return
     # MultiheadAttention reads its subclass's weights itself, so only the exact type is swapped.
     layers = {name: part for name, part in model.named_modules() if type(part) is nn.Linear}
-    if not layers or not next(model.parameters()).is_cpu:
-        warn("--int8 speeds up transformers on a CPU, and changes nothing here.")
+    engines = torch.backends.quantized
+    if engines.engine == "none" and "qnnpack" in engines.supported_engines:
+        engines.engine = "qnnpack"  # on a Mac's CPU, torch has it and does not choose it
+    if not layers or not next(model.parameters()).is_cpu or engines.engine == "none":
+        warn("--int8 speeds up transformers on an x86 or ARM CPU, and changes nothing here.")
         return
     for name, layer in layers.items():
         model.set_submodule(name, _Int8Linear(layer))
@@ -35,10 +38,11 @@ class _Int8Linear(nn.Module):
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch plans a move
             rounded = torch.quantize_per_channel(weight, steps, steps.long() * 0, 0, torch.qint8)
         self._packed = torch.ops.quantized.linear_prepack(rounded, None)
+        # On x86 without VNNI, the sums of 8-bit products overflow.
+        self._in_7_bits = torch.backends.quantized.engine != "qnnpack"
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.float()
         scales = torch.maximum(inputs.amax(-1, True), -inputs.amin(-1, True)).clamp_(min=1e-12)
-        # In 7 bits, since without VNNI the sums of 8-bit products overflow.
-        outputs = torch.ops.quantized.linear_dynamic(inputs / scales, self._packed, True)
+        outputs = torch.ops.quantized.linear_dynamic(inputs / scales, self._packed, self._in_7_bits)
         return torch.addcmul(self.bias, outputs, scales, out=outputs)

@@ -17,6 +17,11 @@ from byolkit.data.languages import MULTILINGUAL, unread_script
 from byolkit.data.tokenizing import TextTokenizer
 from byolkit.formats.stamps import read_stamp
 
+_FIRST_FILES = ("config.json", "tokenizer_config.json", "modules.json")  # a model has one at least
+_T5 = ("t5", "mt5", "umt5")
+_TOKENIZER_ARGUMENTS = {"do_lower_case", "strip_accents", "tokenize_chinese_chars"}
+_TOKENIZER_ARGUMENTS |= {"add_prefix_space", "model_max_length", "padding_side", "use_fast"}
+
 
 @contextmanager
 def quietly() -> Iterator[None]:
@@ -47,6 +52,11 @@ def loading(name: str | Path, flag: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # transformers, the Hub and safetensors share no class
+        if is_static(name):
+            raise UserError(
+                f"{flag}: {name} is a static model, which only embed.py, explore.py, classify.py "
+                "and export.py take. Name a transformer, such as its teacher."
+            ) from None
         cause = first_line(error).partition(". ")[0]
         raise UserError(
             f"{flag}: cannot load {name} ({cause}). Give the name of an encoder on "
@@ -58,7 +68,12 @@ def load_tokenizer(name: str | Path, flag: str) -> Any:
     from transformers import AutoTokenizer
 
     with loading(name, flag):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config = model_json(name, "sentence_bert_config.json")
+        arguments = config.get("tokenizer_args") or config.get("processor_kwargs") or {}
+        arguments.pop("trust_remote_code", None)
+        if unknown := arguments.keys() - _TOKENIZER_ARGUMENTS:
+            raise ValueError(f"its sentence_bert_config.json sets the tokenizer's {min(unknown)}")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **arguments)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError("its tokenizer has no tokenizer.json")
         # For a folder without tokenizer files, transformers makes one up from the special tokens.
@@ -75,13 +90,21 @@ def load_weights(auto_class: Any, name: str | Path, flag: str) -> Any:
 
 
 def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that its files lack."""
+    """The model, and the names of the weights that its files lack. Of a T5, its encoder alone."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel, AutoModelForTextEncoding
+
     if Path(name).is_file():
         raise UserError(f"{flag}: {name} is a file. Name the model's folder.")
     with loading(name, flag):
+        if auto_class is AutoModel and model_json(name, "config.json").get("model_type") in _T5:
+            auto_class = AutoModelForTextEncoding
         model, report = auto_class.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
+        # BART and its kin feed their decoder themselves.
+        is_alone = auto_class is AutoModel and type(model.config) not in MODEL_FOR_MASKED_LM_MAPPING
+        if is_alone and model.config.is_encoder_decoder:
+            raise ValueError(f"{model.config.model_type} has a decoder too")
     for parameter in model.parameters():
         # Off the memory-mapped file, which rotation may remove, and aligned like fresh weights.
         parameter.data = parameter.data.clone()
@@ -104,7 +127,7 @@ def model_file(name: str | Path, file: str) -> str | None:
             return None  # as a mirror says it, without the Hub's header
         if hub.try_to_load_from_cache(str(name), file) is hub._CACHED_NO_EXIST:
             return None
-        is_cached = hub.try_to_load_from_cache(str(name), "config.json") is not None
+        is_cached = any(hub.try_to_load_from_cache(str(name), own) for own in _FIRST_FILES)
         if is_cached and hub.is_offline_mode():
             return None
         cure = "Check the name and the connection, and try again."
@@ -126,6 +149,13 @@ def model_json(name: str | Path, file: str) -> Any:
         return json.loads(Path(path).read_bytes()) if path else {}
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Copy the model again.") from None
+
+
+def is_static(name: str | Path) -> bool:
+    """Whether it is a table with a row for each token, as model2vec and train_static.py save it."""
+    first = next(iter(model_json(name, "modules.json")), {})
+    is_model2vec = model_json(name, "config.json").get("model_type") == "model2vec"
+    return is_model2vec or first.get("type", "").endswith(".StaticEmbedding")
 
 
 def choose_model(usual: str, texts: Sequence[str]) -> str:

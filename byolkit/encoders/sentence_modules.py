@@ -24,6 +24,7 @@ _MODES = {  # in the order in which the older configs join them
     "lasttoken": "pooling_mode_lasttoken",
 }
 _POOLED = "sentence_embedding"
+_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 class _Dense(nn.Module):
@@ -59,6 +60,7 @@ class SentenceModules:
     max_seq_length: int | None = None
     lower_case: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # the prompts, above all
+    side_lengths: dict[str, int] = field(default_factory=dict)  # query_length, document_length
 
     @property
     def prompt(self) -> str:
@@ -77,10 +79,15 @@ class SentenceModules:
 
     def use_prompt(self, prompt: str) -> None:
         """Make it the default, under the name that the model has for it, or a new one."""
-        if prompt != self.prompt:
-            prompts = self.settings.get("prompts") or {}
-            name = next((name for name in prompts if prompts[name] == prompt), "byolkit")
-            self.settings |= {"prompts": prompts | {name: prompt}, "default_prompt_name": name}
+        if prompt == self.prompt:
+            return
+        prompts = dict(self.settings.get("prompts") or {})
+        name = next((name for name in prompts if prompts[name] == prompt), "byolkit")
+        # encode_query and encode_document never fall back on the default. A model's own stay.
+        for side in ("query", "document"):
+            if prompts.get(side) in (None, "", prompts.get("byolkit")):
+                prompts[side] = (side == "document" and prompts.get("passage")) or prompt
+        self.settings |= {"prompts": prompts | {name: prompt}, "default_prompt_name": name}
 
     @classmethod
     def load(cls, name: str) -> "SentenceModules | None":
@@ -88,9 +95,15 @@ class SentenceModules:
         listed = model_json(name, "modules.json")
         if not listed:
             return None
-        config = model_json(name, "sentence_bert_config.json")
+        configs = (model_json(name, f"sentence_{family}_config.json") for family in _FAMILIES)
+        config: dict[str, Any] = next(filter(None, configs), {})
+        # A length for every call overrules those of the two sides.
+        sides = (
+            () if "max_length" in _call_settings(config) else ("query_length", "document_length")
+        )
         found = cls(
-            max_seq_length=config.get("max_seq_length"),
+            max_seq_length=_length(config),
+            side_lengths={side: config[side] for side in sides if config.get(side)},
             lower_case=config.get("do_lower_case", False),
             settings=model_json(name, "config_sentence_transformers.json"),
         )
@@ -168,6 +181,7 @@ class SentenceModules:
             for i, k in enumerate(kinds)
         ]
         length = {"max_seq_length": self.max_seq_length, "do_lower_case": self.lower_case}
+        length |= self.side_lengths
         files = {"modules.json": listed, "sentence_bert_config.json": length | arguments}
         files["1_Pooling/config.json"] = pooling
         if self.settings:
@@ -180,6 +194,27 @@ class SentenceModules:
                 save_file(layer.state_dict(), folder / path / "model.safetensors")
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _call_settings(config: dict[str, Any]) -> dict[str, Any]:
+    calls = config.get("processing_kwargs") or {}
+    return calls.get("text", {}) | calls.get("common", {})
+
+
+def _length(config: dict[str, Any]) -> int | None:
+    """Where `encode` cuts. A ValueError names any other setting that would change its vectors."""
+    call = _call_settings(config)
+    changes = call.keys() - {"max_length", "padding", "truncation", "return_tensors"}
+    changes |= {
+        key for key in ("config_args", "config_kwargs", "query_expansion") if config.get(key)
+    }
+    changes |= config.get("modality_config", {}).keys() & {"message"}  # a chat template
+    if changes:
+        raise ValueError(f"its sentence_bert_config.json sets {min(changes)}, which cannot be kept")
+    tokenizer = config.get("tokenizer_args") or config.get("processor_kwargs") or {}
+    return (
+        call.get("max_length") or tokenizer.get("model_max_length") or config.get("max_seq_length")
+    )
 
 
 class Pooler(nn.Module):
@@ -203,12 +238,16 @@ class Pooler(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, states: Tensor, texts: PackedTexts) -> Tensor:
-        pooled = [_pooled(states, texts, mode, self._skipped) for mode in self._modes]
-        return self.layers(torch.cat(pooled, 1)).float()
+        if self._modes in (("mean",), ("cls",)) and not self._skipped:  # these need no padding
+            pooling = "mean" if self._modes == ("mean",) else "first"
+            return self.layers(pool(states, texts, pooling)).float()
+        offsets = torch.arange(texts.input_ids.shape[1], device=states.device)
+        tokens = states[(texts.starts[:, None] + offsets).clamp(max=len(states) - 1)]
+        return self.padded(tokens.float(), texts.lengths).float()
 
     def padded(self, states: Tensor, lengths: Tensor) -> Tensor:
         """The same for states of shape (texts, width, hidden), padded on the right."""
-        pooled = [_pooled_rows(states, lengths, mode, self._skipped) for mode in self._modes]
+        pooled = [_pooled(states, lengths, mode, self._skipped) for mode in self._modes]
         return self.layers(torch.cat(pooled, 1))
 
     def finished(self, embeddings: Tensor) -> Tensor:
@@ -217,19 +256,7 @@ class Pooler(nn.Module):
         ]
 
 
-def _pooled(states: Tensor, texts: PackedTexts, mode: str, skipped: int) -> Tensor:
-    if mode == "mean" and not skipped:
-        return pool(states, texts, "mean")
-    last = texts.lengths - 1
-    if mode in ("cls", "lasttoken"):
-        places = last.clamp(max=skipped) if mode == "cls" else last
-        return states.index_select(0, texts.starts + places).float()
-    offsets = torch.arange(texts.input_ids.shape[1], device=states.device)
-    tokens = states[(texts.starts[:, None] + offsets).clamp(max=len(states) - 1)].float()
-    return _pooled_rows(tokens, texts.lengths, mode, skipped)
-
-
-def _pooled_rows(tokens: Tensor, lengths: Tensor, mode: str, skipped: int) -> Tensor:
+def _pooled(tokens: Tensor, lengths: Tensor, mode: str, skipped: int) -> Tensor:
     offsets, last = torch.arange(tokens.shape[1], device=tokens.device), lengths[:, None] - 1
     counted = ((offsets >= skipped) & (offsets <= last))[..., None]
     if mode in ("cls", "lasttoken"):

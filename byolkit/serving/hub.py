@@ -1,54 +1,107 @@
-"""Uploading a model to the Hugging Face Hub."""
+"""Which files make up a model and an export, and uploading them to the Hugging Face Hub."""
 
+import json
 import shutil
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from byolkit.base.console import say
+from byolkit.base.atomic import disk_errors
+from byolkit.base.console import listing, say
 from byolkit.base.errors import UserError, first_line
-from byolkit.formats.stamps import read_stamp
+from byolkit.formats.cards import migrate_card
+from byolkit.formats.stamps import STAMP, read_stamp
 
-_NOT_THE_MODEL = ("training_state.pt", "checkpoint.json", "config.yaml", "variables.*", ".*")
-_FOR_OLDER_CARDS = {
-    "text": ("sentence-transformers", "sentence-similarity"),
-    "image": ("torchvision", "image-feature-extraction"),
-}
+# Files are known by name, so that a user's own are neither published nor deleted.
+_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_TOKENIZER += ["added_tokens.json", "vocab.txt", "vocab.json", "merges.txt", "s*piece*.model"]
+_SAVED_MODEL = ["saved_model.pb", "fingerprint.pb", "variables/variables.*"]
+_SAVED_MODEL += [f"assets.extra/{name}" for name in ("labels.json", *_TOKENIZER)]
+_SHARED = [STAMP, "preprocessor_config.json", *_TOKENIZER]
+_SHARED += [f"saved_model/{version}{name}" for version in ("", "1/") for name in _SAVED_MODEL]
+_EXPORT = [*_SHARED, "model.onnx", "model.onnx.data"]
+_MODEL = [*_SHARED, "README.md", "config.json", "modules.json", "sentence_bert_config.json"]
+_MODEL += ["config_sentence_transformers.json", "1_Pooling/config.json", "?_Dense/config.json"]
+_MODEL += ["model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"]
+_MODEL += ["?_Dense/model.safetensors", "heads.safetensors"]
+_TRAINING_STATE = ["training_state.pt", "checkpoint.json", "config.yaml", "variables.*", ".*"]
+_PATH_KEYS = ("name_or_path", "_file", "cache_dir")  # how transformers' keys for paths end
 
 
-def push_to_hub(model: Path, onnx: Path | None, name: str, *, public: bool) -> None:
-    """The model's folder with its card, and any ONNX export under `onnx/`."""
-    from huggingface_hub import HfApi, ModelCard
+@contextmanager
+def replacing_export(folder: Path) -> Iterator[Path]:
+    """Yield a folder to fill. Its files then replace an earlier export's, and no others."""
+    with disk_errors(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        beside = folder if folder.is_mount() else folder.parent
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=beside) as staging:
+            yield Path(staging)
+            # The old go first, and the stamp stays: a kill leaves no mixture, and can be mended.
+            for name in set(_files(folder, _EXPORT)) - {STAMP}:
+                (folder / name).unlink()
+            for name in _files(Path(staging), ["*"]):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                Path(staging, name).replace(folder / name)
 
-    kind, api = read_stamp(model).get("kind"), HfApi()
-    if kind is None:
+
+def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) -> None:
+    """The model with its card, and any export under `deploy/`.
+
+    Not under `onnx/`, where other libraries expect a graph that gives token states.
+    """
+    from huggingface_hub import HfApi
+
+    if not read_stamp(model):
         raise UserError(f"--push_to_hub uploads a run's model/ or best/, and {model} is neither.")
+    files = {file: model / file for file in _files(model, _MODEL)}
+    if others := set(_files(model, ["*"])) - files.keys() - set(_files(model, _TRAINING_STATE)):
+        say(f"These are no part of the model, and are not uploaded: {listing(sorted(others))}")
+    if export:
+        files |= {f"deploy/{file}": export / file for file in _files(export, _EXPORT)}
+    stale = [*_MODEL, *(f"{folder}/{file}" for folder in ("deploy", "onnx") for file in _EXPORT)]
     with tempfile.TemporaryDirectory() as scratch:
-        shutil.copytree(
-            model, scratch, ignore=shutil.ignore_patterns(*_NOT_THE_MODEL), dirs_exist_ok=True
-        )
-        if onnx:
-            shutil.copytree(onnx, Path(scratch, "onnx"), dirs_exist_ok=True)
-        card = ModelCard.load(Path(scratch, "README.md"))
-        if not card.data.pipeline_tag:
-            card.data.library_name, card.data.pipeline_tag = _FOR_OLDER_CARDS.get(
-                kind, ("transformers", kind)
-            )
-            card.save(Path(scratch, "README.md"))
+        for file, source in files.items():
+            _copy_without_paths(source, Path(scratch, file))
+        if "README.md" in files:
+            migrate_card(Path(scratch, "README.md"), read_stamp(model)["kind"])
         try:
-            is_open = api.repo_exists(name) and not api.repo_info(name).private
-            if is_open and not public:
-                raise UserError(
-                    f"{name} exists, and is public. Add --public, or choose another name."
-                )
+            api = HfApi()
             address = api.create_repo(name, private=not public, exist_ok=True)
-            api.upload_folder(
-                repo_id=address.repo_id, folder_path=scratch, commit_message="Upload from byolkit"
-            )
-        except UserError:
-            raise
+            # Only now is the owner known, if the name has none.
+            is_private = api.repo_info(address.repo_id).private
+            if is_private or public:
+                api.upload_folder(
+                    repo_id=address.repo_id,
+                    folder_path=scratch,
+                    delete_patterns=stale,
+                    commit_message="Upload from byolkit",
+                )
         except Exception as error:  # the Hub's and the connection's share no class
             raise UserError(
                 f"--push_to_hub: cannot upload to {name} ({first_line(error)}). Check the name, "
                 "and log in with: hf auth login"
             ) from None
-    say(f"The model is at {address}" + ", where it is private." * (not public))
+    if not (is_private or public):
+        raise UserError(
+            f"{address.repo_id} exists, and is public. Add --public, or choose another name."
+        )
+    say(f"The model is at {address}, where it is {'private' if is_private else 'public'}.")
+
+
+def _files(folder: Path, patterns: Sequence[str]) -> list[str]:
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(name for name in names if any(fnmatchcase(name, own) for own in patterns))
+
+
+def _copy_without_paths(source: Path, copy: Path) -> None:
+    def cleaned(config: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in config.items() if not (k.endswith(_PATH_KEYS) and type(v) is str)}
+
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, copy)
+    if copy.name.endswith("config.json"):
+        config = json.loads(copy.read_bytes(), object_hook=cleaned)
+        copy.write_text(json.dumps(config, indent=2) + "\n")

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from sklearn.preprocessing import normalize
 from support.models import sentences
@@ -11,7 +12,17 @@ from torch import nn
 from byolkit.encoders.inference import for_inference
 
 
-def test_a_large_token_does_not_blur_the_others():
+@pytest.fixture(params=["as it is", "none"])
+def engine(request, monkeypatch):
+    """On a Mac, torch has none until qnnpack, its number 2, is chosen."""
+    usual, number = torch.backends.quantized.engine, torch._C._get_qengine
+    if request.param == "none":
+        monkeypatch.setattr(torch._C, "_get_qengine", lambda: 2 * (number() == 2))
+    yield
+    torch.backends.quantized.engine = usual
+
+
+def test_a_large_token_does_not_blur_the_others(engine):
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(64, 32, bias=False)), torch.randn(9, 64)
     inputs[0] *= 1000

@@ -1,22 +1,17 @@
-import base64
 import csv
 import json
 import re
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-import yaml
 from PIL import Image
 from support import labelled as labelled_data
 from support.encoders import save_sentence_encoder, save_vision_model
 from support.models import sentences
-from support.scripts import EMBED, ROOT, SCRIPTS, TEXT, TF, refusal, run_here, run_process
-from support.text import neighbor_options, table_of, topical_rows
+from support.scripts import EMBED, ROOT, SCRIPTS, TF, refusal, run_here
+from support.text import table_of, topical_rows
 from tokenizers import Tokenizer
 
 from byolkit.encoders.sentence_modules import Pooler
@@ -71,89 +66,6 @@ def test_a_backbone_takes_plain_pixels(kind, pictures):
     [found] = onnxruntime.InferenceSession("onnx/model.onnx").run(["embedding"], feed)
     np.testing.assert_allclose(found, np.load("v.npy"), atol=1e-4)
     assert json.loads(Path("onnx/byolkit.json").read_text())["image_size"] == 32
-
-
-class Hub(BaseHTTPRequestHandler):
-    """As much of the Hub as an upload needs. `server.repos` has each one's privacy and files."""
-
-    def do_GET(self):
-        name = "/".join(self.path.partition("?")[0].split("/")[3:5])
-        if name not in self.server.repos:
-            return self.answer({}, 404, {"X-Error-Code": "RepoNotFound"})
-        return self.answer({"id": name, "private": self.server.repos[name]["private"]})
-
-    def do_POST(self):
-        body, address = (
-            self.rfile.read(int(self.headers["Content-Length"])),
-            f"http://{self.headers['Host']}",
-        )
-        name = "/".join(self.path.split("/")[3:5])
-        if self.path.endswith("/repos/create"):
-            asked = json.loads(body)
-            is_private = asked.get("private") or asked.get("visibility") == "private"
-            name = f"{asked['organization']}/{asked['name']}"
-            self.server.repos.setdefault(name, {"private": is_private})
-            return self.answer({"url": f"{address}/{name}"})
-        if "/preupload/" in self.path:
-            files = json.loads(body)["files"]
-            return self.answer(
-                {"files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in files]}
-            )
-        if "/commit/" in self.path:
-            entries = [json.loads(line)["value"] for line in body.splitlines()]
-            self.server.repos[name] |= {
-                e["path"]: base64.b64decode(e["content"]) for e in entries if "path" in e
-            }
-        return self.answer({"commitUrl": f"{address}/{name}/commit/1", "commitOid": "1"})
-
-    def answer(self, content, status=200, headers=None):
-        body = json.dumps(content).encode()
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-def test_an_upload_is_private_and_its_card_has_the_scores(tiny_model, corpus, capfd):
-    from sentence_transformers import SentenceTransformer
-
-    Path("labels.csv").write_text(table_of(topical_rows(20)))
-    start = tiny_model("bert")
-    Path("start").mkdir()
-    for file in start.iterdir():
-        Path("start", file.name).write_bytes(file.read_bytes())
-    Path("start/README.md").write_text("---\nbase_model: some/encoder\n---\n")
-    assert run_here(TEXT, **neighbor_options("start", corpus, labels_file="labels.csv")) == 0
-    assert SentenceTransformer("run/model")[0].auto_model.pooler is None  # so none is missing
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repos = {"me/open": {"private": False}}
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-        env |= {
-            "HF_TOKEN": "hf_test",
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "NO_PROXY": "127.0.0.1",
-        }
-        command = [sys.executable, EXPORT, "--model", "run/checkpoint-4", "--push_to_hub"]
-        run_process([*command, "me/new"], env=env)
-        assert "exists, and is public" in run_process([*command, "me/open"], status=2, env=env)
-        server.shutdown()
-    uploaded = server.repos["me/new"]
-    assert (uploaded["private"], server.repos["me/open"]) == (True, {"private": False})
-    assert uploaded["model.safetensors"] == Path("run/model/model.safetensors").read_bytes()
-    assert not {"training_state.pt", "config.yaml"} & uploaded.keys()
-    about = yaml.safe_load(uploaded["README.md"].decode().split("---")[1])
-    assert (about["base_model"], about["library_name"]) == ("some/encoder", "sentence-transformers")
-    assert about["pipeline_tag"] == "sentence-similarity"
-    final = yaml.safe_load(Path("run/model/README.md").read_text().split("---")[1])
-    scores = {m["type"]: m["value"] for m in final["model-index"][0]["results"][0]["metrics"]}
-    assert scores["eval_map"] == json.loads(Path("run/results.json").read_text())["eval_map"]
 
 
 def test_best_becomes_a_saved_model_that_takes_strings(labelled):

@@ -28,9 +28,14 @@ from byolkit.data.tokenizing import TextTokenizer
 TEXTS = [*sentences(6), *sentences(2, 1, 60, 200), "W1 w2"]
 
 
-def save_start(pooling="mean", later=(), include_prompt=True, lower_case=False, **settings):
+def save_start(
+    pooling="mean", later=(), include_prompt=True, lower_case=False, is_t5=False, **settings
+):
     torch.manual_seed(0)
     config = tiny_config("bert")
+    if is_t5:
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(vocab_size=config.vocab_size, **sizes)
     transformers.AutoModel.from_config(config).save_pretrained("bare")
     tiny_tokenizer().save_pretrained("bare")
     encoder = modules.Transformer("bare", max_seq_length=24, do_lower_case=lower_case)
@@ -68,6 +73,7 @@ PROMPTS = {"prompts": {"query": "w7 w8 ", "document": "w9 "}, "default_prompt_na
         {"pooling": "max", "later": [unit, residual], **PROMPTS},
         {"pooling": ("mean", "cls"), "later": [dense], "include_prompt": False, **PROMPTS},
         {"pooling": ("mean_sqrt_len_tokens", "weightedmean", "lasttoken")},
+        {"is_t5": True, "later": [dense, unit]},
     ],
 )
 def test_a_step_that_learns_nothing_leaves_the_starts_vectors(settings, corpus, capsys):
@@ -85,9 +91,8 @@ def test_a_step_that_learns_nothing_leaves_the_starts_vectors(settings, corpus, 
     np.testing.assert_allclose(exported.encode(TEXTS), expected, atol=1e-5)
     for model in ("start", "run/model", "run/best", "run/checkpoint-1"):
         np.testing.assert_allclose(embedded(model), expected, atol=1e-5)
-    assert not any(
-        transformers.AutoModel.from_pretrained("run/model", output_loading_info=True)[1].values()
-    )
+    loader = transformers.AutoModelForTextEncoding
+    assert not any(loader.from_pretrained("run/model", output_loading_info=True)[1].values())
     assert "masked" not in Path("run/model/README.md").read_text().lower()
 
 
@@ -100,12 +105,53 @@ def test_a_prompt_is_kept_and_the_exported_tokenizer_cuts_where_we_cut(corpus):
     start = SentenceTransformer("start", device="cpu")
     start.max_seq_length = 12
     expected = start.encode(TEXTS, prompt="w3 ")
-    np.testing.assert_allclose(SentenceTransformer("run/model").encode(TEXTS), expected, atol=1e-5)
+    exported = SentenceTransformer("run/model")
+    for encode in (exported.encode, exported.encode_query, exported.encode_document):
+        np.testing.assert_allclose(encode(TEXTS), expected, atol=1e-5)
     np.testing.assert_allclose(embedded("run/model"), expected, atol=1e-5)
     np.testing.assert_allclose(embedded("run/model", prompt=""), start.encode(TEXTS), atol=1e-5)
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/model")
     assert len(tokenizer(TEXTS[7], truncation=True)["input_ids"]) == 12
     assert len(Tokenizer.from_file("run/model/tokenizer.json").encode(TEXTS[7])) == 12
+
+
+def change_config(**settings):
+    path = Path("start/sentence_bert_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"processing_kwargs": {"text": {"max_length": 7}}, "query_length": 5},
+        {"tokenizer_args": {"model_max_length": 9}, "max_seq_length": 20, "document_length": 6},
+    ],
+)
+def test_newer_settings_of_the_length_are_followed_and_kept(settings, corpus):
+    save_start()
+    change_config(**settings)
+    start = SentenceTransformer("start", device="cpu")
+    np.testing.assert_allclose(embedded("start"), start.encode(TEXTS), atol=1e-5)
+    options = neighbor_options("start", corpus, max_steps=1, learning_rate=1e-12)
+    assert run_here(TEXT, **options) == 0
+    exported = SentenceTransformer("run/model", device="cpu")
+    for way in ("encode", "encode_query", "encode_document"):
+        expected = getattr(start, way)(TEXTS)
+        np.testing.assert_allclose(getattr(exported, way)(TEXTS), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special_tokens"),
+        ({"tokenizer_args": {"truncation_side": "left"}}, "truncation_side"),
+        ({"config_args": {"num_hidden_layers": 1}}, "config_args"),
+    ],
+)
+def test_a_setting_that_would_change_the_vectors_is_refused(settings, expected, corpus, capsys):
+    save_start()
+    change_config(**settings)
+    assert expected in refusal(capsys, EMBED, model="start", input=corpus, output="out.npy")
 
 
 def test_training_sees_a_prompt_as_a_byte_level_tokenizer_joins_it():
