@@ -8,7 +8,7 @@ import shutil
 import socket
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -60,6 +60,8 @@ def whole_file(path: Path) -> Iterator[Path]:
             try:
                 yield staging
                 _sync(staging)
+                with suppress(OSError):
+                    shutil.copymode(path, staging)  # a private file stays private
             except BaseException:
                 with suppress(OSError):
                     staging.unlink()
@@ -96,19 +98,19 @@ def whole_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
     tag = f".{uuid.uuid4().hex[:8]}.{_machine()}" if shared else ""
     staging = path.with_name(f".{path.name}{tag}{_STAGING}")
     replaced = path.with_name(f".{path.name}{tag}{_REPLACED}")
-    replaces = path.exists()
+    was_there = path.exists()
     with disk_errors(path):
         try:
-            for leftover in (staging, replaced):
-                shutil.rmtree(leftover, ignore_errors=True)
-            if shared:
-                _remove_abandoned(path.parent)
+            _put_back(replaced)
+            shutil.rmtree(staging, ignore_errors=True)
+            if shared:  # only this machine's leftovers, since a lock may not show on another
+                _remove_abandoned(path.parent.glob(f".*.{_machine()}{_STAGING}"))
             staging.mkdir(parents=True)
             with _claimed(staging):
                 yield staging
             for written in [*staging.rglob("*"), staging]:
                 _sync(written)
-            if replaces:
+            if was_there and path.exists():
                 path.rename(replaced)
             try:
                 staging.rename(path)
@@ -125,14 +127,23 @@ def _machine() -> str:
     return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """What killed writers left. Only this machine's, since a lock may not show on another."""
-    for staging in folder.glob(f".*.{_machine()}{_STAGING}"):
+def _remove_abandoned(stagings: Iterable[Path]) -> None:
+    """What killed writers left. An empty folder may be about to be claimed, so it stays."""
+    for staging in stagings:
         with suppress(OSError):
-            if any(staging.iterdir()):  # an empty one may be about to be claimed
+            if staging.is_file() or any(staging.iterdir()):
                 with _claimed(staging) as is_abandoned:
                     if is_abandoned:
-                        shutil.rmtree(staging)
+                        staging.unlink() if staging.is_file() else shutil.rmtree(staging)
+
+
+def _put_back(replaced: Path) -> None:
+    """A writer that died between its two renames left the only copy under this name."""
+    original = replaced.with_name(replaced.name[1 : -len(_REPLACED)])
+    if original.exists():
+        remove_folder(replaced)
+    elif replaced.exists():
+        replaced.rename(original)
 
 
 def remove_folder(path: Path) -> None:
@@ -147,18 +158,13 @@ def remove_folder(path: Path) -> None:
 
 
 def recover(folder: Path) -> None:
-    """Tidy up after a writer that died. Only call this while nobody else writes to `folder`."""
+    """Tidy up after a writer that died. Only call this while holding the folder's lock."""
     for replaced in folder.glob(f".*{_REPLACED}"):
-        original = folder / replaced.name[1 : -len(_REPLACED)]
-        if original.exists():
-            remove_folder(replaced)
-        else:
-            replaced.rename(original)
+        _put_back(replaced)
+    _remove_abandoned(folder.glob(f".*{_STAGING}"))  # another command may be writing a file here
     for staging in folder.glob(f".*{_STAGING}"):
-        if staging.is_dir():
-            shutil.rmtree(staging)
-        else:
-            staging.unlink()
+        with suppress(OSError):
+            staging.rmdir()
 
 
 def unused_path(folder: Path, pattern: str) -> Path:

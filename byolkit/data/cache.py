@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pyarrow as pa
@@ -57,28 +58,28 @@ class CachedTable:
     """Rows of a memory-mapped Arrow file, with the counts that were kept while writing it."""
 
     def __init__(self, folder: Path) -> None:
-        from datasets import Dataset
-
         self.folder = folder
         about = json.loads((folder / "about.json").read_text())
         self.fingerprint: str = about["fingerprint"]
         self.counts: dict[str, int] = about["counts"]
-        self.dataset = Dataset.from_file(str(folder / "rows.arrow"))
-        if len(self.dataset) != about["rows"]:
+        self.arrow = pa.ipc.open_stream(pa.memory_map(str(folder / "rows.arrow"))).read_all()
+        if len(self.arrow) != about["rows"]:
             raise ValueError("rows are missing")
-        self._columns: dict[str, Any] = {}
+        self._columns = dict(zip(self.arrow.column_names, self.arrow.columns, strict=True))
+        self.dataset = SimpleNamespace(data=self.arrow)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return CachedTable, (self.folder,)  # a worker maps the file again, instead of a copy
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.arrow)
 
     def take(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        return self.dataset.__getitems__(list(indices)) if len(indices) else []
+        return [{name: cells[i].as_py() for name, cells in self._columns.items()} for i in indices]
 
     def column(self, name: str, indices: Sequence[int]) -> list[Any]:
-        """One column of those rows, without touching the others."""
-        if name not in self._columns:
-            self._columns[name] = self.dataset.select_columns([name]).with_format("arrow")
-        return self._columns[name][list(indices)].column(0).to_pylist() if len(indices) else []
+        """Cell by cell, since Arrow's own `take` would first copy the whole column."""
+        return [self._columns[name][index].as_py() for index in indices]
 
 
 def cached_table(

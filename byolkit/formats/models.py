@@ -9,7 +9,7 @@ from typing import Any
 from byolkit.base.console import remark
 from byolkit.base.errors import UserError
 from byolkit.checkpoints import list_checkpoints
-from byolkit.formats.stamps import DamagedError, read_stamp
+from byolkit.formats.stamps import STAMP, DamagedError, read_stamp
 
 MANIFEST = "checkpoint.json"
 TASKS = ("text-classification", "token-classification", "question-answering")  # of train_tf.py
@@ -49,17 +49,19 @@ def best_model(run: Path) -> tuple[Path, str]:
         final = json.loads((run / "results.json").read_text(encoding="utf-8"))
     metric, step = best.get("metric"), best.get("step")
     if metric and best.get("is_judge", metric not in _NO_JUDGES):
-        is_as_good = step == final.get("step") or best["value"] == final.get(metric)
-        if not (is_as_good and (run / "model").is_dir()):
+        is_tie = best["value"] == final.get(metric) and final.get("verdict") != "worse"
+        if not ((is_tie or step == final.get("step")) and (run / "model").is_dir()):
             which = f"step {step:,}" if step else "the starting model"
-            return run / "best", f"{which}, which had the best {metric}"
+            return run / "best", f"{which}, which is the run's best by {metric}"
     return run / "model", "the final model"
 
 
 def model_folder(name: str, flag: str, job: str) -> str:
     """A run's folder stands for its best model. A Hub name stays as it is."""
     path = Path(os.path.expanduser(name))
-    if (path / "environment.json").is_file() and not (path / "config.json").exists():
+    # A model that was trained with its own folder as --output_dir lies beside its run.
+    is_plain_model = (path / "config.json").exists() and not (path / "model" / STAMP).exists()
+    if (path / "environment.json").is_file() and not is_plain_model:
         has_finished = (path / "results.json").exists()
         path, which = best_model(path)
         if not (has_finished and path.is_dir()):

@@ -12,6 +12,10 @@ FORMAT_VERSION = 1  # of checkpoints, and of every kind that is not named below
 VERSIONS = {"index": 2, "coil": 2, "image": 2}
 
 
+class DamagedError(UserError):
+    """A stored folder is not as it was written."""
+
+
 def write_stamp(folder: Path, kind: str, **facts: Any) -> None:
     stamp = {"format_version": VERSIONS.get(kind, FORMAT_VERSION), "kind": kind, **facts}
     write_whole(folder / STAMP, json.dumps(stamp, indent=2) + "\n")
@@ -35,7 +39,3 @@ def read_versioned(path: Path) -> dict[str, Any]:
             f"up to {known}. Upgrade byolkit."
         )
     return stored
-
-
-class DamagedError(UserError):
-    """A stored folder is not as it was written."""

@@ -38,10 +38,8 @@ def share_batch_norm(model: nn.Module, accelerator: Accelerator, per_device_batc
     for norm in norms:
         if type(norm) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
             norm.__class__ = _SharedBatchNorm
-    for kind in {type(norm) for norm in norms if norm.training} - {
-        _SharedBatchNorm,
-        nn.SyncBatchNorm,
-    }:
+    training = {type(norm) for norm in norms if norm.training}
+    for kind in training - {_SharedBatchNorm, nn.SyncBatchNorm}:
         warn(f"{kind.__name__} takes its statistics from each process's own batch.")
 
 
@@ -70,13 +68,10 @@ class _SharedBatchNorm(_BatchNorm):
 
     @torch.no_grad()
     def _track(self, mean: Tensor, variance: Tensor, count: int) -> None:
-        if (
-            self.running_mean is None
-            or self.running_var is None
-            or self.num_batches_tracked is None
-        ):
+        if not self.track_running_stats:
             return
-        self.num_batches_tracked += 1
-        momentum = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean, momentum)
-        self.running_var.lerp_(variance * count / (count - 1), momentum)
+        running_mean, running_variance, batches = self.buffers()
+        batches += 1
+        momentum = 1 / batches if self.momentum is None else self.momentum
+        running_mean.lerp_(mean, momentum)
+        running_variance.lerp_(variance * count / (count - 1), momentum)

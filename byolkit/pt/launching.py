@@ -2,34 +2,23 @@
 
 import inspect
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from accelerate.utils import is_torch_xla_available
 
+from byolkit.base.atomic import write_whole
 from byolkit.base.console import warn
 from byolkit.base.errors import MEMORY_ADVICE, UserError, plain_errors
 from byolkit.options import RunOptions
-from byolkit.pt.collectives import (
-    TorchProcesses,
-    join_patient_group,
-    leave_process_group,
-    world_size,
-)
-from byolkit.pt.tracking import open_trackers, record_trace
+from byolkit.pt.collectives import TorchProcesses, join_patient_group, leave_process_group
+from byolkit.pt.devices import device_errors
 from byolkit.runs import Run
 from byolkit.runs.hardware import keep_freed_memory, threads_per_process, warn_of_unused_gpu
 from byolkit.runs.lifetime import EarlyExit, Stopped, end_with_launcher, launcher_command
-from byolkit.runs.trackers import check_trackers
-
-_OTHER_TORCH = "Install the build that pytorch.org/get-started names for your GPU."
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 @contextmanager
@@ -37,10 +26,8 @@ def launch(options: RunOptions, script: str) -> Iterator[tuple[Accelerator, Run]
     """Join the processes, claim the run folder, and turn the block's faults into plain messages."""
     with plain_errors(), device_errors(MEMORY_ADVICE):
         accelerator = start_accelerator(options.num_threads)
-        check_trackers(options.report_to, LOGGER_TYPE_TO_CLASS)
-        trackers, processes = partial(open_trackers, accelerator), TorchProcesses(accelerator)
         try:
-            with Run(options, Path(script), processes, trackers, record_trace) as run:
+            with Run(options, Path(script), TorchProcesses(accelerator), _record_trace) as run:
                 torch.manual_seed(options.seed)
                 yield accelerator, run
         except (EarlyExit, Stopped):
@@ -63,9 +50,13 @@ def start_accelerator(num_threads: int | None) -> Accelerator:
     )
     if accelerator.device.type == "cpu":
         keep_freed_memory()
-        warn_of_unused_gpu(_why_torch_lacks_the_gpu())
+        warn_of_unused_gpu(
+            f"torch {torch.__version__} is built without CUDA, or for a newer driver than "
+            "nvidia-smi shows. Install the build that pytorch.org/get-started names for your GPU."
+        )
     elif accelerator.device.type == "cuda":
-        _prepare_cuda(accelerator.device)
+        torch.backends.cudnn.benchmark = True  # views have one size
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it takes a second to plan each new shape
     return accelerator
 
 
@@ -87,29 +78,6 @@ def _refuse_unsupported() -> None:
             )
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower() == "fp8":
         raise UserError("these scripts have no --mixed_precision fp8. Choose bf16, fp16 or no.")
-
-
-def _why_torch_lacks_the_gpu() -> str:
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} is built without CUDA. {_OTHER_TORCH}"
-    return (
-        f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}; nvidia-smi shows "
-        f"what yours has. Update the driver. Or: {_OTHER_TORCH}"
-    )
-
-
-def _prepare_cuda(device: torch.device) -> None:
-    major, minor = torch.cuda.get_device_capability(device)
-    built = [
-        int(found[1]) for a in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", a))
-    ]
-    if built and 10 * major + minor < min(built):
-        raise UserError(
-            f"torch {torch.__version__} has no kernels for this GPU (sm_{major}{minor}). "
-            f"{_OTHER_TORCH} Or launch with --cpu."
-        )
-    torch.backends.cudnn.benchmark = True  # views have one size
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it takes a second to plan each new shape
 
 
 @contextmanager
@@ -139,17 +107,10 @@ def _check_launch(accelerator: Accelerator) -> None:
 
 
 @contextmanager
-def device_errors(memory_advice: str) -> Iterator[None]:
-    try:
+def _record_trace(folder: Path) -> Iterator[None]:
+    """A timeline for Perfetto or chrome://tracing, and a table of the costliest operations."""
+    with torch.profiler.profile() as profile:
         yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
-            error
-        ):
-            raise UserError(f"out of memory. {memory_advice}") from None
-        if world_size() > 1 and any(sign in str(error) for sign in _LOST_PEER):
-            raise UserError(
-                "another process of this run has ended; its own output says why. "
-                "The same command resumes from the last checkpoint."
-            ) from None
-        raise
+    profile.export_chrome_trace(str(folder / "trace.json"))
+    cost = "self_device_time_total" if torch.cuda.is_initialized() else "self_cpu_time_total"
+    write_whole(folder / "operations.txt", profile.key_averages().table(cost, row_limit=40))

@@ -31,9 +31,8 @@ class TrainingState:
             if part is not None
         }
         self._modules = [part for part in self._parts.values() if isinstance(part, nn.Module)]
-        self._norms = [
-            m for top in self._modules for m in top.modules() if isinstance(m, _NormBase)
-        ]
+        everything = nn.ModuleList(self._modules).modules()
+        self._norms = [module for module in everything if isinstance(module, _NormBase)]
         self._was_loaded = False
         self._marked: list[Tensor] = []
 
@@ -54,8 +53,6 @@ class TrainingState:
 
     def roll_back(self) -> None:
         """For a skipped step: put those statistics back, and let fp16's loss scale come down."""
-        if self._norms and not self._marked:
-            warn("the script did not call state.mark, so BatchNorm keeps a skipped step's numbers.")
         if self._marked:
             torch._foreach_copy_(self._statistics(), self._marked)
         if self._scaler is not None:
@@ -67,9 +64,8 @@ class TrainingState:
             self._was_loaded = True
         state = {}
         for name, part in self._parts.items():
-            state[name] = (
-                self._own_entries(part) if isinstance(part, nn.Module) else part.state_dict()
-            )
+            is_module = isinstance(part, nn.Module)
+            state[name] = self._own_entries(part) if is_module else part.state_dict()
         if self._scaler is not None:
             state["scaler"] = self._scaler.state_dict()
         if not _all_finite([state, self._exported.state_dict()]):
@@ -99,8 +95,9 @@ class TrainingState:
 
     def _load_part(self, part: Any, saved: dict[str, Any]) -> None:
         if isinstance(part, nn.Module):
-            if odd := saved.keys() ^ self._own_entries(part).keys():
-                raise ValueError(f"only one of them has {min(odd)}")
+            if missing := self._own_entries(part).keys() - saved.keys():
+                raise ValueError(f"it lacks {min(missing)}")
+            # Entries left over were frozen, or else the optimizer does not fit.
             part.load_state_dict(saved, strict=False)
         elif hasattr(part, "param_groups"):
             # Settings such as `fused` belong to this launch and its device, not to the last.
@@ -117,7 +114,7 @@ class TrainingState:
         return {name: value.detach() for name, value in entries if id(value) not in exported}
 
     def _statistics(self) -> list[Tensor]:
-        return [buffer for norm in self._norms for buffer in norm.buffers(recurse=False)]
+        return [buffer for norm in self._norms for buffer in running_statistics(norm)]
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:

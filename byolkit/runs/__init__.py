@@ -1,7 +1,7 @@
 """A training run: its folder, clock, log and schedules. Nothing here knows a framework."""
 
-from byolkit.runs.closing import Conclusion
 from byolkit.runs.run import Run
 from byolkit.runs.schedules import ema_schedule, learning_rate_schedule
+from byolkit.runs.summary import Conclusion
 
 __all__ = ["Conclusion", "Run", "ema_schedule", "learning_rate_schedule"]

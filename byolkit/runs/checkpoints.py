@@ -1,17 +1,33 @@
 """Checkpoint folders: written whole, and verified before they are trusted."""
 
-import dataclasses
 import json
 import zlib
 from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from byolkit.base.atomic import checksum, whole_folder
+from byolkit.base.errors import UserError
 from byolkit.formats.models import MANIFEST
 from byolkit.formats.stamps import FORMAT_VERSION, DamagedError, read_versioned
-from byolkit.runs.progress import Progress
 
 Writer = Callable[[Path], object]  # fills the folder that it is given
+
+
+@dataclass
+class Progress:
+    """Every counter that a run keeps. The data position and the schedules follow from `step`."""
+
+    step: int = 0
+    global_batch: int = 0
+    data: dict[str, str] = field(default_factory=dict)  # fingerprints
+    evaluation_due: bool = True  # a step is saved first and evaluated after
+    first_evaluation: dict[str, float] = field(default_factory=dict)
+    best: dict[str, list[float]] = field(default_factory=dict)  # metric: value and step
+    unlogged: dict[str, list[float]] = field(default_factory=dict)  # name: sum and count
+    loss_sum: float = 0.0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
 
 
 def write_checkpoint(
@@ -21,13 +37,12 @@ def write_checkpoint(
         for write in writers:
             write(staging)
         (staging / "config.yaml").write_text(config, encoding="utf-8")
-        files = sorted(file for file in staging.rglob("*") if file.is_file())
-        counters = dataclasses.asdict(progress)
+        counters = asdict(progress)
         manifest = {
             "format_version": FORMAT_VERSION,
             "progress": counters,
             "progress_crc32": _checksum_of_counters(counters),
-            "files": {file.relative_to(staging).as_posix(): checksum(file) for file in files},
+            "files": {name: checksum(staging / name) for name in sorted(files_in(staging))},
         }
         (staging / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
@@ -43,6 +58,19 @@ def read_progress(path: Path) -> Progress:
                 f"{path / name} is missing, cut short or changed. Use an earlier checkpoint."
             )
     return Progress(**manifest["progress"])
+
+
+def is_only_ours(path: Path) -> bool:
+    """False for somebody else's checkpoint, and for one into which the user has put a file."""
+    try:
+        written = {MANIFEST, *read_versioned(path / MANIFEST)["files"]}
+    except UserError:
+        return False
+    return files_in(path) <= written
+
+
+def files_in(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
 def _checksum_of_counters(counters: object) -> int:

@@ -9,23 +9,13 @@ from pathlib import Path
 
 import byolkit
 
-_PACKAGES = [
-    "torch",
-    "torchvision",
-    "accelerate",
-    "transformers",
-    "tokenizers",
-    "datasets",
-    "numpy",
-    "tensorflow",
-    "tensorflow-cpu",
-    "keras",
-]
+_TORCH = ("torch", "torchvision", "accelerate", "transformers", "tokenizers", "datasets", "numpy")
+_TENSORFLOW = ("tensorflow", "tensorflow-cpu", "keras")
 
 
 def describe_environment(script: Path, hardware: Mapping[str, str]) -> dict[str, object]:
     versions = {}
-    for package in _PACKAGES:
+    for package in _TORCH + _TENSORFLOW:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {

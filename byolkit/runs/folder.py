@@ -1,119 +1,178 @@
-"""The run folder: claiming it, and finding the place in it where the run goes on."""
+"""The run folder: claiming it, finding where the run goes on, and writing to it.
+
+Whatever a run would replace and cannot write again is moved to `set-aside-N/`.
+"""
 
 import json
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from byolkit.base.atomic import disk_errors, recover, remove_folder, unused_path, write_whole
+from byolkit.base.atomic import disk_errors, recover, unused_path, whole_folder, write_whole
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.base.lock import LOCK, FolderLock
-from byolkit.checkpoints import checkpoint_step, list_checkpoints
-from byolkit.formats.models import best_stamp, named_checkpoint
-from byolkit.formats.stamps import DamagedError
-from byolkit.runs.checkpoints import read_progress
-from byolkit.runs.progress import Progress
+from byolkit.checkpoints import checkpoint_step, list_checkpoints, rotate_checkpoints
+from byolkit.formats.models import MANIFEST, best_stamp, named_checkpoint
+from byolkit.formats.stamps import STAMP, DamagedError, read_stamp, write_stamp
+from byolkit.options import RunOptions
+from byolkit.options.config_file import dump_config
+from byolkit.runs import checkpoints, resuming
+from byolkit.runs.checkpoints import Progress, Writer, files_in, read_progress
+from byolkit.runs.environment import describe_environment
+from byolkit.runs.log import strict_json
 
 _ENVIRONMENT = "environment.json"
 _REWOUND_TO = ".byolkit-rewound-to"
 _WRITTEN_BY_A_RUN = ("config.yaml", _ENVIRONMENT, "metrics.jsonl", "results.json", "best", "model")
 
 
-def default_folder(script: Path) -> Path:
-    """A new folder, even if two runs start in the same second."""
-    parent = Path("runs") / script.stem
-    while True:
-        path = parent / time.strftime("%Y%m%d-%H%M%S")
-        with disk_errors(path), suppress(FileExistsError):
-            path.mkdir(parents=True)
-            return path
-        time.sleep(0.5)
-
-
 class RunFolder:
-    """Held by the main process while it trains. Nothing changes on disk before `begin`."""
+    """Held by the main process. Nothing that is in the folder changes before `begin`."""
 
-    def __init__(self, path: Path, script: Path) -> None:
-        if path.exists() and not path.is_dir():
-            raise UserError(f"--output_dir: {path} is a file. Name a folder.")
-        self.path = path
-        self._script = script
-        self._refuse_foreign_files()
-        self._lock = FolderLock(path)
-        with disk_errors(path):
-            recover(path)
+    def __init__(self, script: Path) -> None:
+        self._script, self._progress = script, Progress()
+        self._checkpoint: Path | None = None
+        self._lock: FolderLock | None = None
         self._outdated: list[Path] = []
         self._rewinding_to: str | None = None
 
-    @property
-    def has_results(self) -> bool:
-        return (self.path / "results.json").exists() and self._rewinding_to is None
+    def open(self, options: RunOptions) -> tuple[Path, Path | None, Progress]:
+        """The folder, the checkpoint to go on from if there is one, and its counters."""
+        self.path = Path(options.output_dir or _default_folder(self._script)).expanduser()
+        self._is_new = not (options.output_dir and self.path.exists())
+        named = options.resume_from_checkpoint
+        if options.do_train:
+            self._refuse_foreign_files()
+            self._lock = FolderLock(self.path)
+            try:
+                self._find_checkpoint(named)
+                if self._checkpoint:
+                    resuming.check_options(self._checkpoint, options)
+            except UserError:
+                self.close()
+                raise
+        elif named:
+            self._take(named_checkpoint(named))
+        return self.path, self._checkpoint, self._progress
 
-    def resume_point(self, named: str | None) -> tuple[Path | None, Progress]:
-        """The checkpoint to go on from, if any, and its counters."""
-        marker = self.path / _REWOUND_TO
+    def has_finished(self, options: RunOptions, total_steps: int) -> bool:
+        """Raises if it has, and is asked for other work."""
+        resumable = self._checkpoint is not None
+        has_steps_left = self._rewinding_to or (resumable and self._progress.step < total_steps)
+        if has_steps_left or not (self.path / "results.json").exists():
+            return False
+        resuming.check_finished(self.path, options, self._progress.data, resumable=resumable)
+        return True
+
+    def begin(
+        self, options: RunOptions, hardware: Mapping[str, str], leading: str | None
+    ) -> dict[str, Any]:
+        """Make the folder describe the run that starts or goes on. Returns the stamp of `best/`."""
+        path, best, environment = self.path, best_stamp(self.path), self.path / _ENVIRONMENT
+        # First, because this file is what marks the folder as a run's.
+        write_whole(environment, strict_json(describe_environment(self._script, hardware), 2))
+        if not self._checkpoint:  # an earlier start may have had other options
+            is_replaced_at_once = leading and best.get("step") == 0
+            self._outdated += [path / "model"] + [path / "best"] * (not is_replaced_at_once)
+        elif not best:
+            self._outdated.append(path / "best")
+        source, copy = self._script.read_text(encoding="utf-8"), path / self._script.name
+        if copy.exists() and copy.read_text(encoding="utf-8") != source:
+            warn(f"{self._script} has changed since this run last started.")
+            self._outdated.append(copy)
+        with disk_errors(path):
+            self._set_aside(self._outdated)
+            if self._rewinding_to:
+                write_whole(path / _REWOUND_TO, self._rewinding_to)
+            (path / "results.json").unlink(missing_ok=True)
+        write_whole(path / "config.yaml", _config(options))
+        if not copy.exists():
+            write_whole(copy, source)
+        return best_stamp(path) if self._checkpoint else {}
+
+    def save_checkpoint(self, step: int, writers: Sequence[Writer], options: RunOptions) -> None:
+        path = self.path / f"checkpoint-{step}"
+        checkpoints.write_checkpoint(path, self._progress, _config(options), writers)
+        if keep := options.save_total_limit:
+            spared = [
+                old for old in list_checkpoints(self.path) if not checkpoints.is_only_ours(old)
+            ]
+            rotate_checkpoints(self.path, keep=keep, protect=[path, *spared])
+
+    def save_model(self, name: str, writers: Sequence[Writer], **facts: Any) -> None:
+        path = self.path / name
+        with whole_folder(path) as staging:
+            for write in writers:
+                write(staging)
+            stamp = {"kind": "model", **read_stamp(staging), "step": self._progress.step}
+            write_stamp(staging, **stamp, **facts)
+            if files_in(path) - files_in(staging) or _was_edited(path):
+                self._set_aside([path])
+
+    def finish(
+        self, writers: Sequence[Writer], results: Mapping[str, Any], options: RunOptions
+    ) -> None:
+        """The model notes what the run read, for a later launch that finds no checkpoint."""
+        inputs = self._progress.data | resuming.scored_files(options)
+        self.save_model("model", writers, inputs=inputs)
+        write_whole(self.path / "results.json", strict_json(results, 2))
+
+    def save_evaluation(self, results: Mapping[str, Any]) -> Path:
+        """results.json marks a run as finished, so an evaluation beside other files avoids it."""
+        path = self.path / "results.json"
+        if any(self.path.glob("*")):
+            path = unused_path(self.path, "evaluation-{}.json")
+        write_whole(path, strict_json(results, 2))
+        return path
+
+    def close(self) -> None:
+        """Unlock. A new folder in which nothing was written is not left behind."""
+        if self._lock:
+            with suppress(OSError):
+                if [entry.name for entry in self.path.iterdir()] == [LOCK]:
+                    (self.path / LOCK).unlink()
+                    if self._is_new:
+                        self.path.rmdir()
+            self._lock.release()
+        self._lock = None
+
+    def _take(self, checkpoint: Path) -> None:
+        self._progress, self._checkpoint = read_progress(checkpoint), checkpoint
+
+    def _find_checkpoint(self, named: str | None) -> None:
+        with disk_errors(self.path):
+            recover(self.path)
+        own, marker = list_checkpoints(self.path), self.path / _REWOUND_TO
         wanted = str(Path(named).expanduser().resolve()) if named else None
-        already_applied = marker.exists() and marker.read_text(encoding="utf-8") == wanted
-        is_elsewhere = wanted != str(self.path.resolve())
-        if named and is_elsewhere and not (already_applied and list_checkpoints(self.path)):
+        was_applied = own and marker.exists() and marker.read_text(encoding="utf-8") == wanted
+        if named and wanted != str(self.path.resolve()) and not was_applied:
             self._rewinding_to = wanted
             return self._rewind(named_checkpoint(named))
-        for checkpoint in reversed(list_checkpoints(self.path)):
+        for checkpoint in reversed(own):
             try:
-                return checkpoint, read_progress(checkpoint)
+                return self._take(checkpoint)
             except DamagedError as error:
                 cause = str(error).rpartition(". ")[0]
                 warn(f"{cause}. Setting {checkpoint.name} aside, and going back to before it.")
                 self._outdated.append(checkpoint)
-        return None, Progress()
 
-    def _rewind(self, checkpoint: Path) -> tuple[Path, Progress]:
-        progress = read_progress(checkpoint)
+    def _rewind(self, checkpoint: Path) -> None:
+        self._take(checkpoint)
         is_own = checkpoint.resolve().parent == self.path.resolve()
-        kept_until = progress.step if is_own else -1
+        kept_until = self._progress.step if is_own else -1
         self._outdated = [c for c in list_checkpoints(self.path) if checkpoint_step(c) > kept_until]
         if best_stamp(self.path).get("step", -1) > kept_until:
             self._outdated.append(self.path / "best")
         self._outdated += [self.path / "model", self.path / "results.json"]
         if not is_own:
             self._outdated += [self.path / "metrics.jsonl", self.path / "tensorboard"]
-        return checkpoint, progress
-
-    def begin(self, config: str, environment: dict[str, object], *, resumed: bool) -> None:
-        """Make the folder describe the run that now starts or goes on."""
-        with disk_errors(self.path):
-            # First, because this file is what marks the folder as a run's.
-            write_whole(self.path / _ENVIRONMENT, json.dumps(environment, indent=2) + "\n")
-            if not resumed:
-                self._retire_best()
-            elif not best_stamp(self.path):
-                self._outdated.append(self.path / "best")
-            self._set_aside([path for path in self._outdated if path.exists()])
-            if self._rewinding_to:
-                write_whole(self.path / _REWOUND_TO, self._rewinding_to)
-            (self.path / "results.json").unlink(missing_ok=True)
-            write_whole(self.path / "config.yaml", config)
-            self._copy_script(resumed)
-
-    def release(self) -> None:
-        """Unlock. A folder in which nothing was written is not left behind."""
-        with suppress(OSError):
-            if [entry.name for entry in self.path.iterdir()] == [LOCK]:
-                (self.path / LOCK).unlink()
-                self.path.rmdir()
-        self._lock.release()
-
-    def _retire_best(self) -> None:
-        """A start from step 0 may have other options, so an earlier start's best/ cannot stand."""
-        best = self.path / "best"
-        if best_stamp(self.path).get("step") == 0:  # only the untrained model
-            remove_folder(best)
-        else:
-            self._outdated.append(best)
 
     def _set_aside(self, paths: list[Path]) -> None:
-        if not paths:
+        if not (paths := [path for path in paths if path.exists()]):
             return
         aside = unused_path(self.path, "set-aside-{}")
         aside.mkdir()
@@ -124,23 +183,13 @@ class RunFolder:
             path.rename(aside / path.name)
         warn(f"moved {', '.join(path.name for path in paths)} to {aside}.")
 
-    def _copy_script(self, resumed: bool) -> None:
-        source, copy = self._script.read_text(encoding="utf-8"), self.path / self._script.name
-        if copy.exists():
-            if copy.read_text(encoding="utf-8") == source:
-                return
-            if resumed:
-                warn(f"{self._script} has changed since this run last started.")
-                self._set_aside([copy])
-        write_whole(copy, source)
-
     def _refuse_foreign_files(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--output_dir: {self.path} is a file. Name a folder.")
         with suppress(OSError, ValueError, KeyError, TypeError):
             json.loads((self.path / _ENVIRONMENT).read_text(encoding="utf-8"))["byolkit"]
             return
-        if any(
-            (checkpoint / "checkpoint.json").exists() for checkpoint in list_checkpoints(self.path)
-        ):
+        if any((checkpoint / MANIFEST).exists() for checkpoint in list_checkpoints(self.path)):
             return
         taken = [self.path / name for name in _WRITTEN_BY_A_RUN] + list_checkpoints(self.path)
         copy = self.path / self._script.name
@@ -151,3 +200,26 @@ class RunFolder:
                 f"--output_dir: {self.path} is not a byolkit run, and a run would overwrite its "
                 f"{', '.join(names)}. Choose another folder."
             )
+
+
+def _default_folder(script: Path) -> Path:
+    """A new folder, even if two runs start in the same second."""
+    parent = Path("runs") / script.stem
+    while True:
+        path = parent / time.strftime("%Y%m%d-%H%M%S")
+        with disk_errors(path), suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path
+        time.sleep(0.5)
+
+
+def _config(options: RunOptions) -> str:
+    values = asdict(options)
+    del values["output_dir"], values["resume_from_checkpoint"]
+    return dump_config(values)
+
+
+def _was_edited(model: Path) -> bool:
+    """A model's stamp is written last, so a newer file is the user's."""
+    changed = {name: (model / name).stat().st_mtime_ns for name in files_in(model)}
+    return max(changed.values(), default=0) > changed.get(STAMP, 0)

@@ -1,18 +1,26 @@
-"""Where a run's numbers go: metrics.jsonl, the trackers and the console."""
+"""Where a run's numbers go: metrics.jsonl, the trackers, the console and --profile."""
 
 import json
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from byolkit.base.atomic import disk_errors, write_whole
+from byolkit.base.atomic import disk_errors, unused_path, write_whole
 from byolkit.base.console import format_number, say
 from byolkit.runs.trackers import Tracker
+
+T = TypeVar("T")
+
+Tracer = Callable[[Path], AbstractContextManager[None]]  # traces its block into a folder
+
+_WARM_UP_STEPS, _TRACED_STEPS = 2, 3  # of --profile
 
 
 def strict_json(values: Mapping[str, Any], indent: int | None = None) -> str:
@@ -24,19 +32,14 @@ def strict_json(values: Mapping[str, Any], indent: int | None = None) -> str:
     return json.dumps(finite, indent=indent) + "\n"
 
 
-def is_evaluation(record: Mapping[str, Any]) -> bool:
-    return any(name.startswith("eval_") for name in record)
-
-
 class RunLog:
     """Kept by the main process."""
 
     def __init__(
         self, folder: Path, steps_done: int, total_steps: int, trackers: Sequence[Tracker]
     ) -> None:
-        self._path = folder / "metrics.jsonl"
-        self._total_steps = total_steps
-        self._trackers = trackers
+        self._path, self._total_steps = folder / "metrics.jsonl", total_steps
+        self.trackers = trackers
         self._cut_back(steps_done)
         # On stdout, because the launcher makes stderr a pipe. A file gets lines alone.
         self._bar = tqdm(
@@ -58,7 +61,8 @@ class RunLog:
                     record = json.loads(line)
                 except ValueError:  # the line that a kill cut short
                     continue
-                if record["step"] + is_evaluation(record) <= steps_done:
+                is_evaluation = any(name.startswith("eval_") for name in record)
+                if record["step"] + is_evaluation <= steps_done:
                     kept.append(f"{line}\n")
         write_whole(self._path, "".join(kept))
 
@@ -81,10 +85,6 @@ class RunLog:
         shown = [f"{name[5:]} {format_number(value)}" for name, value in metrics.items()]
         say(f"evaluation at step {step}  {'  '.join(shown)}")
 
-    def image(self, step: int, name: str, pixels: Any) -> None:
-        for tracker in self._trackers:
-            tracker.image(step, name, pixels)
-
     def sync(self, checkpoint: Path) -> None:
         """Before a checkpoint, so that a power cut cannot leave the log behind it."""
         with disk_errors(self._path), self._path.open("a") as file:
@@ -92,12 +92,24 @@ class RunLog:
 
     def close(self) -> None:
         self._bar.close()
-        for tracker in self._trackers:
+        for tracker in self.trackers:
             tracker.close()
-        self._trackers = []
 
     def _record(self, step: int, values: Mapping[str, float]) -> None:
         with disk_errors(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(strict_json({"step": step, **values}))
-        for tracker in self._trackers:
+        for tracker in self.trackers:
             tracker.scalars(step, values)
+
+
+def traced(steps: Iterable[T], remaining: int, tracer: Tracer, run_folder: Path) -> Iterator[T]:
+    """Passes `steps` on. The trace covers whatever the loop does with them."""
+    rest = iter(steps)
+    yield from islice(rest, min(_WARM_UP_STEPS, remaining - 1))
+    folder = unused_path(run_folder, "profile-{}")
+    with disk_errors(folder):
+        folder.mkdir()
+    with tracer(folder):
+        yield from islice(rest, _TRACED_STEPS)
+    say(f"The profile is in {folder}")
+    yield from rest

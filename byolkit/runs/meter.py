@@ -1,4 +1,4 @@
-"""A run's numbers: each step's, their means for the log, and the evaluations."""
+"""Each step's numbers, and their means for the log."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,9 +6,8 @@ from typing import Any
 
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
-from byolkit.runs.monitor import Monitor
+from byolkit.runs.checkpoints import Progress
 from byolkit.runs.processes import Processes
-from byolkit.runs.progress import Progress
 
 MAX_SKIPPED_IN_A_ROW = 25  # fp16's loss scale needs up to 16 halvings to come down
 VETOES = ("loss", "grad_norm")  # any other number is only logged
@@ -17,17 +16,9 @@ VETOES = ("loss", "grad_norm")  # any other number is only logged
 class Meter:
     """What must outlast a resume is kept in `progress`."""
 
-    def __init__(self, progress: Progress, processes: Processes, monitored: Sequence[str]) -> None:
+    def __init__(self, progress: Progress, processes: Processes) -> None:
         self._progress, self._processes = progress, processes
-        self.monitor = Monitor(monitored)
         self.parts: list[tuple[str, Any]] = []  # of this step's numbers, still on their device
-        self.latest_evaluation: dict[str, float] = {}
-        self.evaluated_step = -1
-
-    @property
-    def train_loss(self) -> float:
-        updates = self._progress.step - self._progress.skipped_steps
-        return self._progress.loss_sum / updates if updates else math.nan
 
     def exchange(self, extras: Sequence[float]) -> tuple[dict[str, float], list[float]]:
         """The step's numbers and `extras`, averaged over the processes in one transfer."""
@@ -78,10 +69,8 @@ class Meter:
             means["skipped_steps"] = progress.skipped_steps
         return means
 
-    def is_best(self, step: int, metrics: Mapping[str, float]) -> bool:
-        """Take note of a training run's evaluation."""
-        improved = self.monitor.improved({**metrics, "eval_step": step}, step)
-        self._progress.best = {n: [r.value, r.step] for n, r in self.monitor.records.items()}
-        if step == 0:
-            self._progress.first_evaluation = dict(metrics)
-        return improved
+    def results(self) -> dict[str, float]:
+        skipped = self._progress.skipped_steps
+        updates = self._progress.step - skipped
+        mean = self._progress.loss_sum / updates if updates else math.nan
+        return {"train_loss": mean, "skipped_steps": skipped}

@@ -1,41 +1,37 @@
-"""The run as a script sees it: a thin front for its clock, its meter and its store.
+"""The run as a script sees it: which step it is, and what is due at it.
 
 It holds no model, optimizer or evaluator, and it never saves or evaluates unless the script asks.
 All processes call every method, in the same order.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from byolkit.base.console import format_number, say, warn
+from byolkit.base.console import format_number, say
 from byolkit.base.errors import UserError
 from byolkit.data.examples import Stream, fingerprints
 from byolkit.data.order import DataOrder
 from byolkit.options import RunOptions
+from byolkit.runs import resuming
 from byolkit.runs.checkpoints import Writer
-from byolkit.runs.clock import Clock
-from byolkit.runs.closing import Conclusion, closing_words, comparison_table
-from byolkit.runs.lifetime import EarlyExit, Stopped, resume_command
-from byolkit.runs.log import RunLog
-from byolkit.runs.meter import VETOES, Meter
-from byolkit.runs.monitor import Monitor, Record
+from byolkit.runs.folder import RunFolder
+from byolkit.runs.lifetime import EarlyExit, Stopped, StopRequest, resume_command
+from byolkit.runs.log import RunLog, Tracer, traced
+from byolkit.runs.meter import Meter
+from byolkit.runs.monitor import Monitor
 from byolkit.runs.processes import Processes
-from byolkit.runs.profiling import Tracer, traced
-from byolkit.runs.store import Store
-from byolkit.runs.summary import describe_disk, describe_steps, show_summary
-from byolkit.runs.trackers import Tracker
+from byolkit.runs.summary import (
+    Conclusion,
+    closing_words,
+    describe_disk,
+    describe_steps,
+    show_lines,
+)
+from byolkit.runs.trackers import check_trackers, open_trackers
 
 T = TypeVar("T", covariant=True)
-
-_IF_OMITTED = {
-    "agree": "a step whose loss or gradient is not finite is not skipped",
-    "log": "no loss is logged",
-    "save_checkpoint": "a stop would lose the run",
-    "log_evaluation": "there are no scores and no best/",
-    "finish": "model/ and results.json are not written",
-}
 
 
 class StepSource(Protocol[T]):
@@ -49,33 +45,30 @@ class Run:
     """`launch` makes one. `checkpoint` is where it resumes from, or None."""
 
     def __init__(
-        self,
-        options: RunOptions,
-        script: Path,
-        processes: Processes,
-        open_trackers: Callable[["Run"], Sequence[Tracker]],
-        tracer: Tracer,
+        self, options: RunOptions, script: Path, processes: Processes, *tracers: Tracer | Any
     ) -> None:
-        self.options, self.processes = options, processes
-        self._open_trackers, self._tracer = open_trackers, tracer
-        self._store = Store(options, script, processes)
-        self.folder, self.checkpoint = self._store.folder, self._store.checkpoint
-        self._progress = self._store.progress
-        self._clock = Clock(options, self._progress)
-        self._meter = Meter(self._progress, processes, options.metric_for_best_model or ())
+        check_trackers(options.report_to)
+        self.options, self.processes, self._tracer = options, processes, tracers[-1]
+        self._files = RunFolder(script)  # only the main process opens it
+        opened = processes.on_main(lambda: self._files.open(options))
+        self.folder, self.checkpoint, self._progress = opened
+        if self.checkpoint and not self.checkpoint.is_dir():
+            raise UserError(f"this machine cannot see {self.checkpoint}. All must share it.")
+        self.total_steps = self._resumed_at = self._agreed_at = self._evaluated_at = self.step
+        self._owes_evaluation = self._progress.evaluation_due
+        self._order: DataOrder | None = None
+        self._meter = Meter(self._progress, processes)
+        self._monitor = Monitor([])
         self._log: RunLog | None = None  # on the main process
+        self._scores: dict[str, float] = {}  # of the latest evaluation
         self._conclusion = Conclusion("")
-        self._called: dict[str, int] = {}  # the latest step at which each method was
-        self._reminded: set[str] = set()
+        self._stop_request = StopRequest()
+        self._is_stopping = self._save_is_overdue = False
 
     @property
     def step(self) -> int:
         """The number of steps done."""
         return self._progress.step
-
-    @property
-    def total_steps(self) -> int:
-        return self._clock.total_steps
 
     @property
     def first_evaluation(self) -> Mapping[str, float]:
@@ -95,31 +88,33 @@ class Run:
         """Check that the run can go on, and only then write to its folder.
 
         `evaluation_data` is a fingerprint. `best/` follows `default_metric` if the options name
-        none. A script that has called `fill` gives the `options` that it will train with, so that
-        the run stores those. A run that has finished says so and exits.
+        none; the run's folder then stands for `best/`, so the metric must really judge the model.
+        A script that has called `fill` gives the `options` that it will train with, so that the
+        run stores those. A run that has finished says so and exits.
         """
-        order, options = loader.order, options or self.options
-        self.options = self._store.options = self._clock.options = options
-        self._called["start"], lines = self.step, {**summary, **self.processes.describe()}
+        self._order = order = loader.order
+        self.options = options = options or self.options
+        hardware, on_main = self.processes.describe(), self.processes.on_main
         if not options.do_train:
-            self._clock.total_steps = self.step
-            show_summary(lines | ({"evaluating": str(self.checkpoint)} if self.checkpoint else {}))
-            return
-        self._clock.total_steps = order.total_steps
-        self._clock.steps_per_epoch = order.steps_per_epoch
+            evaluating = {"evaluating": str(self.checkpoint)} if self.checkpoint else {}
+            return show_lines({**summary, **hardware, **evaluating})
+        self.total_steps = order.total_steps
         data = fingerprints(order.examples) | {"evaluation": evaluation_data}
-        if not self._store.has_work(order.global_batch, data, order.total_steps):
+        if self.checkpoint:
+            resuming.check_data(self.checkpoint, self._progress, order, data)
+        self._progress.global_batch, self._progress.data = order.global_batch, data
+        if on_main(lambda: self._files.has_finished(options, self.total_steps)):
             say(f"This run has finished; its results are in {self.folder}. Nothing was changed.")
             raise EarlyExit(0)
-        kept, is_new = options.save_total_limit, self.checkpoint is None
-        disk = describe_disk(self.folder, checkpoint_bytes, kept, is_new=is_new)
-        show_summary(lines | describe_steps(order, self.checkpoint) | {"folder": disk})
+        disk = describe_disk(self.folder, checkpoint_bytes, options.save_total_limit, self.step)
+        show_lines({**summary, **hardware, **describe_steps(order, self.checkpoint), **disk})
         followed = options.metric_for_best_model or filter(None, [default_metric])
-        self._meter.monitor = Monitor(list(followed))
-        self._store.begin(self._meter.monitor.leading)
-        records = self._progress.best.items()
-        self._meter.monitor.records = {name: Record(v, int(at)) for name, (v, at) in records}
-        self.processes.on_main(self._open_log)
+        self._monitor = monitor = Monitor(list(followed))
+        best = on_main(lambda: self._files.begin(options, hardware, monitor.leading))
+        monitor.resume(self._progress.best, best)
+        if self.processes.rank == 0:
+            trackers = open_trackers(self.folder, self.step, options)
+            self._log = RunLog(self.folder, self.step, self.total_steps, trackers)
         if isinstance(order.examples, Stream) and self.step:
             say(f"Replaying the stream up to step {self.step}.")
 
@@ -128,28 +123,28 @@ class Run:
 
         Ctrl-C and SIGTERM wait for the step's end, and then come as a KeyboardInterrupt.
         """
-        if "start" not in self._called:
+        if self._order is None:
             raise UserError("the script must call run.start before run.steps.")
         if self.step == self.total_steps:
             return
-        clock = self._clock
-        clock.stop_request.listen()
-        clock.last_save = self._step_began = time.monotonic()
+        self._stop_request.listen()
+        self._last_save = self._step_began = time.monotonic()
         steps = loader.after(self.step)
         if self.options.profile and self.processes.rank == 0:
             steps = traced(steps, self.total_steps - self.step, self._tracer, self.folder)
         for step, epoch, batches in steps:
             self._data_seconds = time.monotonic() - self._step_began
             self._epoch, self._progress.step = epoch, step
-            self._progress.evaluation_due = clock.evaluates_at(step)
+            self._progress.evaluation_due = self._evaluates_at(step)
             yield step, batches
-            self._check_calls(step)
-            if clock.is_stopping:
+            if self._agreed_at != step:  # without it, nothing would hear Ctrl-C
+                raise UserError("the script must call run.agree in every step.")
+            if self._is_stopping:
                 command = resume_command(self.folder, names_folder=bool(self.options.output_dir))
                 say(f"Stopped after step {step}. To resume:\n  {command}")
-                raise Stopped(clock.stop_request.signal or 15)
+                raise Stopped(self._stop_request.signal or 15)
             self._step_began = time.monotonic()
-        clock.stop_request.close()
+        self._stop_request.close()
 
     def measure(self, **parts: Any) -> None:
         """Add a micro-batch's parts to this step's numbers. Tensors stay on their device."""
@@ -160,20 +155,20 @@ class Run:
 
         It averages the step's numbers over the processes, and is its only wait for the device.
         """
-        self._called["agree"] = self.step
+        self._agreed_at, minutes = self.step, self.options.save_minutes
         self.measure(**measured)
-        values, wishes = self._meter.exchange(self._clock.wish())
-        self._clock.granted(*wishes)
-        if not values.keys() & VETOES:
-            self._remind("measure(loss=...)", _IF_OMITTED["agree"])
+        # Each process notices a signal and the time by itself. One is enough to decide for all.
+        is_overdue = 0 < 60 * minutes <= time.monotonic() - self._last_save
+        values, wishes = self._meter.exchange([float(self._stop_request.signal), float(is_overdue)])
+        self._is_stopping, self._save_is_overdue = map(bool, wishes)
         return self._meter.count_step(values, self.total_steps)
 
     def log(self, step: int, **settings: float) -> None:
         """End the step's timing. A logged step shows `settings`, and means since the last one."""
-        self._have_agreed()
-        self._called["log"], seconds = step, time.monotonic() - self._step_began
+        seconds = time.monotonic() - self._step_began
         self._meter.add_to_means({"step_seconds": seconds, "data_seconds": self._data_seconds})
-        means = self._meter.take_means() if self._clock.logs_at(step) else None
+        is_logged = step == 1 or self._is_due(step, self.options.logging_steps)
+        means = self._meter.take_means() if is_logged else None
         if self._log:
             self._log.advance()
             if means:
@@ -181,41 +176,42 @@ class Run:
 
     def log_image(self, step: int, name: str, pixels: Any) -> None:
         """Show a uint8 array of shape (height, width, 3) in TensorBoard."""
-        if self._log:
-            self._log.image(step, name, pixels)
+        for tracker in self._log.trackers if self._log else ():
+            tracker.image(step, name, pixels)
 
     def should_save(self, step: int) -> bool:
         """True every `--save_steps` and `--save_minutes`, at the end, and before a stop."""
-        self._have_agreed()
-        return self._clock.saves_at(step)
+        is_due = self._is_due(step, self.options.save_steps)
+        return is_due or self._save_is_overdue or self._is_stopping
 
     def save_checkpoint(self, step: int, *writers: Writer) -> None:
         """Write `checkpoint-N/` whole, through `writers`, and only then remove old ones."""
-        syncing = [self._log.sync] if self._log else []
-        self._store.save_checkpoint(step, [*syncing, *writers])
-        self._called["save_checkpoint"], self._clock.last_save = step, time.monotonic()
+        writers = (self._log.sync, *writers) if self._log else writers
+        self.processes.on_main(lambda: self._files.save_checkpoint(step, writers, self.options))
+        self._last_save = time.monotonic()
 
     def should_evaluate(self, step: int) -> bool:
         """Ask before the loop too: step 0 is due, as is an evaluation that a stop put off."""
-        return self._clock.evaluates_at(step) and not self._clock.is_stopping
+        return self._evaluates_at(step) and not self._is_stopping
 
-    def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> bool:
+    def log_evaluation(
+        self, step: int, metrics: Mapping[str, float], *, may_be_best: bool = True
+    ) -> bool:
         """Record an evaluation. True if `best/` should be this model."""
-        self._called["log_evaluation"] = self._meter.evaluated_step = step
-        self._meter.latest_evaluation = dict(metrics)
+        self._evaluated_at, self._scores = step, dict(metrics)
         if not self.options.do_train:
             return False
-        if not self.options.metric_for_best_model:
-            self._meter.monitor.fall_back(metrics, "eval_accuracy")
-        is_best = self._meter.is_best(step, metrics)
+        is_best = self._monitor.improved({**metrics, "eval_step": step}, step, may_lead=may_be_best)
+        if step == 0:
+            self._progress.first_evaluation = dict(metrics)
         if self._log:
             self._log.evaluation(step, metrics)
         return is_best
 
     def save_best(self, export: Writer) -> None:
-        monitor = self._meter.monitor
-        value = monitor.records[monitor.leading or ""].value
-        self._store.save_model("best", [export], metric=monitor.leading, value=value, is_judge=True)
+        metric = self._monitor.leading or ""
+        facts = {"metric": metric, "value": self._monitor.records[metric][0], "is_judge": True}
+        self.processes.on_main(lambda: self._files.save_model("best", [export], **facts))
 
     def conclude(self, conclusion: Conclusion) -> None:
         """What the scores mean, for `finish` to show and store."""
@@ -223,7 +219,7 @@ class Run:
 
     def report(self) -> tuple[dict[str, object], dict[str, float]]:
         """For a model's card: facts about it, and its scores if this step has been evaluated."""
-        scores = self._meter.latest_evaluation if self._meter.evaluated_step == self.step else {}
+        scores = self._scores if self._evaluated_at == self.step else {}
         facts: dict[str, object] = {"Steps": f"{self.step:,} of {self.total_steps:,}"}
         for name, value in scores.items():
             before = format_number(self.first_evaluation.get(name))
@@ -234,54 +230,38 @@ class Run:
 
     def finish(self, *writers: Writer, **more_results: float) -> None:
         """Write `model/`, then `results.json`, and show how the model changed."""
-        self._called["finish"], meter, conclusion = self.step, self._meter, self._conclusion
-        final = meter.latest_evaluation | more_results
-        results: dict[str, Any] = {"step": self.step, **final}
+        first, final = self.first_evaluation, self._scores | more_results
+        conclusion, on_main = self._conclusion, self.processes.on_main
+        results = {"step": self.step, **final}
         if self.options.do_train:
-            results |= {"train_loss": meter.train_loss}
-            results |= {"skipped_steps": self._progress.skipped_steps}
-            self._store.save_final_model(writers)
-            self._store.save_results(results | meter.monitor.results() | conclusion.results())
-            ending = closing_words(
-                self.first_evaluation, final, conclusion, meter.monitor, self.folder
-            )
+            results |= self._meter.results() | self._monitor.results() | conclusion.results()
+            on_main(lambda: self._files.finish(writers, results, self.options))
+            ending = closing_words(first, final, conclusion, self._monitor, self.folder)
         else:
-            written = f"Written to {self._store.save_results(results)}"
-            ending = [comparison_table({"value": final}), conclusion.sentence, written]
+            written = on_main(lambda: self._files.save_evaluation(results | conclusion.results()))
+            ending = [*conclusion.paragraphs(conclusion.before, final), f"Written to {written}"]
         self.close()
         say("\n" + "\n\n".join(filter(None, ending)))
 
     def close(self) -> None:
-        self._clock.stop_request.close()
+        self._stop_request.close()
         if self._log:
             self._log.close()
         self._log = None
-        self._store.close()
+        self._files.close()
 
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, fault: object, *details: object) -> None:
-        if fault is None and "start" in self._called and "finish" not in self._called:
-            self._remind("finish")
+    def __exit__(self, *fault: object) -> None:
         self.close()
 
-    def _open_log(self) -> None:
-        self._log = RunLog(self.folder, self.step, self.total_steps, self._open_trackers(self))
+    def _evaluates_at(self, step: int) -> bool:
+        """A checkpoint is written before its step's evaluation, and notes that it owes one."""
+        if step == self._resumed_at:
+            return self._owes_evaluation or step == self.total_steps
+        return step == 0 or self._is_due(step, self.options.eval_steps)
 
-    def _have_agreed(self) -> None:
-        """A loop without `agree` must still log, stop and save in time."""
-        if self._called.get("agree", self._called.get("start")) != self.step:
-            self._remind("agree")
-            self.agree()
-
-    def _check_calls(self, step: int) -> None:
-        due = {"log": True, "save_checkpoint": self.should_save(step)}
-        for name, is_due in (due | {"log_evaluation": self.should_evaluate(step)}).items():
-            if is_due and self._called.get(name) != step:
-                self._remind(name)
-
-    def _remind(self, call: str, consequence: str = "") -> None:
-        if call not in self._reminded:
-            self._reminded.add(call)
-            warn(f"the script did not call run.{call}, so {consequence or _IF_OMITTED[call]}.")
+    def _is_due(self, step: int, every: int | None) -> bool:
+        every = every or (self._order.steps_per_epoch if self._order else None)
+        return step == self.total_steps or (every is not None and step % every == 0)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 
 from byolkit.options import RunOptions
 
-__all__ = ["ema_schedule", "learning_rate_schedule"]
-
 Schedule = Callable[[int], float]
 
 

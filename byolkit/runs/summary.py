@@ -1,14 +1,20 @@
-"""What a run says about itself before its first step."""
+"""What a run says about itself before its first step and after its last."""
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from byolkit.base.console import escaped, format_bytes, say, warn
+from byolkit.base.console import escaped, format_bytes, format_number, format_table, say, warn
 from byolkit.data.order import DataOrder
+from byolkit.formats.models import best_model
+from byolkit.runs.monitor import Monitor
+
+Metrics = Mapping[str, float]
 
 
-def show_summary(lines: Mapping[str, str]) -> None:
+def show_lines(lines: Mapping[str, str]) -> None:
     for name, line in lines.items():
         say(f"{name:<12}{escaped(line)}")
 
@@ -25,11 +31,59 @@ def describe_steps(order: DataOrder, checkpoint: Path | None) -> dict[str, str]:
     }
 
 
-def describe_disk(folder: Path, checkpoint_bytes: int, kept: int, *, is_new: bool) -> str:
-    each = f"{format_bytes(checkpoint_bytes)} for each checkpoint"
-    if not kept:
-        return f"{folder} ({each})"
-    needed = checkpoint_bytes * (kept + 2)  # one being written, and the exported models
-    if is_new and folder.exists() and shutil.disk_usage(folder).free < needed:
-        warn(f"the disk of {folder} lacks the {format_bytes(needed)} that this run needs.")
-    return f"{folder} ({each}, about {format_bytes(needed)} in all)"
+def describe_disk(folder: Path, checkpoint_bytes: int, kept: int, step: int) -> dict[str, str]:
+    sizes = f"{format_bytes(checkpoint_bytes)} for each checkpoint"
+    if kept:
+        needed = checkpoint_bytes * (kept + 2)  # one being written, and the exported models
+        sizes += f", about {format_bytes(needed)} in all"
+        if step == 0 and folder.exists() and shutil.disk_usage(folder).free < needed:
+            warn(f"the disk of {folder} lacks the {format_bytes(needed)} that this run needs.")
+    return {"folder": f"{folder} ({sizes})"}
+
+
+@dataclass
+class Conclusion:
+    sentence: str
+    verdict: str | None = None  # better, no clear change, or worse
+    intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of each change
+    note: str = ""
+    before: Metrics = field(default_factory=dict)  # the start's scores, where nothing is trained
+
+    def results(self) -> dict[str, Any]:
+        results: dict[str, Any] = {"verdict": self.verdict} if self.verdict else {}
+        for name, (low, high) in self.intervals.items():
+            results |= {f"change_{name}_low": low, f"change_{name}_high": high}
+        return results
+
+    def paragraphs(self, before: Metrics, after: Metrics) -> list[str]:
+        """A table with the metrics down its side, and what it means."""
+        columns = {"before": before, "after": after} if before else {"value": after}
+        rows = [["", *columns, "change, 95% interval" * bool(self.intervals)]]
+        for name in {**before, **after}:
+            interval = self.intervals.get(name)
+            change = "{:+.3f} to {:+.3f}".format(*interval) if interval else ""
+            rows.append([name, *(format_number(m.get(name)) for m in columns.values()), change])
+        return [format_table(rows), self.note, self.sentence]
+
+
+def closing_words(
+    first: Metrics, final: Metrics, conclusion: Conclusion, monitor: Monitor, folder: Path
+) -> list[str]:
+    """The paragraphs that end a training run."""
+    *paragraphs, sentence = conclusion.paragraphs(first, final)
+    name, where = monitor.leading or "", f"The model is in {folder / 'model'}"
+    is_worse = name in first and name in final and monitor.beats(name, first[name], final[name])
+    if is_worse and not conclusion.verdict:
+        before, after = format_number(first[name]), format_number(final[name])
+        sentence = f"{name} got worse, from {before} to {after}. {sentence}".strip()
+    if name in monitor.records and best_model(folder)[0].name == "best":
+        value, step = monitor.records[name]
+        why = f"had a better {name}, {format_number(value)},"
+        if not monitor.beats(name, value, final[name]):  # the verdict ruled the last step out
+            why = "is the better model,"
+        where = (
+            f"Step {step:,}{' (the starting model)' * (step == 0)} {why} and is in "
+            f"{folder / 'best'}\nNaming {folder} as a model means that one. The last step's is in "
+            f"{folder / 'model'}"
+        )
+    return [*paragraphs, sentence, where]

@@ -6,7 +6,7 @@ import io
 import os
 import time
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,10 @@ class Tracker:
 
 
 class _TensorBoard(Tracker):
-    """Each event is written at once, so a kill loses none and a full disk is reported here."""
+    """Each event is written at once, so a kill loses none and a full disk is reported here.
+
+    TensorBoard's own writer would import TensorFlow, where that is installed.
+    """
 
     def __init__(self, folder: Path, steps_done: int, options: RunOptions) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
@@ -96,22 +99,19 @@ class _Wandb(Tracker):
 TRACKERS = {"tensorboard": _TensorBoard, "wandb": _Wandb}
 
 
-def check_trackers(names: Sequence[str], others: Collection[str] = ()) -> None:
-    """`others` are those that the framework adds."""
-    known = sorted({*TRACKERS, *others})
+def check_trackers(names: Sequence[str]) -> None:
     for name in names:
-        if name not in known:
+        if name not in TRACKERS:
             raise UserError(
-                f"--report_to: unknown tracker {name!r}.{suggestion(name, known)} This script "
-                f"reports to {', '.join(known)}."
+                f"--report_to: unknown tracker {name!r}.{suggestion(name, TRACKERS)} There are "
+                f"{' and '.join(TRACKERS)}; metrics.jsonl holds the numbers for any other."
             )
         if importlib.util.find_spec(name) is None:
             raise UserError(f"--report_to: {name} is not installed. Run: pip install {name}")
 
 
 def open_trackers(folder: Path, steps_done: int, options: RunOptions) -> list[Tracker]:
-    names = [name for name in options.report_to if name in TRACKERS]
-    return [TRACKERS[name](folder, steps_done, options) for name in names]
+    return [TRACKERS[name](folder, steps_done, options) for name in options.report_to]
 
 
 def _flat(options: RunOptions) -> dict[str, bool | int | float | str]:

@@ -1,0 +1,94 @@
+"""Whether a run may go on with the options and data that it has now."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_files
+from byolkit.data.cache import hash_files
+from byolkit.data.order import DataOrder
+from byolkit.formats.stamps import read_stamp
+from byolkit.options import RunOptions
+from byolkit.options.config_file import read_config
+from byolkit.options.fields import specs_of
+from byolkit.runs.checkpoints import Progress
+
+_CURE = "Change that back to resume, or choose a new --output_dir to start afresh."
+
+
+def check_options(checkpoint: Path, options: RunOptions) -> None:
+    """Options that the checkpoint does not know are new to the script, and pass."""
+    if changes := _changes(checkpoint, options, ()):
+        raise UserError(f"cannot resume from {checkpoint}: {changes}. {_CURE}")
+
+
+def check_data(checkpoint: Path, saved: Progress, order: DataOrder, data: dict[str, str]) -> None:
+    if saved.global_batch != order.global_batch:
+        raise UserError(
+            f"cannot resume from {checkpoint}: the global batch (processes x "
+            f"--per_device_train_batch_size x --gradient_accumulation_steps) was "
+            f"{saved.global_batch} and is now {order.global_batch}. {_CURE}"
+        )
+    if change := _other_data(saved.data, data):
+        raise UserError(f"cannot resume from {checkpoint}: {change}. {_CURE}")
+    if saved.step > order.total_steps:
+        raise UserError(
+            f"{checkpoint} is past the last step, {order.total_steps}. Raise --max_steps or "
+            "--num_train_epochs, or choose a new --output_dir."
+        )
+
+
+def check_finished(
+    folder: Path, options: RunOptions, data: Mapping[str, str], *, resumable: bool
+) -> None:
+    """A finished run does no more work, so it must not seem to have done what is newly asked.
+
+    Without a checkpoint, nothing tells which options leave the work as it was. So all count.
+    """
+    scored = scored_files(options)
+    changes = _changes(folder, options, scored if resumable else asdict(options))
+    stored = read_stamp(folder / "model").get("inputs", {})
+    if changes := changes or _other_data(stored, {**data, **scored}):
+        raise UserError(
+            f"the run in {folder} has finished, and {changes}. To score or predict with its model, "
+            f"give --do_train false and {folder / 'model'} as the model. To train anew, choose a "
+            "new --output_dir."
+        )
+
+
+def scored_files(options: RunOptions) -> dict[str, str]:
+    """A hash of each file that is only scored or predicted, which no fingerprint covers."""
+    named = {n: p for n, p in asdict(options).items() if p and n in ("predict_file", "sts_file")}
+    return {name: hash_files(find_files(path, f"--{name}")) for name, path in named.items()}
+
+
+def _other_data(saved: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """Names the first kind of data that differs. Earlier releases noted fewer kinds."""
+    differing = (name for name in now if saved.get(name, now[name]) != now[name])
+    return next((f"the {name} data is not what it was" for name in differing), "")
+
+
+def _changes(folder: Path, options: RunOptions, also_fixed: Collection[str]) -> str:
+    specs, now = specs_of(type(options)), asdict(options)
+    return "; ".join(
+        f"--{name} was {_shown(before)} and is now {_shown(now[name])}"
+        for name, before in read_config(folder / "config.yaml", specs, strict=False).items()
+        if (name in also_fixed or not specs[name].may_change)
+        and not (before is None and specs[name].is_open)  # stored before it was filled
+        and _plain(before) != _plain(now[name])
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | Path):
+        return os.path.normpath(value)  # `models/a` and `./models/a/` are one folder
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _shown(value: Any) -> str:
+    if value in (None, ()):
+        return "unset"
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
