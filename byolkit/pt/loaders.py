@@ -19,7 +19,7 @@ from byolkit.base.errors import UserError
 from byolkit.data.examples import Examples, Stream, is_on_device
 from byolkit.data.order import DataOrder, StepPlan
 from byolkit.data.randomness import Purpose, Seeds, mix
-from byolkit.options import RunOptions
+from byolkit.options import TorchOptions
 from byolkit.pt.devices import to_device
 from byolkit.runs.lifetime import ignore_stop_signals
 from byolkit.samplers import SequentialDistributedSampler
@@ -46,7 +46,7 @@ class StepLoader(Generic[B]):
         self,
         examples: Examples | Stream,
         make_batch: MakeBatch[B],
-        options: RunOptions,
+        options: TorchOptions,
         accelerator: Accelerator,
     ) -> None:
         self.order = DataOrder(
@@ -54,7 +54,7 @@ class StepLoader(Generic[B]):
         )
         self._make_batch = make_batch
         self._device = accelerator.device
-        self._workers = getattr(options, "dataloader_num_workers", 0)
+        self._workers = options.dataloader_num_workers
 
     def after(self, steps_done: int) -> Iterator[tuple[int, float, MicroBatches[B]]]:
         loader: DataLoader[Any] = DataLoader(

@@ -2,22 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from byolkit.evaluator import evaluation_mode
+from byolkit.options import AdamOptions
 from byolkit.pt.collectives import world_size
-
-
-class _AdamSettings(Protocol):
-    learning_rate: float
-    weight_decay: float
-    adam_beta1: float
-    adam_beta2: float
-    adam_epsilon: float
 
 
 def parameter_groups(
@@ -63,7 +56,7 @@ def freeze_unused(pretrained: nn.Module, trial: Callable[[], Tensor]) -> None:
 
 
 def adamw(
-    model: nn.Module, options: _AdamSettings, *, own_rates: Mapping[Any, float] | None = None
+    model: nn.Module, options: AdamOptions, *, own_rates: Mapping[Any, float] | None = None
 ) -> torch.optim.AdamW:
     """Fused AdamW. Move the model to its device first."""
     return torch.optim.AdamW(

@@ -151,10 +151,12 @@ class RunFolder:
         was_applied = own and marker.exists() and marker.read_text(encoding="utf-8") == wanted
         if named and wanted != str(self.path.resolve()) and not was_applied:
             self._rewinding_to = wanted
-            return self._rewind(named_checkpoint(named))
+            self._rewind(named_checkpoint(named))
+            return
         for checkpoint in reversed(own):
             try:
-                return self._take(checkpoint)
+                self._take(checkpoint)
+                return
             except DamagedError as error:
                 cause = str(error).rpartition(". ")[0]
                 warn(f"{cause}. Setting {checkpoint.name} aside, and going back to before it.")

@@ -15,7 +15,7 @@ class Monitor:
         self.records: dict[str, list[float]] = {}  # metric: value and step
 
     def resume(self, records: dict[str, list[float]], best: Mapping[str, Any]) -> None:
-        """Keep the records in a checkpoint's dict. The stamp of `best/` may be newer, so it wins."""
+        """Keep the records in a checkpoint's dict. `best/` may be newer, so its stamp wins."""
         self.records = records
         if self.leading:
             records.pop(self.leading, None)

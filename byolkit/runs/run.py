@@ -97,7 +97,8 @@ class Run:
         hardware, on_main = self.processes.describe(), self.processes.on_main
         if not options.do_train:
             evaluating = {"evaluating": str(self.checkpoint)} if self.checkpoint else {}
-            return show_lines({**summary, **hardware, **evaluating})
+            show_lines({**summary, **hardware, **evaluating})
+            return
         self.total_steps = order.total_steps
         data = fingerprints(order.examples) | {"evaluation": evaluation_data}
         if self.checkpoint:
@@ -112,9 +113,7 @@ class Run:
         self._monitor = monitor = Monitor(list(followed))
         best = on_main(lambda: self._files.begin(options, hardware, monitor.leading))
         monitor.resume(self._progress.best, best)
-        if self.processes.rank == 0:
-            trackers = open_trackers(self.folder, self.step, options)
-            self._log = RunLog(self.folder, self.step, self.total_steps, trackers)
+        on_main(self._open_log)
         if isinstance(order.examples, Stream) and self.step:
             say(f"Replaying the stream up to step {self.step}.")
 
@@ -255,6 +254,10 @@ class Run:
 
     def __exit__(self, *fault: object) -> None:
         self.close()
+
+    def _open_log(self) -> None:
+        trackers = open_trackers(self.folder, self.step, self.options)
+        self._log = RunLog(self.folder, self.step, self.total_steps, trackers)
 
     def _evaluates_at(self, step: int) -> bool:
         """A checkpoint is written before its step's evaluation, and notes that it owes one."""

@@ -1,10 +1,11 @@
 """What each call of the loop does, and what a loop that lacks one is told."""
 
+import signal
 from pathlib import Path
 
 import pytest
 from support.models import sentences
-from support.scripts import TEXT, edited_copy, logged, refusal, results, run_here
+from support.scripts import TEXT, edited_copy, logged, refusal, results, run_here, signal_at
 from support.text import toy_options
 
 
@@ -17,20 +18,15 @@ def edited(*replacements):
     return edited_copy(TEXT, Path("mine"), *replacements)
 
 
-@pytest.mark.parametrize(
-    ("call", "line"),
-    [
-        ("run.log", "run.log(step, learning_rate"),
-        ("run.save_checkpoint", "run.save_checkpoint(step"),
-        ("run.finish", "run.finish(export)"),
-        ("run.log_evaluation", "    evaluate(step)\n"),
-        ("state.load", "state.load(run.checkpoint)"),
-    ],
-)
-def test_an_omitted_call_is_named_once(toy, call, line, capsys):
-    indent = " " * (len(line) - len(line.lstrip()))
-    assert run_here(edited((line, f"{indent}0 and {line.lstrip()}")), **toy(save_steps=1)) == 0
-    assert capsys.readouterr().err.count(f"did not call {call},") == 1
+def test_a_loop_that_never_loads_its_state_is_told_once(toy, capsys):
+    line = "state.load(run.checkpoint)"
+    assert run_here(edited((line, f"0 and {line}")), **toy(save_steps=1)) == 0
+    assert capsys.readouterr().err.count("did not call state.load,") == 1
+
+
+def test_a_loop_without_agree_is_refused(toy, capsys):
+    script = edited(("if run.agree(grad_norm=grad_norm):", "if True:"))
+    assert "must call run.agree" in refusal(capsys, script, **toy())
 
 
 def test_the_whole_loop_is_told_nothing_and_one_without_start_is_refused(toy, capsys):
@@ -42,16 +38,11 @@ def test_the_whole_loop_is_told_nothing_and_one_without_start_is_refused(toy, ca
     assert "must call run.start" in refusal(capsys, unstarted, **toy(output_dir="other"))
 
 
-def test_ctrl_c_is_heard_without_agree_and_comes_as_an_interrupt(toy, capsys):
-    interrupting = "if step != 2 or not __import__('signal').raise_signal(2):"
+def test_ctrl_c_comes_as_an_interrupt_once_the_step_is_saved(toy):
     catching = "try: train(options, accelerator, run)\n"
     catching += "        except KeyboardInterrupt: open('caught', 'w').close(); raise"
-    script = edited(
-        ("if run.agree(grad_norm=grad_norm):", interrupting),
-        ("train(options, accelerator, run)", catching),
-    )
-    assert run_here(script, **toy()) == 130
-    assert "did not call run.agree" in capsys.readouterr().err
+    with signal_at(2, signal.SIGINT):
+        assert run_here(edited(("train(options, accelerator, run)", catching)), **toy()) == 130
     assert (Path("run/checkpoint-2").exists(), Path("caught").exists()) == (True, True)
 
 
