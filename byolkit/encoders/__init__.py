@@ -6,9 +6,9 @@ from byolkit.encoders.pretrained import (
     choose_model,
     compile_layers,
     enable_gradient_checkpointing,
-    is_static,
     text_tokenizer,
 )
+from byolkit.formats.model_files import is_static
 
 __all__ = [
     "PackedTexts",

@@ -1,7 +1,6 @@
 """Hugging Face models and tokenizers: loaded in fp32, with plain errors, and never remote code."""
 
 import hashlib
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,9 +14,9 @@ from byolkit.base.console import say, warn
 from byolkit.base.errors import UserError, first_line
 from byolkit.data.languages import MULTILINGUAL, unread_script
 from byolkit.data.tokenizing import TextTokenizer
+from byolkit.formats.model_files import is_static, model_json
 from byolkit.formats.stamps import read_stamp
 
-_FIRST_FILES = ("config.json", "tokenizer_config.json", "modules.json")  # a model has one at least
 _T5 = ("t5", "mt5", "umt5")
 _TOKENIZER_ARGUMENTS = {"do_lower_case", "strip_accents", "tokenize_chinese_chars"}
 _TOKENIZER_ARGUMENTS |= {"add_prefix_space", "model_max_length", "padding_side", "use_fast"}
@@ -109,53 +108,6 @@ def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any,
         # Off the memory-mapped file, which rotation may remove, and aligned like fresh weights.
         parameter.data = parameter.data.clone()
     return model.train(), sorted(key for key in report["missing_keys"] if "pooler" not in key)
-
-
-def model_file(name: str | Path, file: str) -> str | None:
-    """Where one file of a model in a folder or on the Hub is; None if it is known to have none."""
-    if Path(name).exists() or Path(name).suffix in (".pt", ".pth", ".safetensors"):
-        return str(Path(name, file)) if Path(name, file).is_file() else None
-    import huggingface_hub as hub
-
-    try:
-        return hub.hf_hub_download(str(name), file)
-    except (hub.errors.HFValidationError, hub.errors.RemoteEntryNotFoundError):
-        return None
-    except Exception as error:  # the Hub's and the connection's share no class
-        cause = error.__cause__ or error
-        if type(cause) is hub.errors.HfHubHTTPError and cause.response.status_code == 404:
-            return None  # as a mirror says it, without the Hub's header
-        if hub.try_to_load_from_cache(str(name), file) is hub._CACHED_NO_EXIST:
-            return None
-        is_cached = any(hub.try_to_load_from_cache(str(name), own) for own in _FIRST_FILES)
-        if is_cached and hub.is_offline_mode():
-            return None
-        cure = "Check the name and the connection, and try again."
-        if isinstance(error, hub.errors.GatedRepoError):
-            cure = "It is gated: accept its terms on its page, and log in with: hf auth login"
-        elif isinstance(error, hub.errors.RepositoryNotFoundError):
-            cure = "Check the name. If the model is private, log in with: hf auth login"
-        elif is_cached:
-            cure = "Try again, or set HF_HUB_OFFLINE=1 if the cache has the whole model."
-        raise UserError(
-            f"cannot load {name}: it is no folder, and the Hub did not give its {file} "
-            f"({first_line(cause)}). {cure}"
-        ) from None
-
-
-def model_json(name: str | Path, file: str) -> Any:
-    path = model_file(name, file)
-    try:
-        return json.loads(Path(path).read_bytes()) if path else {}
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Copy the model again.") from None
-
-
-def is_static(name: str | Path) -> bool:
-    """Whether it is a table with a row for each token, as model2vec and train_static.py save it."""
-    first = next(iter(model_json(name, "modules.json")), {})
-    is_model2vec = model_json(name, "config.json").get("model_type") == "model2vec"
-    return is_model2vec or first.get("type", "").endswith(".StaticEmbedding")
 
 
 def choose_model(usual: str, texts: Sequence[str]) -> str:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from byolkit.encoders.packed import PackedTexts, pool
-from byolkit.encoders.pretrained import max_positions, model_file, model_json, quietly
+from byolkit.encoders.pretrained import max_positions, quietly
+from byolkit.formats.model_files import model_file, model_json
 
 _MODES = {  # in the order in which the older configs join them
     "cls": "pooling_mode_cls_token",

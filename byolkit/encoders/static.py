@@ -13,7 +13,8 @@ from torch.nn.functional import normalize
 
 from byolkit.base.errors import UserError, first_line
 from byolkit.data.cache import digest
-from byolkit.encoders.pretrained import model_json, weights_digest
+from byolkit.encoders.pretrained import weights_digest
+from byolkit.formats.model_files import model_json
 
 
 class StaticEncoder(nn.Module):

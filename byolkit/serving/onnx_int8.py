@@ -48,7 +48,9 @@ class _Linear(_Rounded):
         steps = inputs.abs().amax(-1, keepdim=True).clamp(min=1e-12)
         step, zero = torch.tensor(1 / 127), torch.tensor(128, dtype=torch.uint8)
         node, shape = torch.onnx.ops.symbolic, (*inputs.shape[:-1], len(self.steps))
-        rounded = node("QuantizeLinear", (inputs / steps, step, zero), dtype=torch.uint8, shape=inputs.shape)
+        rounded = node(
+            "QuantizeLinear", (inputs / steps, step, zero), dtype=torch.uint8, shape=inputs.shape
+        )
         sums = node("MatMulInteger", (rounded, self.rounded, zero), dtype=torch.int32, shape=shape)
         outputs = sums.float() * (self.steps / 127) * steps
         return outputs if self.bias is None else outputs + self.bias
