@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from byolkit import byol_loss, update_ema
+from byolkit.losses import contrastive_loss, symmetric_byol_loss
 from byolkit.options import AdamOptions
 from byolkit.pt import adamw, mlp_head, set_learning_rate
 
@@ -19,6 +20,23 @@ def test_the_loss_is_the_squared_distance_of_unit_vectors():
     byol_loss(prediction, target).backward()
     assert target.grad is None
     assert prediction.grad.any()
+
+
+def test_the_symmetric_loss_crosses_the_views():
+    predictions, targets = torch.randn(2, 2, 5, 7)
+    expected = (2 - 2 * torch.cosine_similarity(predictions, targets.flip(0), dim=2)).sum(0)
+    found = symmetric_byol_loss(list(predictions), list(targets), reduction="none")
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_contrastive_loss_is_clips():
+    from transformers.models.clip.modeling_clip import image_text_contrastive_loss
+
+    first, second = torch.randn(2, 5, 7)
+    expected = image_text_contrastive_loss(
+        torch.cosine_similarity(first[:, None], second, dim=2) / 0.1
+    )
+    torch.testing.assert_close(contrastive_loss(first, second, temperature=0.1), expected)
 
 
 def test_the_loss_is_computed_in_fp32_and_survives_zeros():

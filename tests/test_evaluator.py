@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.scripts import ROOT, launcher, run_process
+from support.scripts import ROOT, run_forked
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -56,7 +56,7 @@ def test_what_would_miscount_is_refused():
 
 def test_real_processes_count_every_example_once_and_share_batch_norm():
     processes = 3
-    run_process([*launcher(processes), ROOT / "tests/pt/collectives_worker.py"])
+    run_forked(ROOT / "tests/pt/collectives_worker.py", processes=processes)
     for rank in range(processes):
         report = json.loads(Path(f"rank-{rank}.json").read_text())
         assert report["world"] == processes

@@ -1,58 +1,103 @@
 """Imports point down only, and the top of the library needs no framework."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 from support.scripts import ROOT, SCRIPTS
 
 LIBRARY = ROOT / "byolkit"
-TORCH = {"torch", "torchvision", "accelerate", "transformers"}
+TORCH = {"torch", "torchvision", "accelerate", "transformers", "timm"}
 TENSORFLOW = {"tensorflow", "keras"}
-JOBS = {"text", "vision", "retrieval"}
-LAYERS = JOBS | {"pt", "tf", "serving"}
+PARTS = {"checkpoints", "ema", "evaluator", "losses", "samplers"}
+
+# A package imports only from the lines above its own.
+RINGS = [
+    {"base"},
+    {"byolkit"},  # the five parts
+    {"formats"},
+    {"options"},
+    {"data"},
+    {"runs"},
+    {"pt"},
+    {"metrics"},
+    {"readers"},
+    {"encoders"},
+    {"text", "vision", "tf", "retrieval"},
+    {"coil"},
+    {"serving"},
+]
+RING_OF = {package: number for number, ring in enumerate(RINGS) for package in ring}
+FRAMEWORK_FREE = {"formats", "options", "data", "runs", "metrics", "readers"}
+
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in LIBRARY.rglob("*.py")
+}
 
 
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def package_of(module):
+    name = [*module.split("."), "byolkit"][1]
+    return "byolkit" if name in PARTS else name
+
+
+@cache
+def imports_of(module):
+    """Also those inside functions, those for type checkers, and those that a string names."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert node.level == 0, f"{module} has a relative import"
+            members = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {member if member in MODULES else node.module for member in members}
+        elif isinstance(node, ast.Constant) and node.value in MODULES.keys() - {"byolkit"}:
+            found.add(node.value)
+    return found
 
 
-def forbidden_for(layer):
-    if layer in JOBS:
-        return TENSORFLOW | {f"byolkit.{other}" for other in LAYERS - {layer, "pt"}}
-    if layer == "serving":
-        return TENSORFLOW | {"byolkit.tf", "byolkit.retrieval"}
-    if layer in ("losses.py", "ema.py", "evaluator.py"):
-        others = {*LAYERS, "options", "readers", "runs"}
-        return TENSORFLOW | {f"byolkit.{other}" for other in others}
-    frameworks = {"pt": TENSORFLOW, "tf": TORCH}.get(layer, TORCH | TENSORFLOW)
-    return frameworks | {f"byolkit.{other}" for other in LAYERS - {layer}}
+def frameworks_reached(module, seen):
+    """By the module, and by all that it imports of the library. Importing runs an __init__ too."""
+    seen.add(module)
+    reached = {name.partition(".")[0] for name in imports_of(module)} & (TORCH | TENSORFLOW)
+    for other in imports_of(module) & MODULES.keys() - {"byolkit"}:
+        for needed in {other, other.rpartition(".")[0]} - seen - {"byolkit"}:
+            reached |= frameworks_reached(needed, seen)
+    return reached
 
 
 def test_imports_point_down():
-    files = [path for path in LIBRARY.rglob("*.py") if path != LIBRARY / "__init__.py"]
-    files = [path for path in files if "_released" not in path.parts]
-    assert len(files) > 20
+    assert {package_of(module) for module in MODULES} == RING_OF.keys()
     faults = [
-        f"{path.relative_to(ROOT)} imports {name}"
-        for path in files
-        for name in imported_names(path)
-        if any(
-            f"{name}.".startswith(f"{banned}.")
-            for banned in forbidden_for(path.relative_to(LIBRARY).parts[0])
-        )
+        f"{module} imports {other}"
+        for module in MODULES
+        for other in imports_of(module) & MODULES.keys()
+        if package_of(other) != package_of(module)
+        and RING_OF[package_of(other)] >= RING_OF[package_of(module)]
     ]
     assert not faults
 
 
-def test_no_module_is_a_junk_drawer():
-    assert not {"utils", "helpers", "common"} & {path.stem for path in LIBRARY.rglob("*")}
+def test_no_module_imports_itself_by_a_detour():
+    graph = {module: imports_of(module) & MODULES.keys() for module in MODULES}
+    assert "byolkit.runs.folder" in graph["byolkit.runs.run"]
+    graphlib.TopologicalSorter(graph).prepare()  # its CycleError names the modules
+
+
+@pytest.mark.parametrize("package", RING_OF)
+def test_a_package_reaches_only_its_own_framework(package):
+    allowed = set() if package in FRAMEWORK_FREE else TENSORFLOW if package == "tf" else TORCH
+    own = [module for module in MODULES if package_of(module) == package]
+    assert not {m: wrong for m in own if (wrong := frameworks_reached(m, set()) - allowed)}
+
+
+def test_importing_the_library_changes_nothing_in_the_import_system():
+    code = "before = sys.meta_path[:]; import byolkit; assert sys.meta_path == before"
+    assert modules_loaded_by(code)[0].returncode == 0
 
 
 def modules_loaded_by(code):
@@ -72,8 +117,7 @@ def test_the_five_parts_stand_first_and_alone():
     done, modules = modules_loaded_by("from byolkit import *")
     assert done.returncode == 0
     assert len([name for name in modules if name.startswith("byolkit")]) <= 15
-    parts = {"__init__", "checkpoints", "ema", "evaluator", "losses", "samplers"}
-    assert {path.stem for path in LIBRARY.glob("*.py")} == parts
+    assert {path.stem for path in LIBRARY.glob("*.py")} == {"__init__", *PARTS}
 
 
 @pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*.py")), ids=lambda path: path.stem)

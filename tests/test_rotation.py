@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from byolkit import rotate_checkpoints
-from byolkit.base.atomic import recover, whole_folder
+from byolkit.base.atomic import recover, whole_file, whole_folder, write_whole
 
 
 def make(folder, steps):
@@ -68,3 +68,25 @@ def test_a_folder_that_was_being_replaced_comes_back(tmp_path, monkeypatch):
     recover(tmp_path)
     assert names(tmp_path) == {"best"}
     assert (best / "weights").read_text() == "old"
+
+
+def test_a_replacement_that_fails_again_still_has_the_old_folder(tmp_path):
+    (tmp_path / ".best.byolkit-replaced").mkdir()
+    (tmp_path / ".best.byolkit-replaced/weights").write_text("old")
+    with pytest.raises(KeyError), whole_folder(tmp_path / "best"):
+        raise KeyError
+    assert (tmp_path / "best/weights").read_text() == "old"
+
+
+def test_tidying_up_spares_a_file_that_is_being_written(tmp_path):
+    (tmp_path / ".dead.byolkit-partial").write_text("half")
+    with whole_file(tmp_path / "vectors") as staging:
+        staging.write_text("whole")
+        recover(tmp_path)
+    assert names(tmp_path) == {"vectors"}
+
+
+def test_a_private_file_stays_private_when_it_is_written_again(tmp_path):
+    (tmp_path / "labels").touch(0o600)
+    write_whole(tmp_path / "labels", "new")
+    assert (tmp_path / "labels").stat().st_mode & 0o777 == 0o600

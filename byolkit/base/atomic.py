@@ -98,10 +98,10 @@ def whole_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
     tag = f".{uuid.uuid4().hex[:8]}.{_machine()}" if shared else ""
     staging = path.with_name(f".{path.name}{tag}{_STAGING}")
     replaced = path.with_name(f".{path.name}{tag}{_REPLACED}")
-    was_there = path.exists()
     with disk_errors(path):
         try:
             _put_back(replaced)
+            was_there = path.exists()
             shutil.rmtree(staging, ignore_errors=True)
             if shared:  # only this machine's leftovers, since a lock may not show on another
                 _remove_abandoned(path.parent.glob(f".*.{_machine()}{_STAGING}"))

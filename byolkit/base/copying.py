@@ -11,6 +11,7 @@ _CONFIG_PREFIXES = {
     "pretrain_roberta_byol": "text",
     "pretrain_image_byol": "image",
     "train_coil": "coil",
+    "train_static": "static",
     "train_tf": "tf",
 }
 

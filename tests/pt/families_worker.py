@@ -7,12 +7,11 @@ from pathlib import Path
 import torch
 import transformers
 from support.models import tiny_tokenizer
-from support.scripts import COIL, import_script
+from support.retrieval import start_retriever
 from torch.utils.data import DataLoader
 
-from byolkit import Evaluator, SequentialDistributedSampler, pt, retrieval
+from byolkit import Evaluator, SequentialDistributedSampler, pt
 
-script = import_script(COIL)
 SIZES = {"vocab_size": 125, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 16, "pad_token_id": 1, "max_position_embeddings": 300}
 
@@ -26,9 +25,7 @@ with pt.launch_job(several_processes=True) as accelerator:
         if accelerator.is_main_process:
             tiny_tokenizer().save_pretrained(folder)
         torch.distributed.barrier()
-        retriever = retrieval.start_retriever(
-            script.Options(model_name_or_path=folder), None, script.Model
-        )
+        retriever = start_retriever(folder)
         model = accelerator.prepare(retriever)
         for _ in range(2):  # DDP complains at the second
             outputs = model(retriever.preprocess([[0, 9, 2]], [[0, 9, 8, 2]]))

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 from support.models import tiny_masked_lm
-from support.scripts import ROOT, TEXT, launcher, refusal, run_here, run_process
+from support.scripts import ROOT, TEXT, refusal, run_forked, run_here, run_process
 from support.text import toy_options
 from torch import nn
 
 from byolkit import pt
+from byolkit.base.errors import UserError
 from byolkit.encoders import Packer, encode, pool
+from byolkit.pt.devices import device_errors
 from byolkit.pt.loaders import MicroBatches
 
 
@@ -59,8 +61,36 @@ def test_a_gpu_that_goes_unused_is_explained(tiny_model, corpus, capsys, monkeyp
     assert "GPU" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("device", "may_hurry"), [("cuda", True), ("mps", False)])
+def test_only_a_copy_to_cuda_is_not_waited_for(device, may_hurry):
+    class Batch:
+        def to(self, device, non_blocking=False):
+            return device.type, non_blocking
+
+    assert pt.to_device([Batch()], torch.device(device)) == [(device, may_hurry)]
+
+
+def test_nothing_else_asks_for_a_copy_that_is_not_waited_for():
+    sources = [*(ROOT / "byolkit").rglob("*.py"), *(ROOT / "scripts").glob("*.py")]
+    assert not [path.name for path in sources if "non_blocking=True" in path.read_text()]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GB, max allowed: 9.07 GB)."),
+        RuntimeError("Invalid buffer size: 14.58 GB"),
+        torch.OutOfMemoryError("CUDA out of memory."),
+    ],
+    ids=["mps", "mps-buffer", "cuda"],
+)
+def test_out_of_memory_is_a_message_on_every_device(error):
+    with pytest.raises(UserError, match=r"out of memory\. Less"), device_errors("Less."):
+        raise error
+
+
 def test_every_family_trains_on_two_processes_and_a_slow_one_is_waited_for():
-    run_process([*launcher(2), ROOT / "tests/pt/families_worker.py"])
+    run_forked(ROOT / "tests/pt/families_worker.py", processes=2)
     assert Path("trained").read_text().split() == [
         "albert",
         "longformer",

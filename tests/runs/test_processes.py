@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import signal
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from support.scripts import (
     logged,
     read_log,
     refusal,
+    run_forked,
     run_here,
     run_on_two_processes,
     run_process,
@@ -96,7 +96,7 @@ def test_one_process_skips_a_step_or_stops_for_all(toy):
 """
     script = edited_copy(TEXT, Path("mine"), (line, faults + line))
     options = toy(per_device_train_batch_size=3, max_steps=6)
-    output = run_process([*launcher(2), script, *flags(options)], status=1)
+    output = run_forked(script, processes=2, status=143, **options)
     assert output.count("Stopped after step 3") == 1
     assert logged("run", "skipped_steps") == {2: 1, 3: 1}
     assert run_here(TEXT, **toy(max_steps=6)) == 0  # on one process, with the same global batch
@@ -116,8 +116,8 @@ def test_a_fault_in_the_middle_of_a_run_ends_it_and_its_workers(toy):
     line = "        state.mark()\n"
     fault = "        raise UserError('a fault')\n"
     script = edited_copy(TEXT, Path("mine"), (line, line + fault))
-    command = [sys.executable, script, *flags(toy(dataloader_num_workers=2))]
-    assert run_process(command, status=2, timeout=90).endswith("error: a fault\n")
+    output = run_forked(script, status=2, **toy(dataloader_num_workers=2))
+    assert output.endswith("error: a fault\n")
 
 
 def test_kills_in_the_middle_of_saves_lose_nothing(toy):
@@ -130,7 +130,7 @@ def test_kills_in_the_middle_of_saves_lose_nothing(toy):
     ]:
         edit = call.format(writer), call.format(dying.format(writer, step))
         script = edited_copy(TEXT, Path("mine"), edit)
-        run_process([sys.executable, script, *flags(options)], status=-9)
+        run_forked(script, status=-9, **options)
         assert any(Path("run").glob(half_written))
     assert run_here(TEXT, **options) == 0
     assert run_here(TEXT, **options | {"output_dir": "unbroken"}) == 0

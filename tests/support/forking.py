@@ -15,7 +15,7 @@ from unittest import mock
 
 _PRELOADED = {
     "torch": [
-        *("accelerate", "torch._dynamo", "torchvision", "sklearn.linear_model"),
+        *("accelerate", "torch._dynamo", "torchvision"),
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.bert.modeling_bert",

@@ -1,0 +1,142 @@
+"""What a run's folder stands for, and what a run leaves alone in it."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support.scripts import TEXT, edited_copy, refusal, results, run_here, signal_at, snapshot
+from support.text import toy_options
+
+from byolkit.base.errors import UserError
+from byolkit.formats.models import model_folder
+
+
+@pytest.fixture
+def toy(tiny_model, corpus):
+    return lambda **changes: toy_options(tiny_model(), corpus) | changes
+
+
+def scoring(*scores, may_be_best="True"):
+    """The text script, with a metric `eval_mine` that has these values at steps 0, 1 and so on."""
+    line = "    run.start(\n"
+    own = f"""    evaluated = run.log_evaluation
+    run.log_evaluation = lambda step, metrics, **_: evaluated(
+        step, {{**metrics, "eval_mine": {scores}[step]}}, may_be_best={may_be_best}
+    )
+"""
+    return edited_copy(TEXT, Path("mine"), (line, own + line))
+
+
+@pytest.mark.parametrize(
+    ("scores", "may_be_best", "taken", "step", "words"),
+    [
+        ((0.7, 0.6, 0.5), "True", "best", 0, "the starting model"),
+        ((0.5, 0.7, 0.6), "True", "best", 1, "step 1"),
+        ((0.5, 0.6, 0.7), "True", "model", 2, "the final model"),
+        ((0.5, 0.7, 0.7), "True", "model", 2, "the final model"),
+        ((0.5, 0.6, 0.7), "step == 0", "best", 0, "the starting model"),
+    ],
+)
+def test_a_folder_is_its_best_model_and_the_run_said_so(
+    toy, scores, may_be_best, taken, step, words, capsys
+):
+    options = toy(max_steps=2, eval_steps=1, metric_for_best_model="mine:max")
+    assert run_here(scoring(*scores, may_be_best=may_be_best), **options) == 0
+    ending = capsys.readouterr().out.rpartition("\n\n")[2]
+    assert ending.splitlines()[0].endswith(f"is in run/{taken}")
+    assert model_folder("run", "--model", "embed") == f"run/{taken}"
+    assert json.loads(Path("run", taken, "byolkit.json").read_text())["step"] == step
+    printed = capsys.readouterr()
+    assert (printed.out, f"taking run/{taken}, {words}" in printed.err) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("metric", "taken"),
+    [("eval_map", "best"), ("eval_view_accuracy", "model"), ("eval_mlm_loss", "model")],
+)
+def test_an_earlier_releases_best_counts_if_labels_chose_it(metric, taken, monkeypatch, tmp_path):
+    stamp = {"format_version": 1, "kind": "model"}
+    files = {
+        "environment.json": {"byolkit": "0.2.0"},
+        "results.json": {"step": 9, metric: 0.6},
+        "model/byolkit.json": stamp | {"step": 9},
+        "best/byolkit.json": stamp | {"step": 0, "metric": metric, "value": 0.8},
+    }
+    for name, content in files.items():
+        Path("run", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("run", name).write_text(json.dumps(content))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert model_folder("~/run", "--model", "train") == str(tmp_path / "run" / taken)
+
+
+def test_a_run_that_was_given_more_steps_and_stopped_stands_for_nothing(toy):
+    assert run_here(TEXT, **toy(max_steps=2)) == 0
+    with signal_at(3):
+        assert run_here(TEXT, **toy()) == 143
+    with pytest.raises(UserError, match="has not finished"):
+        model_folder("run", "--model", "embed")
+
+
+def test_a_model_trained_in_its_own_folder_stands_for_the_result(toy, tiny_model):
+    shutil.copytree(tiny_model(), "run")
+    assert model_folder("run", "--model", "embed") == "run"
+    options = toy(model_name_or_path="run", metric_for_best_model="step:max")
+    assert run_here(TEXT, **options) == 0
+    assert model_folder("run", "--model", "embed") == "run/model"
+
+
+def test_a_tilde_is_the_home_folder_in_flags_and_configs(
+    toy, corpus, monkeypatch, tmp_path, capsys
+):
+    home = tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    shutil.copy(corpus, home / "a.txt")
+    options = toy(train_file="~/a.txt", output_dir="~/run", cache_dir="~/cache")
+    assert run_here(TEXT, **options) == 0
+    (home / "score.yaml").write_text("do_train: false\noutput_dir: ~/run\n")
+    for words in (["--do_train=false", "--output_dir=~/run"], ["--config=~/score.yaml"]):
+        capsys.readouterr()
+        assert run_here(TEXT, *words) == 0
+        assert str(home / "run/checkpoint-4") in capsys.readouterr().out
+    scored = json.loads((home / "run/evaluation-2.json").read_text())
+    assert scored["eval_mlm_loss"] == pytest.approx(results(home / "run")["eval_mlm_loss"])
+    assert (Path("~").exists(), (home / "cache").is_dir()) == (False, True)
+
+
+def test_more_steps_delete_nothing_that_the_user_put_in_the_folder(toy):
+    options = toy(max_steps=2, save_steps=1, save_total_limit=1, metric_for_best_model="step:max")
+    assert run_here(TEXT, **options) == 0
+    added = ["model/onnx/server.py", "checkpoint-2/router.safetensors", "checkpoint-1/theirs.bin"]
+    for name in added:
+        Path("run", name).parent.mkdir(exist_ok=True)
+        Path("run", name).write_text(f"my {name}")
+        os.utime(Path("run", name), (0, 0))  # as if moved here
+    Path("run/best/README.md").write_text("my own card")
+    assert run_here(TEXT, **options | {"max_steps": 5}) == 0
+    contents = {content for _, content in snapshot("run").values()}
+    assert {b"my own card", *(f"my {name}".encode() for name in added)} <= contents
+    assert {path.name[-1] for path in Path("run").glob("checkpoint-*")} == {"1", "2", "5"}
+    assert run_here(TEXT, **options | {"max_steps": 6}) == 0
+    assert len(list(Path("run").glob("set-aside-*"))) == 2  # what is only ours is replaced
+
+
+def test_a_start_from_nothing_keeps_the_model_and_script_that_were_there(toy):
+    assert run_here(TEXT, **toy()) == 0
+    trained = Path("run/model/model.safetensors").read_bytes()
+    shutil.rmtree("run/checkpoint-4")
+    Path("run/results.json").unlink()
+    Path("run", TEXT.name).write_text("my edit")
+    assert run_here(TEXT, **toy(seed=1)) == 0
+    assert Path("run/set-aside-1/model/model.safetensors").read_bytes() == trained
+    assert Path("run/set-aside-1", TEXT.name).read_text() == "my edit"
+
+
+def test_a_refused_run_removes_only_an_empty_folder_that_it_made(toy, capsys):
+    Path("bad.jsonl").write_text("{oops\n")
+    Path("made").mkdir()
+    for folder in ("made", "new"):
+        refusal(capsys, TEXT, **toy(train_file="bad.jsonl", output_dir=folder))
+    assert (list(Path("made").iterdir()), Path("new").exists()) == ([], False)
