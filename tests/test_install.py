@@ -5,8 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
-from support.scripts import ROOT, TEXT, flags, results, run_process
+from support.scripts import ROOT, SCRIPTS, TEXT, flags, results, run_process, snapshot
 from support.text import toy_options
 
 PIP = [sys.executable, "-m", "pip"]
@@ -30,24 +29,30 @@ def git_url():
     return f"git+{Path('repository').resolve().as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_copies_the_main_job_which_runs_and_is_never_overwritten(
-    source, tiny_model, corpus
-):
-    run_process([*PIP, "install", *OFFLINE, "--target", "site", source()])
+def contents(folder):
+    files = snapshot(folder).items()
+    return {path.relative_to(folder): data for path, (_, data) in files if path.suffix != ".pyc"}
+
+
+def test_both_installs_copy_every_script_which_runs_and_is_never_overwritten(tiny_model, corpus):
+    for source, target in ((wheel, "site"), (git_url, "from-git")):
+        run_process([*PIP, "install", *OFFLINE, "--no-compile", "--target", target, source()])
+    assert contents("from-git/byolkit") == contents("site/byolkit") != {}
     installed = {"env": {"PYTHONPATH": os.path.abspath("site")}}
     where = run_process(
         [sys.executable, "-c", "import byolkit; print(byolkit.__file__)"], **installed
     )
     assert where.startswith(os.path.abspath("site"))
 
-    copy = [sys.executable, "site/bin/byolkit", "copy", TEXT.stem]
-    run_process(copy, **installed)
-    assert Path(TEXT.name).read_text() == TEXT.read_text()
+    copy = [sys.executable, "site/bin/byolkit", "copy"]
+    for script in SCRIPTS.glob("*.py"):
+        run_process([*copy, script.stem], **installed)
+        assert Path(script.name).read_text() == script.read_text()
+    assert contents("configs") == contents(ROOT / "configs")
     options = toy_options(tiny_model(), corpus, config="configs/text_cpu.yaml")
     run_process([sys.executable, TEXT.name, *flags(options)], **installed)
     assert results("run")["step"] == 4
 
     Path(TEXT.name).write_text("mine")
-    assert f"kept {TEXT.name}" in run_process(copy, **installed)
+    assert f"kept {TEXT.name}" in run_process([*copy, TEXT.stem], **installed)
     assert Path(TEXT.name).read_text() == "mine"

@@ -23,7 +23,7 @@ FAQS = [
 
 @pytest.mark.parametrize("faq", FAQS)
 def test_bm25_finds_each_answer(faq):
-    from byolkit.retrieval.bm25 import BM25
+    from byolkit.coil.bm25 import BM25
 
     index = BM25(faq.values())
     for row, question in enumerate(faq):
