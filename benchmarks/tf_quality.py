@@ -11,7 +11,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -54,14 +54,13 @@ def as_features(window: Window, task: str, is_regression: bool) -> dict[str, Any
 
 
 def trainer_metrics(options: Options, folder: Path) -> dict[str, float]:
-    name = options.model_name_or_path
-    pretrained = kit.Pretrained(name)
-    data = kit.load_task_data(options, pretrained)
+    filled, data = train_tf.load_data(options)
+    options, pretrained, name = cast(Options, filled), data.pretrained, data.pretrained.name
     if options.paired:
         name = str(folder / "start")
         Path(name).mkdir(parents=True, exist_ok=True)
-        start = kit.load_task_model(pretrained, options.task, data.task.labels, options)
-        kit.export_model(Path(name), start, pretrained, options)
+        start = kit.load_task_model(pretrained, options.task, data.task.labels, seed=options.seed)
+        kit.export_model(Path(name), start, pretrained, pretrained.name)
     transformers.set_seed(options.seed)
     auto_class = getattr(transformers, f"AutoModelFor{HEAD_CLASSES[options.task]}")
     model = auto_class.from_pretrained(name, num_labels=len(data.task.labels))
@@ -92,7 +91,11 @@ def trainer_metrics(options: Options, folder: Path) -> dict[str, float]:
     )
     if options.paired:
         alone = StrategyProcesses(tf.distribute.OneDeviceStrategy("CPU"))
-        order = kit.StepLoader(data.train, pretrained.pad_id, options, alone).order
+        pad, by_length = (
+            kit.Padding(pretrained.pad_id, options.max_seq_length),
+            options.group_by_length,
+        )
+        order = kit.StepLoader(data.train, pad, options, alone, by_length=by_length).order
         train = [train[row] for _, _, rows in order.global_batches(0) for row in rows]
         arguments.train_sampling_strategy, arguments.num_train_epochs = "sequential", 1
     transformers.Trainer(model, arguments, collator(tokenizer), train).train()

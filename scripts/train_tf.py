@@ -5,8 +5,8 @@
     python scripts/train_tf.py --task token-classification --train_file train.conll
     accelerate launch --mixed_precision bf16 scripts/train_tf.py --task question-answering ...
 
-The model may come from the Hub or from pretrain_roberta_byol.py. Run the same command again to
-resume. This script imports no torch.
+The model may come from the Hub or be a run of pretrain_roberta_byol.py. Run the same command again
+to resume. This script imports no torch.
 """
 
 import importlib.util
@@ -16,19 +16,24 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
 from byolkit.base.console import muted_stderr
-from byolkit.formats.stamps import read_stamp
-from byolkit.options import (
-    AdamOptions,
-    LabelledDataOptions,
-    UserError,
-    option,
-    parse_options,
-)
+from byolkit.formats.models import model_folder
+from byolkit.formats.tasks import stored_task_settings
+from byolkit.options import AdamOptions, LabelledDataOptions, UserError, fill, option, parse_options
 
-TaskName = Literal["text-classification", "token-classification", "question-answering"]
+USUAL_MODEL = "distilbert-base-uncased"
+DEMO = {
+    "model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2",
+    "max_eval_samples": 150,
+    "cut_texts": True,  # its few long ones are code
+}
+RECIPES = {  # by --task
+    "text-classification": {"max_seq_length": 128},  # most texts are shorter
+    "token-classification": {"max_seq_length": 128},  # and most sentences
+    "question-answering": {"max_seq_length": 384},  # room for a paragraph
+}
 
 
 @dataclass
@@ -36,19 +41,8 @@ class Options(LabelledDataOptions, AdamOptions):
     """Fine-tuning in TensorFlow."""
 
     model_name_or_path: str = option(
-        "distilbert-base-uncased",
-        "On the Hub or in a folder.",
-        when={"demo": "sentence-transformers/all-MiniLM-L6-v2"},
+        None, f"A run, a folder or a Hub name. Default: {USUAL_MODEL}, if it reads your language."
     )
-    task: TaskName = option(
-        "text-classification", "What to learn.", when={"conll": "token-classification"}
-    )
-    regression: bool | None = option(None, "Default: if the labels have fractions.")
-    max_seq_length: int = option(128, "Tokens in a sequence.", at_least=16, when={"answers": 384})
-    doc_stride: int = option(
-        128, "Tokens that a context's windows share; half at most.", at_least=0
-    )
-    max_answer_length: int = option(30, "In tokens.", at_least=1, may_change=True)
     group_by_length: bool = option(True, "Batch sequences of like length, which is faster.")
     dropout: float | None = option(None, "Default: the model's.", at_least=0, below=1)
 
@@ -64,30 +58,15 @@ class Options(LabelledDataOptions, AdamOptions):
 
     per_device_train_batch_size: int = 16
     per_device_eval_batch_size: int = 32
-    max_eval_samples: int | None = option(None, when={"demo": 150})
-
-    def cases(self) -> dict[str, bool]:
-        is_conll = Path(self.train_file or "").suffix.lower() in (".conll", ".iob", ".bio")
-        return super().cases() | {"conll": is_conll, "answers": self.task == "question-answering"}
-
-    def fallbacks(self) -> dict[str, Any]:
-        """A fine-tuned model that is only evaluated knows its own task."""
-        stamp = {} if self.do_train else read_stamp(Path(self.model_name_or_path))
-        if stamp.get("kind") not in get_args(TaskName):
-            return super().fallbacks()
-        own = {"task": stamp["kind"], "max_seq_length": stamp["max_seq_length"]}
-        return own | super().fallbacks()
 
     def check(self) -> None:
         super().check()
-        if not self.has_data and self.task != "text-classification":
-            raise UserError(f"the demo classifies texts, so --task {self.task} needs --train_file.")
         if importlib.util.find_spec("tensorflow") is None:
             raise UserError("TensorFlow is not installed. Run: pip install tensorflow")
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
-    parse_options(Options, description=__doc__)
+    OPTIONS = parse_options(Options, description=__doc__, demo=DEMO, recipes=RECIPES)
     os.environ["KERAS_BACKEND"] = "tensorflow"
 
 # Set this to 0 to see TensorFlow's own notices. Those at import heed no level.
@@ -120,17 +99,45 @@ def compute_metrics(split: kit.Split, predictions: list[dict[str, Any]]) -> dict
     return split.task.metrics(split.examples, predictions)
 
 
+def load_data(options: Options, checkpoint: Path | None = None) -> tuple[Options, kit.TaskData]:
+    """The examples, tokenized for their model, and the options with nothing left open."""
+    name = options.model_name_or_path
+    start = checkpoint or model_folder(name or USUAL_MODEL, "--model_name_or_path", "train")
+    is_new = options.do_train and not checkpoint
+    if not is_new:  # a fine-tuned model knows its own task
+        options = fill(options, **stored_task_settings(Path(start)))
+    is_conll = Path(options.train_file or "").suffix.lower() in (".conll", ".iob", ".bio")
+    options = fill(options, task="token-classification" if is_conll else "text-classification")
+    options = fill(options, cut_texts=False, **RECIPES[options.task])
+    data = kit.load_task_data(options, kit.Pretrained(start, is_our_choice=not name), is_new=is_new)
+    return fill(options, model_name_or_path=data.pretrained.name), data
+
+
 def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
-    pretrained = kit.Pretrained(run.checkpoint or options.model_name_or_path)
-    data = kit.load_task_data(options, pretrained)
+    options, data = load_data(options, run.checkpoint)
+    pretrained, labels = data.pretrained, data.task.labels
     loss_of = kit.loss_function(options.loss, data.task.is_regression)
     with strategy.scope():
-        model = kit.load_task_model(pretrained, options.task, data.task.labels, options, Model)
-        optimizer = kit.build_optimizer(model, options)
+        model = kit.load_task_model(
+            pretrained, options.task, labels, Model, dropout=options.dropout, seed=options.seed
+        )
+        optimizer = kit.build_optimizer(
+            model,
+            options.optimizer,
+            learning_rate=options.learning_rate,
+            weight_decay=options.weight_decay,
+            beta_1=options.adam_beta1,
+            beta_2=options.adam_beta2,
+            epsilon=options.adam_epsilon,
+        )
         gradients = kit.Gradients(model.trainable_variables)
     state = kit.TrainingState(model, optimizer, gradients)
     state.load(run.checkpoint)
-    export = partial(kit.export_model, model=model, pretrained=pretrained, options=options)
+
+    def export(folder: Path) -> None:
+        reading = {"max_seq_length": options.max_seq_length, "cut_texts": options.cut_texts}
+        kit.export_model(folder, model, pretrained, options.model_name_or_path, **reading)
+
     compiled = (
         partial(tf.function, jit_compile=True, autograph=False) if options.xla else lambda f: f
     )
@@ -164,8 +171,13 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
 
     reduce_step = tf.function(lambda: strategy.run(gradients.reduce), autograph=False)
     update_step = tf.function(lambda *reduced: strategy.run(update, reduced), autograph=False)
-    predictor = kit.Predictor(compiled(forward), pretrained.pad_id, options, run.processes)
-    loader = kit.StepLoader(data.train, pretrained.pad_id, options, run.processes)
+    pad = kit.Padding(pretrained.pad_id, options.max_seq_length, options.xla, bool(options.tpu))
+    predictor = kit.Predictor(
+        compiled(forward), pad, options.per_device_eval_batch_size, run.processes
+    )
+    loader = kit.StepLoader(
+        data.train, pad, options, run.processes, by_length=options.group_by_length
+    )
     accumulate_step = loader.on_replicas(accumulate)
 
     def predict(split: kit.Split, prefix: str) -> tuple[list[dict[str, Any]], dict[str, float]]:
@@ -187,6 +199,7 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
         evaluation_data=data.evaluation.fingerprint,
         checkpoint_bytes=state.size_in_bytes(),
         default_metric=data.task.leading_metric,
+        options=options,
     )
     learning_rate = learning_rate_schedule(options, run.total_steps, end=options.end_learning_rate)
     if options.trace_graph:
@@ -220,11 +233,8 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
     )
 
 
-def main() -> None:
-    options = parse_options(Options)
-    with kit.launch(options, __file__) as (strategy, run):
-        train(options, strategy, run)
-
-
 if __name__ == "__main__":
-    main()
+    with kit.launch(
+        OPTIONS, __file__, logical_cpus=OPTIONS.logical_cpus, tpu=OPTIONS.tpu
+    ) as started:
+        train(OPTIONS, *started)

@@ -42,7 +42,7 @@ def keras_fit(flags: Mapping[str, Any], steps: int, clock: Clock) -> None:
     from byolkit import tf as kit
 
     options, pretrained, data, batches = _our_batches(flags, steps)
-    model = kit.load_task_model(pretrained, options.task, data.task.labels, options)
+    model = kit.load_task_model(pretrained, options.task, data.task.labels, seed=options.seed)
 
     class WithDropout(keras.Model):
         def __init__(self) -> None:
@@ -97,13 +97,15 @@ def _our_batches(flags: Mapping[str, Any], steps: int) -> tuple[Any, Any, Any, l
     from byolkit import tf as kit
     from byolkit.tf.workers import StrategyProcesses
 
-    options = script_options(train_tf, flags)
-    pretrained = kit.Pretrained(options.model_name_or_path)
-    data = kit.load_task_data(options, pretrained)
+    options, data = train_tf.load_data(script_options(train_tf, flags))
+    pretrained = data.pretrained
     for gpu in tf.config.list_physical_devices("GPU"):  # the other contenders need room too
         tf.config.experimental.set_memory_growth(gpu, True)
     alone = StrategyProcesses(tf.distribute.OneDeviceStrategy("CPU"))
-    loaded = kit.StepLoader(data.train, pretrained.pad_id, options, alone).after(0)
+    pad = kit.Padding(pretrained.pad_id, options.max_seq_length)
+    loaded = kit.StepLoader(
+        data.train, pad, options, alone, by_length=options.group_by_length
+    ).after(0)
     batches = [
         {name: values[0] for name, values in batch.items()}
         for _, _, [batch] in itertools.islice(loaded, steps)

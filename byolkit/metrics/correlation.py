@@ -1,22 +1,14 @@
-"""Correlations between predicted and true scores."""
+"""Correlations between predicted and true scores. NaN if either side is constant."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+from scipy.stats import rankdata
 
 
 def pearson(first: ArrayLike, second: ArrayLike) -> float:
-    """NaN if either side is constant."""
-    x, y = (np.asarray(values, dtype=np.float64) for values in (first, second))
-    x, y = x - x.mean(), y - y.mean()
-    scale = np.sqrt((x @ x) * (y @ y))
-    return float(x @ y / scale) if scale > 0 else float("nan")
+    with np.errstate(invalid="ignore"):
+        return float(np.corrcoef(first, second)[0, 1]) if np.size(first) > 1 else np.nan
 
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:
-    return pearson(_ranks(first), _ranks(second))
-
-
-def _ranks(values: ArrayLike) -> NDArray[np.float64]:
-    """Ties get the mean of the ranks that they span."""
-    _, groups, sizes = np.unique(np.asarray(values), return_inverse=True, return_counts=True)
-    return (np.cumsum(sizes) - (sizes - 1) / 2)[groups]
+    return pearson(rankdata(first), rankdata(second))

@@ -26,7 +26,9 @@ class Column:
     given: str | None = None  # that option's value: a name, or a number counted from 1
     kind: Literal["text", "number", "any"] = "text"
     required: bool = True
-    role: Literal["text", "label", "id"] | None = None  # how it is found without a usual name
+    role: Literal["text", "pair", "label", "id"] | None = (
+        None  # how it is found without a usual name
+    )
     likely: tuple[str, ...] = ()  # names that count unless another column has as good a claim
 
     @property
@@ -103,6 +105,8 @@ TEXT = Column(
         *("query", "tweet", "passage", "document", "abstract", "subject", "title"),
     ),
 )
+_PAIRS = ("sentence2", "#2 String", "hypothesis", "question2", "text2", "text_b", "text_pair")
+PAIR = Column((*_PAIRS, "question"), "--pair_column", required=False, role="pair")
 LABEL = Column(
     ("label", "labels", "gold_label", "Quality", "is_duplicate"),
     "--label_column",
@@ -138,6 +142,11 @@ def find_columns(
 
     used = [i for i, name in enumerate(names) if name or cells[i]]
     required = [n for n, column in enumerate(columns) if column.required]
+    if by_position and not any(is_known_name(name, columns) for name in names):
+        # With no name to go by, one more column is a label, and the next a second text.
+        spare = [n for n, c in enumerate(columns) if c.role in ("pair", "label") and not c.required]
+        if not any(column.given for column in columns):
+            required = sorted(required + spare[::-1][: max(0, len(used) - len(required))])
     is_numbered = any(column.position is not None for column in columns)
     in_order = is_numbered or (len(used) == len(required) and (by_position or len(used) == 1))
     customary = dict(zip(required, used, strict=False)) if in_order else {}
@@ -145,15 +154,16 @@ def find_columns(
         if indices[n] is not None:
             continue
         free = {i: (names[i], cells[i]) for i in used if i not in indices}
-        found = _candidates(column, free) if column.role else list(free)
+        is_guessed = column.role not in (None, "pair")
+        found = _candidates(column, free) if is_guessed else list(free)
         # Labels may be anything, and so may the only column; else the order must fit the cells.
         may_be_any = column.role == "label" or len(used) == 1
         is_plain = any(names) or column.role != "text" or any(_is_prose(cells[i]) for i in found)
-        if len(found) == 1 and column.role and is_plain:
+        if len(found) == 1 and is_guessed and is_plain:
             indices[n] = found[0]
         elif customary.get(n) in (found or (free if may_be_any else ())):
             indices[n] = customary[n]
-        elif len(found) > 1 and column.role and any(names):
+        elif len(found) > 1 and is_guessed and any(names):
             choices = " or ".join(repr(names[i][:30]) for i in found[:6])
             raise UserError(
                 f"{place}: the {column.role} could be in {choices}. Choose with {column.flag}."

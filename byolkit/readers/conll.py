@@ -14,8 +14,9 @@ _HEADERS = (
 )
 
 
-def read_conll(path: Path, word_column: int = 0, tag_column: int = -1) -> Iterator[Row]:
-    """Rows of words and tags. The tags are None if the file has words alone."""
+def read_conll(path: Path, words: int | None = None, tags: int | None = None) -> Iterator[Row]:
+    """By default from the first and the last column. A file of words alone has None for tags."""
+    word_column, tag_column = words or 0, -1 if tags is None else tags
     widths = Counter(len(fields) for _, fields in _lines(path) if fields and fields[0] != "#")
     width = max(widths, key=lambda width: (widths[width], width), default=1)
     if width > 1 and max(word_column, tag_column) >= width:
@@ -41,8 +42,10 @@ def read_conll(path: Path, word_column: int = 0, tag_column: int = -1) -> Iterat
             start = start if sentence else number
             sentence.append(fields)
         elif sentence:
-            tags = [fields[tag_column] for fields in sentence] if width > 1 else None
-            yield Row(f"{path}, line {start}", ([fields[word_column] for fields in sentence], tags))
+            found = [fields[tag_column] for fields in sentence] if width > 1 else None
+            yield Row(
+                f"{path}, line {start}", ([fields[word_column] for fields in sentence], found)
+            )
             sentence = []
 
 

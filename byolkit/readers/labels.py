@@ -182,7 +182,7 @@ def usable_rows(
     if skipped := len(cells) - len(usable):
         notes.append(f"{skipped:,} without a {noun[:-1]} or a label skipped")
     if repeats := len(rows) - len({example for example, _ in rows}):
-        notes.append(f"{repeats:,} repeat another row's {noun[:-1]}, which flatters every score")
+        notes.append(f"{repeats:,} repeat another row's {noun[:-1]}, and count once")
     return rows, "; ".join(notes)
 
 

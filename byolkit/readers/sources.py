@@ -36,6 +36,20 @@ class Source:
         return digest(hash_files(self.files), list(map(data_suffix, self.files)), self.texts)
 
 
+def file_source(pattern: str | None, flag: str, find: Finder = find_data_files) -> Source | None:
+    return Source(pattern, find(pattern, flag)) if pattern else None
+
+
+def dataset_sources(
+    name: str, config: str | None, *, streaming: bool = False
+) -> tuple[Source, Source | None]:
+    """`--dataset_name`'s training split, and its validation split if it has one."""
+    train, dev = load_splits(name, config, streaming=streaming)
+    return Source(name, split=train), None if dev is None else Source(
+        f"{name} (validation)", split=dev
+    )
+
+
 def named_source(options: object, flag: str, find: Finder = find_data_files) -> Source | None:
     pattern = getattr(options, flag)
     return Source(pattern, find(pattern, f"--{flag}")) if pattern else None

@@ -40,19 +40,28 @@ def read_rows(
     """
     for path in files:
         suffix = data_suffix(path)
-        needed = [column for column in columns if column.required or column.given]
         if suffix == ".parquet":
             yield from _parquet_rows(path, columns, with_rest)
         elif suffix in JSON_SUFFIXES:
             yield from rows_of(_json_records(path, columns), columns, with_rest)
         elif suffix in WORKBOOK_SUFFIXES:
             yield from _workbook_rows(path, columns, by_position, quiet, with_rest)
-        elif suffix in TABLE_SUFFIXES or len(needed) > 1 or needed[0].position is not None:
+        elif suffix in TABLE_SUFFIXES or _is_wanted_as_table(path, columns, by_position):
             yield from _delimited_rows(path, columns, by_position, quiet, with_rest)
         else:
             for number, line in read_lines(path):
                 values = tuple(line.strip() if column.required else None for column in columns)
                 yield Row(f"{path}, line {number}", values + ({},) * with_rest)
+
+
+def _is_wanted_as_table(path: Path, columns: Sequence[Column], by_position: bool) -> bool:
+    """For a file whose suffix does not say. Its commas may be its texts' own, but not its tabs."""
+    needed = [column for column in columns if column.required or column.given]
+    if len(needed) > 1 or needed[0].position is not None:
+        return True
+    may_have_labels = by_position and any(column.role == "label" for column in columns)
+    lines = [line for _, line in first_few(read_lines(path)) if line] if may_have_labels else []
+    return 2 * sum("\t" in line for line in lines) > len(lines)
 
 
 def sample_rows(path: Path, columns: Sequence[Column], *, by_position: bool) -> list[Row] | None:

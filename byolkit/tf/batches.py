@@ -5,8 +5,10 @@ batch size and length, and each replica picks its slice inside it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -15,54 +17,47 @@ from byolkit.data.examples import Listed
 from byolkit.data.order import DataOrder
 from byolkit.data.randomness import Purpose, mix
 from byolkit.options import RunOptions
-from byolkit.tf.settings import Shapes
 from byolkit.tf.tasks import Split
 from byolkit.tf.tasks.base import Window
 
 Batch = dict[str, Any]
 
-_WINDOW_SPECS = {
-    **{
-        name: tf.TensorSpec([None] * 3, tf.int32)
-        for name in ("input_ids", "attention_mask", "token_type_ids")
-    },
-    **{name: tf.TensorSpec([None] * 3, tf.float32) for name in ("labels", "weights")},
-}
+_INPUTS, _TARGETS = ("input_ids", "attention_mask", "token_type_ids"), ("labels", "weights")
+_WINDOW_SPECS = dict.fromkeys(_INPUTS, tf.TensorSpec([None] * 3, tf.int32))
+_WINDOW_SPECS |= dict.fromkeys(_TARGETS, tf.TensorSpec([None] * 3, tf.float32))
 _STEP_SPECS = {
     "seed": tf.TensorSpec([None, 2], tf.int64),
     "share": tf.TensorSpec([None], tf.float32),
 }
 
 
-class _Padding:
-    def __init__(self, pad_id: int, options: Shapes) -> None:
-        self._pad_id, self._limit = pad_id, options.max_seq_length
-        self._is_fixed, self._is_coarse = bool(options.tpu), options.xla
-        self._labels_every_token = options.task == "token-classification"
+@dataclass
+class Padding:
+    """From each replica's windows to a batch. The length is the longest one's, unless compiled."""
+
+    pad_id: int
+    limit: int
+    is_coarse: bool = False  # powers of two: XLA compiles again for each new length
+    is_fixed: bool = False  # always the limit, for a TPU
 
     def __call__(self, replicas: Sequence[Sequence[Window]]) -> Batch:
-        length = max(len(window.ids) for windows in replicas for window in windows)
-        if self._is_fixed:
-            length = self._limit
-        elif self._is_coarse:  # XLA compiles again for each new length, so keep them few
-            length = min(self._limit, max(32, 1 << (length - 1).bit_length()))
-        choices = length if self._labels_every_token else len(replicas[0][0].labels)
+        windows = [window for own in replicas for window in own]
+        length = self.limit if self.is_fixed else max(len(window.ids) for window in windows)
+        if self.is_coarse:
+            length = min(self.limit, max(32, 1 << (length - 1).bit_length()))
+        labels_every_token = all(len(w.labels) == len(w.ids) for w in windows)
+        choices = length if labels_every_token else len(windows[0].labels)
 
-        def padded(
-            values: Callable[[Window], Sequence[float]], width: int, fill: int, dtype: type
-        ) -> Any:
-            array: Any = np.full((len(replicas), len(replicas[0]), width), fill, dtype)
-            for rows, windows in zip(array, replicas, strict=True):
-                for row, own in zip(rows, map(values, windows), strict=True):
-                    row[: len(own)] = own
-            return array
+        def padded(rows: list[Any], width: int, dtype: str, fill: int = 0) -> Any:
+            array = keras.utils.pad_sequences(rows, width, dtype, "post", value=fill)
+            return array.reshape(len(replicas), -1, width)
 
         return {
-            "input_ids": padded(lambda w: w.ids, length, self._pad_id, np.int32),
-            "attention_mask": padded(lambda w: [1] * len(w.ids), length, 0, np.int32),
-            "token_type_ids": padded(lambda w: w.type_ids, length, 0, np.int32),
-            "labels": padded(lambda w: w.labels, choices, 0, np.float32),
-            "weights": padded(lambda w: w.weights, choices, 0, np.float32),
+            "input_ids": padded([w.ids for w in windows], length, "int32", self.pad_id),
+            "attention_mask": padded([[1] * len(w.ids) for w in windows], length, "int32"),
+            "token_type_ids": padded([w.type_ids for w in windows], length, "int32"),
+            "labels": padded([w.labels for w in windows], choices, "float32"),
+            "weights": padded([w.weights for w in windows], choices, "float32"),
         }
 
 
@@ -85,19 +80,18 @@ class StepLoader:
     its `share` of the step. The weights of a whole step, over all replicas, add up to 1.
     """
 
-    def __init__(self, split: Split, pad_id: int, options: Shapes, processes: Any) -> None:
-        self._windows, self._strategy = split.windows, processes.strategy
-        self._pad = _Padding(pad_id, options)
+    def __init__(
+        self, split: Split, pad: Padding, options: RunOptions, processes: Any, *, by_length: bool
+    ) -> None:
+        self._windows, self._pad, self._strategy = split.windows, pad, processes.strategy
         first = processes.rank * processes.local_replicas
         self._replicas = np.arange(first, first + processes.local_replicas)
-        lengths = np.array([len(window.ids) for window in split.windows])
-        self.order = DataOrder(
+        lengths = np.array([len(window.ids) for window in split.windows]) if by_length else None
+        examples, count = (
             Listed(split.windows, split.fingerprint),
-            cast(RunOptions, options),
-            processes.rank,
             self._strategy.num_replicas_in_sync,
-            lengths=lengths if options.group_by_length else None,
         )
+        self.order = DataOrder(examples, options, processes.rank, count, lengths=lengths)
 
     def on_replicas(self, function: Callable[[Batch], Any]) -> Any:
         """A tf.function that runs `function` on each replica's part, and gives their results."""
@@ -105,6 +99,7 @@ class StepLoader:
 
     def after(self, steps_done: int) -> Iterator[tuple[int, float, list[Batch]]]:
         accumulation, replicas, _ = self.order.layout
+        share = 1 / (accumulation * replicas)
         for step, epoch, indices in self.order.global_batches(steps_done):
             total = sum(sum(self._windows[index].weights) for index in indices)
             batches = []
@@ -120,9 +115,7 @@ class StepLoader:
                     [0, 1],
                 )
                 batch["seed"] = (mix(*keys) >> np.uint64(34)).astype(np.int64)
-                batch["share"] = np.full(
-                    len(self._replicas), 1 / (accumulation * replicas), np.float32
-                )
+                batch["share"] = np.full(len(self._replicas), share, np.float32)
                 batches.append(batch)
             yield step, epoch, batches
 
@@ -131,10 +124,9 @@ class Predictor:
     """Runs `forward(batch) -> (logits, losses)` over a split, on all replicas and workers."""
 
     def __init__(
-        self, forward: Callable[[Batch], Any], pad_id: int, options: Shapes, processes: Any
+        self, forward: Callable[..., Any], pad: Padding, size: int, processes: Any
     ) -> None:
-        self._processes, self._size = processes, options.per_device_eval_batch_size
-        self._pad = _Padding(pad_id, options)
+        self._pad, self._size, self._processes = pad, size, processes
         self._forward = _on_replicas(processes.strategy, forward, _WINDOW_SPECS)
 
     def __call__(self, split: Split) -> tuple[list[NDArray[np.float32]], float]:

@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -15,7 +14,6 @@ from byolkit.formats.cards import write_card
 from byolkit.formats.stamps import read_stamp, write_stamp
 from byolkit.tf.model import TaskModel, load_task_model
 from byolkit.tf.pretrained import FAMILIES, HEAD_CLASSES, Pretrained
-from byolkit.tf.settings import ModelSettings
 from byolkit.tf.strings import string_inputs
 
 _USAGE = """
@@ -30,8 +28,9 @@ _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def export_model(
-    folder: Path, model: TaskModel, pretrained: Pretrained, options: ModelSettings
+    folder: Path, model: TaskModel, pretrained: Pretrained, start: str, **settings: Any
 ) -> None:
+    """`start` is the model that the run began with. `settings` say how to read texts for it."""
     prefix, family = FAMILIES[pretrained.config["model_type"]]
     head = HEAD_CLASSES[model.task]
     weights = {}
@@ -50,17 +49,15 @@ def export_model(
         "label2id": {label: number for number, label in enumerate(model.labels)},
     }
     if model.task == "text-classification":
-        config["problem_type"] = (
-            "regression" if len(model.labels) == 1 else "single_label_classification"
-        )
+        is_single = len(model.labels) == 1
+        config["problem_type"] = "regression" if is_single else "single_label_classification"
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     for name, content in pretrained.tokenizer_files.items():
         (folder / name).write_bytes(content)
-    facts = {"Started from": options.model_name_or_path, "Labels": ", ".join(model.labels[:50])}
+    facts = {"Labels": ", ".join(model.labels[:50])}
     title, usage = f"An encoder for {model.task}", _USAGE.format(head=head)
-    start = options.model_name_or_path
     write_card(folder, title, facts, usage, [model.task], library="transformers", start=start)
-    write_stamp(folder, model.task, max_seq_length=options.max_seq_length)
+    write_stamp(folder, model.task, **settings)
 
 
 def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -> None:
@@ -73,9 +70,8 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
     policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy("float32")
     try:
-        plain = type(model)(
-            pretrained.config, pretrained.first_position, model.task, model.labels, 0
-        )
+        config, offset = pretrained.config, pretrained.first_position
+        plain = type(model)(config, offset, model.task, model.labels, 0)
     finally:
         keras.config.set_dtype_policy(policy)
     plain.set_weights(model.get_weights())
@@ -97,10 +93,8 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
     tf.saved_model.save(module, str(folder / "saved_model"), signatures=signatures)
 
     length = read_stamp(folder).get("max_seq_length", pretrained.max_length)
-    takes_texts = model.task == "text-classification"
-    if takes_texts and (
-        inputs_of := string_inputs(pretrained.tokenizer, length, pretrained.pad_id)
-    ):
+    tokenizing = pretrained.tokenizer, length, pretrained.pad_id
+    if model.task == "text-classification" and (inputs_of := string_inputs(*tokenizing)):
 
         def serve_texts(texts: tf.Tensor) -> dict[str, tf.Tensor]:
             outputs = serve(*inputs_of(texts))
@@ -127,6 +121,5 @@ def saved_model_of(source: Path, folder: Path) -> None:
     if (source / "saved_model/1").is_dir():
         shutil.copytree(source / "saved_model", folder / "saved_model")
         return
-    settings: Any = SimpleNamespace(dropout=None, seed=0)
-    model = load_task_model(pretrained, stamp["kind"], pretrained.labels, settings)
+    model = load_task_model(pretrained, stamp["kind"], pretrained.labels)
     export_saved_model(folder, model, pretrained)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -14,9 +14,6 @@ from byolkit.options import RunOptions
 from byolkit.runs import Run
 from byolkit.runs.hardware import keep_freed_memory, threads_per_process, warn_of_unused_gpu
 from byolkit.runs.lifetime import end_with_launcher
-from byolkit.runs.trackers import Tracker, check_trackers, open_trackers
-from byolkit.tf.settings import Devices
-from byolkit.tf.tracking import record_trace
 from byolkit.tf.workers import StrategyProcesses, configure_cluster
 
 _POLICIES = {"no": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
@@ -24,16 +21,17 @@ _LOST_PEER = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.Canc
 
 
 @contextmanager
-def launch(options: RunOptions, script: str) -> Iterator[tuple[tf.distribute.Strategy, Run]]:
+def launch(
+    options: RunOptions, script: str, *, logical_cpus: int = 1, tpu: str | None = None
+) -> Iterator[tuple[tf.distribute.Strategy, Run]]:
     """Join the devices, claim the run folder, and turn the block's faults into plain messages."""
     with plain_errors():
         try:
             end_with_launcher()
-            check_trackers(options.report_to)
             _set_precision()
-            _configure_devices(cast(Devices, options))
-            processes = StrategyProcesses(_strategy(cast(Devices, options)))
-            with Run(options, Path(script), processes, _trackers, record_trace) as run:
+            _configure_devices(options.num_threads or threads_per_process(), logical_cpus)
+            processes = StrategyProcesses(_strategy(tpu))
+            with Run(options, Path(script), processes, _profile) as run:
                 yield processes.strategy, run
         except (tf.errors.ResourceExhaustedError, MemoryError):
             raise UserError(f"out of memory. {MEMORY_ADVICE}") from None
@@ -44,8 +42,17 @@ def launch(options: RunOptions, script: str) -> Iterator[tuple[tf.distribute.Str
             ) from None
 
 
-def _trackers(run: Run) -> list[Tracker]:
-    return open_trackers(run.folder, run.step, run.options)
+def trace_graph(run: Run, function: Any) -> None:
+    """Show a tf.function's graph in TensorBoard."""
+    if run.processes.rank == 0:
+        writer = tf.summary.create_file_writer(str(run.folder / "tensorboard" / "graph"))
+        with writer.as_default():
+            tf.summary.graph(function.get_concrete_function().graph)
+        writer.close()
+
+
+def _profile(folder: Path) -> Any:
+    return tf.profiler.experimental.Profile(str(folder))
 
 
 def _set_precision() -> None:
@@ -55,7 +62,7 @@ def _set_precision() -> None:
     keras.config.set_dtype_policy(_POLICIES[precision])
 
 
-def _configure_devices(options: Devices) -> None:
+def _configure_devices(threads: int, logical_cpus: int) -> None:
     gpus = tf.config.list_physical_devices("GPU")
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
         gpus = []
@@ -70,19 +77,18 @@ def _configure_devices(options: Devices) -> None:
         tf.config.set_visible_devices(gpus, "GPU")
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
-        tf.config.threading.set_intra_op_parallelism_threads(
-            options.num_threads or threads_per_process()
-        )
-        if options.logical_cpus > 1:
-            parts = [tf.config.LogicalDeviceConfiguration()] * options.logical_cpus
-            tf.config.set_logical_device_configuration(
-                tf.config.list_physical_devices("CPU")[0], parts
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        if logical_cpus > 1:
+            cpu, part = (
+                tf.config.list_physical_devices("CPU")[0],
+                tf.config.LogicalDeviceConfiguration(),
             )
+            tf.config.set_logical_device_configuration(cpu, [part] * logical_cpus)
 
 
-def _strategy(options: Devices) -> tf.distribute.Strategy:
-    if options.tpu:  # only when asked, because the resolver calls the cloud's metadata server
-        resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(options.tpu)
+def _strategy(tpu: str | None) -> tf.distribute.Strategy:
+    if tpu:  # only when asked, because the resolver calls the cloud's metadata server
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu)
         return tf.distribute.TPUStrategy(resolver)
     configure_cluster()
     if "TF_CONFIG" in os.environ:

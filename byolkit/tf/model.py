@@ -9,7 +9,6 @@ import tensorflow as tf
 from byolkit.base.errors import UserError
 from byolkit.tf.encoder import Encoder, bert_settings, dense, dropout
 from byolkit.tf.pretrained import FAMILIES, Pretrained
-from byolkit.tf.settings import ModelSettings
 
 _TEXT_HEADS = {  # the hidden layer, its activation, and the output layer
     "bert": ("pooler.dense", "tanh", "classifier"),
@@ -27,18 +26,13 @@ class TaskModel(keras.Model):
     """
 
     def __init__(
-        self,
-        config: Mapping[str, Any],
-        first_position: int,
-        task: str,
-        labels: Sequence[str],
-        seed: int,
+        self, config: Mapping[str, Any], offset: int, task: str, labels: Sequence[str], seed: int
     ) -> None:
         super().__init__()
         settings = bert_settings(config)
         hidden, family = settings["hidden_size"], FAMILIES[config["model_type"]][0]
         self.task, self.labels = task, tuple(labels)
-        self.encoder = Encoder(settings, first_position)
+        self.encoder = Encoder(settings, first_position=offset)
         self.hidden_layer = None
         self.head_dropout = settings.get("classifier_dropout") or settings["hidden_dropout_prob"]
         output_name = "classifier"
@@ -56,11 +50,10 @@ class TaskModel(keras.Model):
         if self.hidden_layer is not None:
             states = self.hidden_layer(states[:, :1])
         logits = self.output_layer(dropout(states, self.head_dropout, seed, 1))
-        if self.task == "question-answering":  # padding is no answer, however much a batch has
-            return tf.where(
-                inputs["attention_mask"][:, None] > 0, tf.transpose(logits, [0, 2, 1]), -1e4
-            )
-        return logits
+        if self.task != "question-answering":
+            return logits
+        is_token = inputs["attention_mask"][:, None] > 0
+        return tf.where(is_token, tf.transpose(logits, [0, 2, 1]), -1e4)
 
     def stored_weights(self) -> Iterator[tuple[str, Any, bool]]:
         """Each weight's name in transformers, its variable, and whether it is stored transposed."""
@@ -81,14 +74,16 @@ def load_task_model(
     pretrained: Pretrained,
     task: str,
     labels: Sequence[str],
-    options: ModelSettings,
     model_class: type[TaskModel] = TaskModel,
+    *,
+    dropout: float | None = None,
+    seed: int = 0,
 ) -> TaskModel:
     """The output layer is kept only if the model was fine-tuned for this task with these labels."""
     config = dict(pretrained.config)
-    if options.dropout is not None:
-        config |= {key: options.dropout for key in config if "dropout" in key}
-    model = model_class(config, pretrained.first_position, task, labels, options.seed)
+    if dropout is not None:
+        config |= {key: dropout for key in config if "dropout" in key}
+    model = model_class(config, pretrained.first_position, task, labels, seed)
     has_head = pretrained.is_tuned_for(task) and (
         task == "question-answering" or pretrained.labels == list(labels)
     )

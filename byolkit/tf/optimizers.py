@@ -7,23 +7,23 @@ import keras
 import tensorflow as tf
 
 from byolkit.base.errors import UserError, suggestion
-from byolkit.tf.settings import OptimizerSettings
 
 
-def build_optimizer(model: keras.Model, options: OptimizerSettings) -> keras.optimizers.Optimizer:
-    """Any Keras optimizer by name, without decay on biases and norms. Call it in the scope."""
+def build_optimizer(model: keras.Model, name: str, **settings: float) -> keras.optimizers.Optimizer:
+    """Any Keras optimizer by name, without decay on biases and norms. Call it in the scope.
+
+    `beta_1`, `beta_2` and `epsilon` are passed on only to Adam and its kin.
+    """
     classes: dict[str, Any] = {
-        name.lower(): value
-        for name, value in vars(keras.optimizers).items()
-        if inspect.isclass(value) and name not in ("Optimizer", "LossScaleOptimizer")
+        own.lower(): value
+        for own, value in vars(keras.optimizers).items()
+        if inspect.isclass(value) and own not in ("Optimizer", "LossScaleOptimizer")
     }
-    if (chosen := classes.get(options.optimizer.lower())) is None:
-        hint = suggestion(options.optimizer.lower(), classes) or f" There are {', '.join(classes)}."
-        raise UserError(f"--optimizer: Keras has no {options.optimizer!r}.{hint}")
-    settings = {"learning_rate": options.learning_rate, "weight_decay": options.weight_decay}
-    if chosen.__name__ in ("Adam", "AdamW", "Adamax", "Nadam", "Lamb"):
-        settings |= {"beta_1": options.adam_beta1, "beta_2": options.adam_beta2}
-        settings["epsilon"] = options.adam_epsilon
+    if (chosen := classes.get(name.lower())) is None:
+        hint = suggestion(name.lower(), classes) or f" There are {', '.join(classes)}."
+        raise UserError(f"--optimizer: Keras has no {name!r}.{hint}")
+    if chosen.__name__ not in ("Adam", "AdamW", "Adamax", "Nadam", "Lamb"):
+        settings = {key: settings[key] for key in settings.keys() - {"beta_1", "beta_2", "epsilon"}}
     optimizer = (FusedAdamW if chosen is keras.optimizers.AdamW else chosen)(**settings)
     optimizer.exclude_from_weight_decay([v for v in model.trainable_variables if v.ndim < 2])
     optimizer.build(model.trainable_variables)

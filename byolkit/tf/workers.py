@@ -61,6 +61,8 @@ class StrategyProcesses(Processes):
             follows_chief = cluster.task_type != "chief" and "chief" in cluster.cluster_spec().jobs
             self.rank = cluster.task_id + follows_chief
             os.environ["RANK"] = str(self.rank)  # so that only the first one speaks
+        words = tf.TensorSpec([None], tf.int32)
+        self._joined = tf.function(self._join, input_signature=[words], autograph=False)
 
     def describe(self) -> dict[str, str]:
         kind = tf.DeviceSpec.from_string(self.strategy.extended.worker_devices[0]).device_type
@@ -81,20 +83,22 @@ class StrategyProcesses(Processes):
             return [value]
         message = pickle.dumps(value)
         words = np.frombuffer(message + bytes(-len(message) % 4), np.int32)
-        sizes = self._joined(np.array([len(words)], np.int32))
-        parts = np.split(self._joined(words), np.cumsum(sizes)[:-1])
-        return [pickle.loads(part.tobytes()) for part in parts]  # from this run's own workers
+        rest, values = self._joined(np.insert(words, 0, len(words))).numpy(), []
+        while len(rest):  # each worker's size, and then its words
+            own, rest = np.split(rest[1:], rest[:1])
+            values.append(pickle.loads(own.tobytes()))  # from this run's own workers
+        return values
 
     def mean(self, values: Sequence[Any]) -> list[float]:
         own = tf.stack([tf.cast(value, tf.float32) for value in values]).numpy()
-        return (own if self.count == 1 else self._joined(own[None]).mean(axis=0)).tolist()
+        return np.mean(self.gather(own), axis=0).tolist()
 
-    def _joined(self, array: Any) -> Any:
-        """All workers' arrays along the first axis. A worker's first replica speaks for it."""
+    def _join(self, words: tf.Tensor) -> tf.Tensor:
+        """All workers' words in a row. A worker's first replica speaks for it."""
 
-        def part(context: Any) -> tf.Tensor:
-            speaks = context.replica_id_in_sync_group % self.local_replicas == 0
-            return tf.constant(array if speaks else array[:0])
+        def on_replica() -> tf.Tensor:
+            context = tf.distribute.get_replica_context()
+            speaks = tf.equal(context.replica_id_in_sync_group % self.local_replicas, 0)
+            return context.all_gather(words[: tf.size(words) * tf.cast(speaks, tf.int32)], axis=0)
 
-        parts = self.strategy.experimental_distribute_values_from_function(part)
-        return self.strategy.gather(parts, axis=0).numpy()
+        return self.strategy.experimental_local_results(self.strategy.run(on_replica))[0]

@@ -1,19 +1,21 @@
 """The Keras model against transformers' own."""
 
 import json
+import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from support.hub import files_of, mock_hub
 from support.models import sentences
 
 from byolkit import tf as kit
+from byolkit.base.errors import UserError
+from byolkit.options import LabelledDataOptions
 
-OPTIONS = SimpleNamespace(dropout=None, seed=0, model_name_or_path="start", max_seq_length=16)
 AUTO = {
     "text-classification": transformers.AutoModelForSequenceClassification,
     "token-classification": transformers.AutoModelForTokenClassification,
@@ -48,7 +50,7 @@ def torch_outputs(model, inputs):
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
 def test_weights_go_both_ways_with_equal_states_and_logits(tiny_model, kind, task):
     pretrained, inputs = kit.Pretrained(tiny_model(kind)), inputs_for(tiny_model(kind))
-    model = kit.load_task_model(pretrained, task, ["no", "yes"], OPTIONS)
+    model = kit.load_task_model(pretrained, task, ["no", "yes"])
     real = inputs["attention_mask"] > 0
     expected = torch_outputs(transformers.AutoModel.from_pretrained(tiny_model(kind)), inputs)[0]
     np.testing.assert_allclose(
@@ -58,7 +60,7 @@ def test_weights_go_both_ways_with_equal_states_and_logits(tiny_model, kind, tas
     rng = np.random.default_rng(0)
     model.set_weights([weight + rng.normal(0, 0.1, weight.shape) for weight in model.get_weights()])
     Path("out").mkdir()
-    kit.export_model(Path("out"), model, pretrained, OPTIONS)
+    kit.export_model(Path("out"), model, pretrained, "start")
     exported, report = AUTO[task].from_pretrained("out", output_loading_info=True)
     assert not any(report.values())
     assert exported.config.id2label == {0: "no", 1: "yes"}
@@ -70,13 +72,11 @@ def test_weights_go_both_ways_with_equal_states_and_logits(tiny_model, kind, tas
     else:
         np.testing.assert_allclose(ours[:, 0][real], theirs.start_logits.numpy()[real], atol=1e-4)
         np.testing.assert_allclose(ours[:, 1][real], theirs.end_logits.numpy()[real], atol=1e-4)
-    again = kit.load_task_model(kit.Pretrained("out"), task, ["no", "yes"], OPTIONS)
+    again = kit.load_task_model(kit.Pretrained("out"), task, ["no", "yes"])
     np.testing.assert_array_equal(again(inputs), ours)
 
 
 def test_old_names_no_prefix_and_built_in_padding_are_read(tiny_model):
-    import shutil
-
     shutil.copytree(tiny_model("bert"), "old")
     weights = {
         name.removeprefix("bert.")
@@ -89,7 +89,7 @@ def test_old_names_no_prefix_and_built_in_padding_are_read(tiny_model):
     rules["truncation"] = {"max_length": 3, "strategy": "LongestFirst", "stride": 0}
     Path("old/tokenizer.json").write_text(json.dumps(rules))
     old, new = (
-        kit.load_task_model(kit.Pretrained(f), "token-classification", "ab", OPTIONS)
+        kit.load_task_model(kit.Pretrained(f), "token-classification", "ab")
         for f in ("old", tiny_model("bert"))
     )
     inputs = inputs_for(tiny_model("bert"))
@@ -98,9 +98,7 @@ def test_old_names_no_prefix_and_built_in_padding_are_read(tiny_model):
 
 
 def test_dropout_is_a_function_of_its_seed(tiny_model):
-    model = kit.load_task_model(
-        kit.Pretrained(tiny_model("bert")), "token-classification", "ab", OPTIONS
-    )
+    model = kit.load_task_model(kit.Pretrained(tiny_model("bert")), "token-classification", "ab")
     inputs = inputs_for(tiny_model("bert"))
     first, same, other = (model(inputs, seed=np.array([n, 0])).numpy() for n in (1, 1, 2))
     assert (first == same).all()
@@ -110,8 +108,7 @@ def test_dropout_is_a_function_of_its_seed(tiny_model):
 def test_the_fused_adamw_equals_keras_own():
     import keras
 
-    settings = {"learning_rate": 0.1, "weight_decay": 0.2, "adam_epsilon": 1e-3}
-    options = SimpleNamespace(optimizer="AdamW", adam_beta1=0.8, adam_beta2=0.9, **settings)
+    settings = {"learning_rate": 0.1, "weight_decay": 0.2, "beta_1": 0.8, "beta_2": 0.9}
     models = [
         keras.Sequential([keras.Input([3]), keras.layers.Dense(2, "relu", True, "ones")])
         for _ in "ab"
@@ -119,7 +116,9 @@ def test_the_fused_adamw_equals_keras_own():
     theirs = keras.optimizers.AdamW(0.1, 0.2, beta_1=0.8, beta_2=0.9, epsilon=1e-3)
     theirs.exclude_from_weight_decay(var_names=["bias"])
     for model, optimizer in zip(
-        models, [kit.build_optimizer(models[0], options), theirs], strict=True
+        models,
+        [kit.build_optimizer(models[0], "AdamW", epsilon=1e-3, **settings), theirs],
+        strict=True,
     ):
         rng = np.random.default_rng(0)
         for _ in range(3):
@@ -129,3 +128,43 @@ def test_the_fused_adamw_equals_keras_own():
             optimizer.apply(gradients, model.trainable_variables)
     for ours, expected in zip(*(model.get_weights() for model in models), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_failed_download_is_no_absent_file(tiny_model, status):
+    with mock_hub() as hub:
+        hub.repos["me/a"] = files_of(tiny_model("bert")) | {"tokenizer_config.json": status}
+        with pytest.raises(UserError, match=r"did not give its tokenizer_config\.json"):
+            kit.Pretrained("me/a")
+        del hub.repos["me/a"]["tokenizer_config.json"]
+        assert "tokenizer_config.json" not in kit.Pretrained("me/a").tokenizer_files
+
+
+def test_an_export_names_no_path(tiny_model):
+    start = Path(shutil.copytree(tiny_model("bert"), "layoffs")).resolve()
+    for file, key in {
+        "config.json": "_name_or_path",
+        "tokenizer_config.json": "vocab_file",
+    }.items():
+        (start / file).write_text(
+            json.dumps(json.loads((start / file).read_text()) | {key: str(start)})
+        )
+    pretrained = kit.Pretrained(start)
+    Path("out").mkdir()
+    model = kit.load_task_model(pretrained, "text-classification", "ab")
+    kit.export_model(Path("out"), model, pretrained, str(start))
+    assert not [name for name, content in files_of("out").items() if b"layoffs" in content]
+
+
+def test_a_start_must_read_the_texts_and_our_own_choice_gives_way(tiny_model, monkeypatch):
+    Path("a.csv").write_text("text,label\n" + "บัตรของฉันหาย,a\nขอเงินคืน,b\n" * 2)
+    options = LabelledDataOptions(task="text-classification", train_file="a.csv", max_seq_length=64)
+    with pytest.raises(UserError, match="cannot read these texts: their Thai"):
+        kit.load_task_data(options, kit.Pretrained(tiny_model("bert")), is_new=True)
+    shutil.copytree(tiny_model("bert"), "thai")
+    tokenizer = kit.Pretrained("thai").tokenizer
+    tokenizer.add_tokens(["บัตรของฉันหาย", "ขอเงินคืน"])
+    tokenizer.save("thai/tokenizer.json")
+    monkeypatch.setattr(kit.tasks, "MULTILINGUAL", "thai")
+    ours = kit.Pretrained(tiny_model("bert"), is_our_choice=True)
+    assert kit.load_task_data(options, ours, is_new=True).pretrained.name == "thai"

@@ -22,6 +22,7 @@ from support.scripts import (
     logged,
     refusal,
     results,
+    run_forked,
     run_here,
     run_process,
     snapshot,
@@ -34,12 +35,19 @@ def toy(tiny_model, labelled):
     return lambda **changes: toy_options(tiny_model("bert"), labelled, **changes)
 
 
+@pytest.fixture(autouse=True)
+def _saved_model_only_where_it_is_used(request, monkeypatch):
+    """It takes longer than a toy run does."""
+    if "served" not in request.node.name:
+        monkeypatch.setattr("byolkit.tf.export_saved_model", lambda *parts, **named: None)
+
+
 def predictions(name="run/predictions.jsonl"):
     return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
 
 @pytest.mark.parametrize("task", ["token-classification", "question-answering"])
-def test_tokens_and_answers_are_learned_and_predicted_in_order(toy, labelled, task):
+def test_tokens_and_answers_are_learned_predicted_in_order_and_served(toy, labelled, task):
     options = toy(
         task=task,
         max_steps=150,
@@ -58,6 +66,8 @@ def test_tokens_and_answers_are_learned_and_predicted_in_order(toy, labelled, ta
     alone = {"model_name_or_path": "run/model", "predict_file": options["predict_file"]}
     assert run_here(TF, do_train=False, output_dir="alone", **alone) == 0
     assert predictions("alone/predictions.jsonl") == predictions()
+    served = tf.saved_model.load("run/model/saved_model/1").signatures["serving_default"]
+    assert len(served.structured_outputs) == 1 + (task == "question-answering")
     texts = texts_with_a_marker(48, length=(3, 30))
     if task == "question-answering":
         assert [row["id"] for row in predictions()] == [str(number) for number in range(48)]
@@ -71,7 +81,7 @@ def test_a_text_model_is_fine_tuned_exported_and_served(toy, tiny_model, corpus)
     texts = [" ".join(words) for words in texts_with_a_marker(9, seed=1)]
     Path("new.txt").write_text("\n".join(texts))
     options = toy(
-        model_name_or_path="text/model",
+        model_name_or_path="text",
         max_steps=60,
         eval_steps=30,
         save_steps=60,
@@ -165,14 +175,11 @@ def test_a_step_equals_torchs(toy, tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("command", "change", "devices"),
-    [
-        (lambda: [sys.executable], {"logical_cpus": 2}, "2 x CPU in 1 process"),
-        (lambda: launcher(2), {}, "2 x CPU in 2 processes"),
-    ],
+    ("processes", "change", "devices"),
+    [(1, {"logical_cpus": 2}, "2 x CPU in 1 process"), (2, {}, "2 x CPU in 2 processes")],
     ids=["mirrored", "two-workers"],
 )
-def test_two_replicas_with_accumulation_log_what_one_device_logs(toy, command, change, devices):
+def test_two_replicas_with_accumulation_log_what_one_device_logs(toy, processes, change, devices):
     options = toy(
         task="token-classification", dropout=0, max_grad_norm=0.1, per_device_eval_batch_size=7
     )
@@ -182,15 +189,16 @@ def test_two_replicas_with_accumulation_log_what_one_device_logs(toy, command, c
         TF, Path("mine"), (line, f"{line}    assert 'torch' not in __import__('sys').modules\n")
     )
     divided = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, **change}
-    output = run_process([*command(), script, *flags(options | divided)])
+    output = run_forked(script, processes=processes, **options | divided)
     assert output.count(devices) == 1
+    assert "retracing" not in output
     assert run_here(TF, **options | {"output_dir": "alone"}) == 0
     assert_close_logs("run", "alone")
     assert [row["labels"] for row in predictions()] == [
         row["labels"] for row in predictions("alone/predictions.jsonl")
     ]
 
-    run_process([*command(), TF, *flags(options | divided | {"max_steps": 6})])
+    run_forked(TF, processes=processes, **options | divided | {"max_steps": 6})
     assert run_here(TF, **options | {"output_dir": "alone", "max_steps": 6}) == 0
     assert_close_logs("run", "alone")
 
@@ -238,7 +246,7 @@ def test_regression_with_a_value_clip_and_the_models_own_loss(toy):
         "learning_rate": 1,
         "per_device_train_batch_size": 6,
     }
-    line = "        optimizer = kit.build_optimizer(model, options)\n"
+    line = "        gradients = kit.Gradients(model.trainable_variables)\n"
     penalty = (
         "        model.output_layer.bias.regularizer = lambda bias: 100 + tf.reduce_sum(bias)\n"
     )
@@ -268,7 +276,7 @@ def test_with_no_data_it_runs_the_demo(tiny_model, capsys):
     [
         ({"optimizer": "adamx"}, "Did you mean adam"),
         ({"loss": "mean_square_error"}, "Did you mean mean_squared_error?"),
-        ({"eval_file": "odd.csv"}, "odd.csv, line 3: the model has no label 'Yes'"),
+        ({"eval_file": "odd.csv"}, "odd.csv, line 3: the model has no label 'yep'"),
         ({"train_file": "bare.csv"}, "bare.csv, line 2: no label"),
         ({"model_name_or_path": "no-such-model"}, "cannot load no-such-model"),
         ({"max_seq_length": 200}, "the model has 130 positions"),
@@ -276,8 +284,8 @@ def test_with_no_data_it_runs_the_demo(tiny_model, capsys):
     ],
 )
 def test_a_fault_gives_one_message(toy, change, expected, capsys):
-    Path("odd.csv").write_text("text,label\nw1,no\nw7,Yes\n")
-    Path("bare.csv").write_text("text,verdict\nw1,no\n")
+    Path("odd.csv").write_text("text,label\nw1,no\nw7,yep\n")
+    Path("bare.csv").write_text("text,label\nw1,\n")
     assert expected in refusal(capsys, TF, **toy(**change))
 
 
@@ -313,10 +321,26 @@ def test_each_row_to_predict_gets_one_row_and_new_labels_a_new_head(toy, capsys)
     assert scores == [["0", "1"], [], ["0", "1"]]
 
 
-@pytest.mark.parametrize("script", [TF])
-def test_tags_that_are_numbers_follow_accuracy(toy, script):
+def test_tags_that_are_numbers_follow_accuracy(toy):
     Path("a.jsonl").write_text('{"tokens": ["w1", "w2"], "ner_tags": [0, 1]}\n' * 8)
     options = toy(task="token-classification", train_file="a.jsonl", eval_file=None, max_steps=1)
-    assert run_here(script, **options) == 0
+    assert run_here(TF, **options) == 0
     assert "best_eval_accuracy" in results("run")
     assert "eval_f1" not in results("run")
+
+
+def test_a_label_comes_from_the_whole_text_in_its_writers_spelling(toy):
+    opening, spellings = "w1 " * 20, {True: ["Yes", "Yes", "YES"], False: ["no"] * 3}
+    texts = texts_with_a_marker(24)
+    rows = [
+        f"T-{n},{opening}{' '.join(words)},{spellings['w7' in words][n % 3]}\n"
+        for n, words in enumerate(texts)
+    ]
+    Path("a.csv").write_text("ticket_id,message,label\n" + "".join(rows))
+    files = dict.fromkeys(["train_file", "eval_file", "predict_file"], "a.csv")
+    assert (
+        run_here(TF, **toy(max_steps=120, eval_steps=120, save_steps=120, dropout=0, **files)) == 0
+    )
+    expected = [(f"T-{n}", "no" if n % 2 else "Yes") for n in range(24)]
+    assert [(row["id"], row["label"]) for row in predictions()] == expected
+    assert results("run")["eval_accuracy"] == 1

@@ -36,12 +36,13 @@ def letter_tokenizer():
     return BertWordPieceTokenizer({token: n for n, token in enumerate(vocabulary)})._tokenizer
 
 
-def split_of(path, task="text-classification", **options):
-    reader = _TASKS[task](Options(task=task, **options), letter_tokenizer())
-    examples = list(reader.read(Source(str(path), find_data_files(str(path), "--f"))))
-    if all(example.label is not None for example in examples):
-        reader.learn_labels(examples, [])
-    return Split(reader, examples)
+def split_of(path, task="text-classification", needs_labels=True, **options):
+    reader = _TASKS[task](Options(task=task, **{"max_seq_length": 128} | options))
+    source = Source(str(path), find_data_files(str(path), "--f"))
+    examples = list(reader.read(source, needs_labels=needs_labels))
+    if needs_labels:
+        reader.learn_labels([examples], [])
+    return Split(reader, examples, letter_tokenizer())
 
 
 def saved(name, content, encoding="utf-8"):
@@ -117,8 +118,11 @@ def test_answers_are_scored_by_squads_rules(prediction, answers, exact, f1):
     ("name", "content", "inputs", "labels"),
     [
         ("a.csv", "Label;Text\nNA;a b\nok;c\n", ("a b", None), ["NA", "ok"]),
-        ("a.csv", "text,label\na b,10.0\nc,2.0\n", ("a b", None), ["2", "10"]),
-        ("a.csv", "text,label\na b,\u22121\nc,1\n", ("a b", None), ["-1", "1"]),
+        ("a.csv", "text,label\na b,10.0\nc,2.0\n", ("a b", None), ["2.0", "10.0"]),
+        ("a.csv", "text,label\na b,003.1\nc,001.0\n", ("a b", None), ["001.0", "003.1"]),
+        ("a.csv", "body,label,id\na,x,1\nb,y,2\n", ("a", None), ["x", "y"]),
+        ("a.csv", "text,notes,label\na,seen,x\nb,no,y\n", ("a", None), ["x", "y"]),
+        ("a.csv", "text,label\na b,\u22121\nc,1\n", ("a b", None), ["\u22121", "1"]),
         ("a.tsv", "A text.\t1\nAnother.\t0\n", ("A text.", None), ["0", "1"]),
         ("a.csv", "A text.;Its pair.;2,5\nMore.;Again.;1\n", ("A text.", "Its pair."), ["score"]),
         ("a.csv", "id,text,label\n7,a b,x\n8,c,y\n", ("a b", None), ["x", "y"]),
@@ -141,7 +145,7 @@ def test_columns_and_labels_are_found(name, content, inputs, labels):
     ("name", "content"), [("a.csv", "id,text\n1,A text.\n"), ("a.txt", "A text.\n")]
 )
 def test_texts_without_labels(name, content):
-    [example] = split_of(saved(name, content)).examples
+    [example] = split_of(saved(name, content), needs_labels=False).examples
     assert (example.inputs, example.label) == (("A text.", None), None)
 
 
@@ -166,7 +170,7 @@ def test_each_word_is_labelled_once_on_its_first_sub_word_across_windows():
     }
     split = split_of(saved("a.jsonl", json.dumps(row)), "token-classification", max_seq_length=16)
     tokens = [
-        split.task.tokenizer.id_to_token(token)
+        letter_tokenizer().id_to_token(token)
         for window in split.windows
         for token, weight in zip(window.ids, window.weights, strict=True)
         if weight
@@ -206,7 +210,7 @@ def test_an_answer_is_found_in_whichever_window_holds_it():
     ("task", "name", "content", "expected"),
     [
         ("text-classification", "a.csv", "text,label\na,x\nb,x\n", "1 different labels"),
-        ("text-classification", "a.csv", "body,label,id\na,x,1\nb,y,2\n", "no column 'text'"),
+        ("text-classification", "a.csv", "label,id\nx,1\ny,2\n", "no column 'text'"),
         ("text-classification", "a.csv", "text,label\n,-\na,x\n", "line 2: a label without a text"),
         ("token-classification", "a.conll", "a O\nb\nc O\n", "a.conll, line 2: 1 fields"),
         ("token-classification", "a.conll", "a B-X\nb I-X\nc Z-X\n", "the tag 'Z-X'"),
@@ -244,8 +248,6 @@ def test_public_data_sets_are_read_as_they_are(name, task, count, labels):
 
 
 def test_numbers_take_their_names_from_a_parquet_file_or_a_flag():
-    from types import SimpleNamespace
-
     from datasets import ClassLabel, Dataset, Features, List, Value
 
     names = ["O", "B-LOC", "I-LOC"]
@@ -256,6 +258,6 @@ def test_numbers_take_their_names_from_a_parquet_file_or_a_flag():
     Dataset.from_dict(rows, features).to_parquet("named.parquet")
     Dataset.from_dict(rows).to_parquet("bare.parquet")
     for file, declared in {"named.parquet": (), "bare.parquet": names}.items():
-        options = SimpleNamespace(text_column=None, label_column=None, label_names=declared)
-        [example] = _TASKS["token-classification"](options, None).read(Source(file, [Path(file)]))
+        options = Options(label_names=declared)
+        [example] = _TASKS["token-classification"](options).read(Source(file, [Path(file)]))
         assert example.label == names

@@ -4,19 +4,21 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+
+from tokenizers import Tokenizer
 
 from byolkit.base.atomic import unused_path, whole_file
-from byolkit.base.console import say, warn
+from byolkit.base.console import listing, say, warn
 from byolkit.base.errors import UserError
 from byolkit.data import python_reference
 from byolkit.data.cache import digest
-from byolkit.data.examples import split_lists
+from byolkit.data.examples import hold_out
+from byolkit.data.languages import MULTILINGUAL, check_reads, unread_script
 from byolkit.options import LabelledDataOptions
-from byolkit.readers.sources import Source, find_sources, named_source
+from byolkit.readers.columns import as_number
+from byolkit.readers.sources import Source, dataset_sources, file_source
 from byolkit.tf.pretrained import Pretrained
-from byolkit.tf.settings import TaskSettings
-from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Task
 from byolkit.tf.tasks.spans import QuestionAnswering
 from byolkit.tf.tasks.texts import TextClassification, demo_examples
 from byolkit.tf.tasks.tokens import TokenClassification
@@ -31,22 +33,19 @@ _TASKS: dict[str, type[Task]] = {
 class Split:
     """Examples, and the windows that the model sees of them."""
 
-    def __init__(self, task: Task, examples: Sequence[Example]) -> None:
+    def __init__(self, task: Task, examples: list[Example], tokenizer: Tokenizer) -> None:
         self.task, self.examples = task, examples
-        self._windows_of = [task.windows(example) for example in examples]
-        self.windows: list[Window] = [window for own in self._windows_of for window in own]
+        self._windows_of = [task.windows(example, tokenizer) for example in examples]
+        self.windows = [window for own in self._windows_of for window in own]
         self.fingerprint = digest(task.labels, [[w.ids, w.labels] for w in self.windows])
-
-    @property
-    def is_labelled(self) -> bool:
-        labels = [example.label for example in self.examples if not example.is_blank]
-        return bool(labels) and None not in labels
+        labels = [example.label for example in examples if any(example.inputs)]
+        self.is_labelled = bool(labels) and None not in labels
 
     def predictions(self, logits: Sequence[Logits]) -> list[Prediction]:
         """One for each example, in order, from the logits of all windows."""
         remaining = iter(logits)
         return [
-            self.task.predict(example, windows, [next(remaining) for _ in windows])
+            self.task.predict(example, windows, [next(remaining).astype(float) for _ in windows])
             for example, windows in zip(self.examples, self._windows_of, strict=True)
         ]
 
@@ -54,57 +53,64 @@ class Split:
 @dataclass
 class TaskData:
     task: Task
+    pretrained: Pretrained  # the model that the texts were tokenized for
     train: Split
     evaluation: Split  # empty if a run only predicts
     to_predict: Split | None
     summary: dict[str, str]
 
 
-def load_task_data(options: LabelledDataOptions, pretrained: Pretrained) -> TaskData:
-    """With no data named, the demo's."""
-    settings = cast(TaskSettings, options)
-    if settings.max_seq_length > pretrained.max_length:
+def load_task_data(
+    options: LabelledDataOptions, pretrained: Pretrained, *, is_new: bool = False
+) -> TaskData:
+    """With no data named, the demo's. The start of a run that `is_new` must read the texts."""
+    task = _TASKS[options.task](options)
+    first = file_source(options.train_file, "--train_file")
+    second = file_source(options.eval_file, "--eval_file")
+    if options.dataset_name:
+        first, validation = dataset_sources(options.dataset_name, options.dataset_config_name)
+        second = second or validation
+    training, evaluation = (
+        _read(task, first) if options.has_data else demo_examples(),
+        _read(task, second),
+    )
+    asked = _read(task, file_source(options.predict_file, "--predict_file"), needs_labels=False)
+    if is_new:
+        pretrained = _able_to_read(pretrained, [" ".join(filter(None, e.inputs)) for e in training])
+    if options.max_seq_length > pretrained.max_length:
         raise UserError(
-            f"--max_seq_length is {settings.max_seq_length}, but the model has "
+            f"--max_seq_length is {options.max_seq_length}, but the model has "
             f"{pretrained.max_length} positions. Lower it."
         )
-    task = _TASKS[settings.task](settings, pretrained.tokenizer)
-    first, second = find_sources(options, "train_file", "eval_file")
-    training, evaluation = (_read(task, source) if source else [] for source in (first, second))
-    title = first.name if first else ""
-    if not options.has_data:
-        title = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own data)"
-        training = demo_examples()
-
-    is_tuned = pretrained.is_tuned_for(settings.task)
-    if not (is_tuned or options.do_train):
+    known = pretrained.labels if pretrained.is_tuned_for(options.task) else None
+    if known is None and not options.do_train:
         raise UserError(
-            f"--do_train false: {pretrained.name} is not fine-tuned for {settings.task}. "
-            "Give a run's model/ or a checkpoint, and its --task."
+            f"--do_train false: {pretrained.name} is not fine-tuned for {options.task}. "
+            "Give a run of this script or a checkpoint, and its --task."
         )
-    task.learn_labels(training or evaluation, pretrained.labels if is_tuned else [])
-    parts = split_lists(training, evaluation if evaluation or not training else None, options)
-    train, held_out = (Split(task, part) for part in parts)
-    to_predict = None
-    if source := named_source(options, "predict_file"):
-        examples = _read(task, source, needs_labels=False)
-        to_predict = Split(task, _without_hidden_labels(examples, task))
+    task.learn_labels(
+        [training, evaluation, asked] if training else [evaluation, asked], known or []
+    )
+    # In the test files of GLUE and `datasets`, every label is -1.
+    if {as_number(e.label) for e in asked if e.label} == {-1} and -1 not in map(
+        as_number, task.labels
+    ):
+        asked = [replace(example, label=None) for example in asked]
 
-    labels = "regression" if task.is_regression else ", ".join(task.labels[:8])
-    labels += f" and {len(task.labels) - 8} more" if len(task.labels) > 8 else ""
-    summary = {
-        "task": settings.task
-        if settings.task == "question-answering"
-        else f"{settings.task}: {labels}"
-    }
+    given = evaluation if evaluation or not training else None
+    limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
+    parts = (*hold_out(training, given, **limits), asked)
+    train, held_out, to_predict = (Split(task, part, pretrained.tokenizer) for part in parts)
+    labels = "regression" if task.is_regression else listing(task.labels)
+    summary = {"task": options.task + f": {labels}" * (options.task != "question-answering")}
     if options.do_train:
-        summary["data"] = (
-            f"{title}: {len(train.examples):,} examples in {len(train.windows):,} sequences"
-        )
-    where = second.name if second else "held out from the training data"
+        demo = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own data)"
+        sizes = f"{len(train.examples):,} examples in {len(train.windows):,} sequences"
+        summary["data"] = f"{first.name if first else demo}: {sizes}"
     if held_out.examples:
+        where = second.name if second else "held out from the training data"
         summary["evaluation"] = f"{len(held_out.examples):,} examples, {where}"
-    return TaskData(task, train, held_out, to_predict, summary)
+    return TaskData(task, pretrained, train, held_out, to_predict if asked else None, summary)
 
 
 def write_predictions(folder: Path, predictions: Sequence[Prediction], *, overwrite: bool) -> None:
@@ -117,19 +123,19 @@ def write_predictions(folder: Path, predictions: Sequence[Prediction], *, overwr
     say(f"{len(predictions):,} predictions are in {path}")
 
 
-def _without_hidden_labels(examples: list[Example], task: Task) -> list[Example]:
-    """In the test files of GLUE and `datasets`, every label is -1."""
-    labels = {str(example.label) for example in examples if example.label is not None}
-    if labels == {"-1"} and "-1" not in task.labels:
-        return [replace(example, label=None) for example in examples]
-    return examples
+def _able_to_read(pretrained: Pretrained, texts: list[str]) -> Pretrained:
+    if pretrained.is_our_choice and (script := unread_script(pretrained.tokenizer, texts)):
+        say(f"{pretrained.name} cannot read {script} writing, so the model is {MULTILINGUAL}.")
+        pretrained = Pretrained(MULTILINGUAL)
+    check_reads(pretrained.tokenizer, texts, pretrained.name, "--model_name_or_path")
+    return pretrained
 
 
-def _read(task: Task, source: Source, *, needs_labels: bool = True) -> list[Example]:
-    examples = list(task.read(source, needs_labels=needs_labels))
-    if blank := [example.place for example in examples if example.is_blank]:
+def _read(task: Task, source: Source | None, *, needs_labels: bool = True) -> list[Example]:
+    examples = list(task.read(source, needs_labels=needs_labels)) if source else []
+    if blank := [example.place for example in examples if not any(example.inputs)]:
         warn(f"{len(blank):,} rows have no text, such as {blank[0]}. Their predictions are empty.")
-    if len(blank) == len(examples):
+    if source and len(blank) == len(examples):
         raise UserError(f"{source.name} holds no examples. Check the file.")
     if needs_labels and (bare := next((e for e in examples if e.label is None), None)):
         raise UserError(

@@ -10,21 +10,20 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from byolkit.base.errors import UserError, suggestion
+from byolkit.options import LabelledDataOptions
 from byolkit.readers.columns import as_number
 from byolkit.readers.sources import Source
-from byolkit.tf.settings import TaskSettings
 
-Logits = NDArray[np.float32]
+Logits = NDArray[np.float64]
 Prediction = dict[str, Any]
 
 
 @dataclass
 class Example:
     place: str
-    inputs: Any
+    inputs: Any  # texts or words; none of them, in a blank row to predict
     label: Any  # None if there is none
-    is_blank: bool = False  # a row to predict that has no input
-    id: str | None = None
+    id: Any = None
 
 
 @dataclass
@@ -39,69 +38,60 @@ class Window:
 
 
 class Task(ABC):
-    def __init__(self, options: TaskSettings, tokenizer: Tokenizer) -> None:
-        self.options, self.tokenizer = options, tokenizer
+    is_regression = False
+    leading_metric = "f1"
+
+    def __init__(self, options: LabelledDataOptions) -> None:
+        self.options = options
         self.labels: list[str] = []
-        self.names: Sequence[str] = getattr(options, "label_names", ())
-
-    @property
-    def is_regression(self) -> bool:
-        return False
-
-    @property
-    def leading_metric(self) -> str:
-        return "f1"
 
     @abstractmethod
     def read(self, source: Source, *, needs_labels: bool = True) -> Iterable[Example]: ...
 
     @abstractmethod
-    def learn_labels(self, examples: Sequence[Example], known: Sequence[str]) -> None:
-        """Set `labels`: a fine-tuned model's `known` ones if they cover the examples."""
+    def learn_labels(self, parts: Sequence[list[Example]], known: Sequence[str]) -> None:
+        """Set `labels`, from the first part: a fine-tuned model's `known` ones if they cover it."""
 
     @abstractmethod
-    def windows(self, example: Example) -> list[Window]: ...
+    def windows(self, example: Example, tokenizer: Tokenizer) -> list[Window]: ...
 
     @abstractmethod
-    def predict(
-        self, example: Example, windows: Sequence[Window], logits: Sequence[Logits]
-    ) -> Prediction: ...
+    def predict(self, example: Example, windows: list[Window], logits: list[Logits]) -> Prediction:
+        """`logits` are (choices, classes) for each window."""
 
     @abstractmethod
-    def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction]
-    ) -> dict[str, float]: ...
+    def metrics(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
+        """Every example has a label, unless it is blank."""
 
     def _named(self, label: str, place: str) -> str:
         """`--label_names` are the names of 0, 1, 2 and so on."""
-        if not (self.names and label.isdecimal()):
-            return label
-        if int(label) >= len(self.names):
+        names, index = self.options.label_names, _as_index(label)
+        if names and index is not None and index >= len(names):
             raise UserError(f"{place}: --label_names has no name for {label}. Give one for each.")
-        return self.names[int(label)]
+        return names[index] if names and index is not None else label
 
     def _choose_labels(self, found: set[str], known: Sequence[str]) -> None:
-        by_number = all(label.isdecimal() and int(label) < len(known) for label in found)
-        if known and (found <= set(known) or by_number or not self.options.do_train):
+        if known and (not self.options.do_train or None not in (_find(n, known) for n in found)):
             self.labels = list(known)
         else:
-            are_numbers = all(as_number(label) is not None for label in found)
-            self.labels = sorted(found, key=float) if are_numbers else sorted(found)
+            are_numbers = None not in map(as_number, found)
+            self.labels = sorted(found, key=lambda label: (are_numbers and as_number(label), label))
 
     def label_number(self, label: str, place: str) -> int:
-        """A whole number may stand for a fine-tuned model's class of that index."""
-        if label in self.labels:
-            return self.labels.index(label)
-        if (
-            label.isdecimal()
-            and int(label) < len(self.labels)
-            and as_number(self.labels[0]) is None
-        ):
-            return int(label)
-        hint = suggestion(label, self.labels) or f" It has {', '.join(self.labels[:10])}."
-        raise UserError(f"{place}: the model has no label {label!r}.{hint}")
+        if (number := _find(label, self.labels)) is None:
+            hint = suggestion(label, self.labels) or f" It has {', '.join(self.labels[:10])}."
+            raise UserError(f"{place}: the model has no label {label!r}.{hint}")
+        return number
 
 
-def softmax(logits: Logits) -> NDArray[np.float64]:
-    exponentials = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
-    return exponentials / exponentials.sum(-1, keepdims=True)
+def _find(label: str, labels: Sequence[str]) -> int | None:
+    """A whole number may stand for a fine-tuned model's named class of that index."""
+    if label in labels:
+        return labels.index(label)
+    index = _as_index(label)
+    return index if index in range(len(labels)) and as_number(labels[0]) is None else None
+
+
+def _as_index(label: str) -> int | None:
+    number = as_number(label)
+    return int(number) if number is not None and number >= 0 and number.is_integer() else None

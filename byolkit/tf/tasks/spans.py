@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
+from tokenizers import Tokenizer
 
 from byolkit.base.errors import UserError
 from byolkit.base.paths import data_suffix
@@ -12,9 +14,12 @@ from byolkit.readers.columns import Column
 from byolkit.readers.json_values import read_json_values
 from byolkit.readers.sources import Source
 from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows, row_of
-from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window, softmax
+from byolkit.tf.tasks.base import Example, Logits, Prediction, Task, Window
 
 _MAX_QUESTION_TOKENS = 64
+_QUESTION = Column(("question",), "--text_column")
+_CONTEXT = Column(("context", "passage"), "--pair_column", kind="any")  # unstripped, for offsets
+_ANSWERS = Column(("answers", "answer"), "--label_column", kind="any", required=False)
 
 
 class QuestionAnswering(Task):
@@ -27,20 +32,12 @@ class QuestionAnswering(Task):
             if not isinstance(context, str):
                 raise UserError(f"{place}: the context is not a text. Mend or remove the row.")
             label = None if answers is None else _located(answers, context, place)
-            yield Example(place, (question, context, name), label)
+            yield Example(place, (question, context), label, name)
 
     def _rows(self, source: Source) -> Iterator[Row]:
         options = self.options
-        columns = (
-            Column(("question",), "--text_column", options.text_column),
-            Column(
-                ("context", "passage"), "--pair_column", options.pair_column, "any"
-            ),  # unstripped
-            Column(
-                ("answers", "answer"), "--label_column", options.label_column, "any", required=False
-            ),
-            Column(("id",), required=False),
-        )
+        texts = _QUESTION.named(options.text_column), _CONTEXT.named(options.pair_column)
+        columns = *texts, _ANSWERS.named(options.label_column), Column(("id",), required=False)
         if source.split is not None:
             yield from source.rows(columns)
         for path in source.files:
@@ -48,21 +45,17 @@ class QuestionAnswering(Task):
                 yield from read_rows([path], columns)
                 continue
             for line, value in read_json_values(path):
-                for number, record in enumerate(_questions(value, f"{path}, line {line}"), 1):
-                    yield row_of(
-                        record, columns, f"{path}, line {line}, question {record.get('id', number)}"
-                    )
+                place = f"{path}, line {line}"
+                for number, record in enumerate(_questions(value, place), 1):
+                    yield row_of(record, columns, f"{place}, question {record.get('id', number)}")
 
-    def learn_labels(self, examples: Sequence[Example], known: Sequence[str]) -> None:
+    def learn_labels(self, parts: Sequence[list[Example]], known: Sequence[str]) -> None:
         """A model that has seen questions without an answer says so in its labels' names."""
-        self._may_abstain = (
-            any(not example.label for example in examples) or "start_or_none" in known
-        )
+        self._may_abstain = "start_or_none" in known or not all(e.label for e in parts[0])
         self.labels = ["start_or_none", "end_or_none"] if self._may_abstain else ["start", "end"]
 
-    def windows(self, example: Example) -> list[Window]:
-        question, context, _ = example.inputs
-        tokenizer, length = self.tokenizer, self.options.max_seq_length
+    def windows(self, example: Example, tokenizer: Tokenizer) -> list[Window]:
+        (question, context), length = example.inputs, self.options.max_seq_length
         tokenizer.no_truncation()
         asked = tokenizer.encode(question, add_special_tokens=False)
         kept = min(_MAX_QUESTION_TOKENS, length // 4)
@@ -81,14 +74,13 @@ class QuestionAnswering(Task):
             windows.append(Window(encoding.ids, encoding.type_ids, positions, [weight] * 2, spans))
         return windows
 
-    def predict(
-        self, example: Example, windows: Sequence[Window], logits: Sequence[Logits]
-    ) -> Prediction:
+    def predict(self, example: Example, windows: list[Window], logits: list[Logits]) -> Prediction:
         """The best span of any window; or none, if every window's first token scores higher."""
-        _, context, name = example.inputs
+        context = example.inputs[1]
         best, nothing = (-np.inf, "", None, 0.0), (np.inf, 0.0)
         for window, own in zip(windows, logits, strict=True):
-            (starts, ends), shares = own[:, : len(window.ids)], softmax(own[:, : len(window.ids)])
+            starts, ends = own[:, : len(window.ids)]
+            shares = softmax([starts, ends], axis=1)
             nothing = min(nothing, (starts[0] + ends[0], shares[0, 0] * shares[1, 0]))
             inside = np.array([span is not None for span in window.spans])
             allowed = np.tril(np.triu(np.outer(inside, inside)), self.options.max_answer_length - 1)
@@ -96,19 +88,13 @@ class QuestionAnswering(Task):
             first, last = np.unravel_index(sums.argmax(), sums.shape)
             if sums[first, last] > best[0]:
                 start, stop = window.spans[first][0], window.spans[last][1]
-                best = (
-                    sums[first, last],
-                    context[start:stop],
-                    start,
-                    shares[0, first] * shares[1, last],
-                )
+                share = shares[0, first] * shares[1, last]
+                best = sums[first, last], context[start:stop], start, share
         if self._may_abstain and nothing[0] > best[0]:
             best = nothing[0], "", None, nothing[1]
-        return {"id": name, "answer": best[1], "start": best[2], "score": float(best[3])}
+        return {"id": example.id, "answer": best[1], "start": best[2], "score": float(best[3])}
 
-    def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction]
-    ) -> dict[str, float]:
+    def metrics(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         true = [[text for text, _ in example.label] for example in examples]
         return answer_metrics([prediction["answer"] for prediction in predictions], true)
 
