@@ -131,7 +131,7 @@ def beir_texts(path: Path) -> dict[str, str]:
 
 def score_search(folder: Path, model: str | Path) -> dict[str, float]:
     keep_freed_memory()
-    embed = text.load_text_embedder(str(model), torch.device("cpu"))
+    embed = text.load_for_embedding(str(model), torch.device("cpu")).embed
     qrels = read_qrels(str(folder / "qrels/test.tsv"), "--beir_dir")
     passages, queries = (beir_texts(folder / f"{name}.jsonl") for name in ("corpus", "queries"))
 

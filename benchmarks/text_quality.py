@@ -28,7 +28,7 @@ from byolkit.metrics.correlation import spearman
 from byolkit.options import option, parse_options
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
-from byolkit.text.similarity import read_scored_pairs
+from byolkit.text.scoring import read_scored_pairs
 from byolkit.vision.probes import linear_classes
 
 _SCRIPT = "pretrain_roberta_byol.py"
@@ -125,7 +125,7 @@ def score(options: Options, model: str | Path) -> dict[str, float]:
 
 def sentiment_accuracy(folder: Path, model: str) -> float:
     """SST-2's test labels are not public. Its dev set stands in, and nothing is tuned on it."""
-    embed = text.load_text_embedder(model, torch.device("cpu"))
+    embed = text.load_for_embedding(model, torch.device("cpu")).embed
 
     def embedded(name: str) -> tuple[torch.Tensor, torch.Tensor]:
         rows = read_rows([folder / name], [Column(("sentence",)), Column(("label",))])

@@ -7,6 +7,7 @@ gradient_accumulation_steps: 6
 learning_rate: 2e-5
 weight_decay: 0.1
 num_train_epochs: 3
+num_neighbors: 0
 head_hidden_size: 512
 projection_size: 128
 ema_decay: 0.996

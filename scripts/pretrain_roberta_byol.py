@@ -4,155 +4,140 @@
     accelerate launch scripts/pretrain_roberta_byol.py --config configs/text_adapt.yaml \\
         --train_file corpus.txt --labels_file labelled.csv --output_dir runs/a
 
-The target, a slowly moving copy of the encoder, keeps a bank of the training texts' embeddings.
-The online network sees a damaged text. It fills in the masks, and must pick that text's nearest
-neighbours out of the bank. With --num_neighbors 0 it predicts instead, from each of two views,
-what the target makes of the other. Labels are only scored. Run the same command again to resume.
+The online network sees a damaged text. It fills in the masks, if it is a masked LM, and must pick
+that text's neighbours out of a bank of the target's embeddings. With --num_neighbors 0 it predicts
+instead, from each of two views, what the target makes of the other. Labels are only scored. Run
+the same command again to resume.
 """
 
 import copy
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from byolkit.options import (
     AdamOptions,
-    ProofOptions,
-    TextDataOptions,
+    TextOptions,
     TorchOptions,
     UserError,
-    check_files,
+    fill,
     option,
     parse_options,
+    refuse_changed,
 )
 
-TWO_VIEW_OPTIONS = {"byol_weight", "contrastive_weight", "contrastive_temperature", "head_norm"}
-TWO_VIEW_OPTIONS |= {"projection_size", "head_hidden_size", "head_learning_rate"}
 share = partial(option, at_least=0, at_most=1)
 
 
 @dataclass
-class Options(TextDataOptions, ProofOptions, AdamOptions, TorchOptions):
-    """Masked LM + BYOL."""
+class NeighborOptions:
+    """BYOL towards neighbours."""
 
-    model_name_or_path: str = option(
-        "roberta-base",
-        "An encoder on the Hub or in a folder.",
-        when={"demo": "sentence-transformers/all-MiniLM-L6-v2"},
-    )
-    config_name: str | None = option(None, "A config.json: start from random weights of its shape.")
-    tokenizer_name: str | None = option(None, "Default: the tokenizer of --model_name_or_path.")
-    max_seq_length: int = option(
-        128,
-        "Longer texts are split. Default: a sentence encoder's own, else 128.",
-        at_least=3,
-        when={"two_view_demo": 64},
-    )
-    pooling: Literal["mean", "first"] | None = option(
-        None, "Default: the model's own, else mean.", inferred=True
-    )
-    prompt: str = option("", "Put before each text. Default: the model's own.", before="")
-    dropout: float | None = option(
-        None, "Default: the model's own.", at_least=0, below=1, when={"neighbors": 0.0}
-    )
-    quick_dropout: bool = option(True, "On a CPU, swap in our own. false keeps torch's.")
-    label_column: str | None = option(None, "In --labels_file.", may_change=True)
-    sts_file: str | None = option(
-        None, "Sentence pairs with similarity scores, for eval_sts_spearman.", may_change=True
-    )
+    neighbor_temperature: float = option(None, "Lower keeps finer differences.", above=0)
+    crop_length: int = option(None, "The target sees so much of a longer text.", at_least=1)
+    online_crop_share: float = option(None, "View 1's share of that.", above=0, at_most=1)
+    bank_size: int = option(None, "Its most texts. Default: 16,384, or fewer.", at_least=2)
+    bank_centering: bool = option(None, "Subtract the bank's mean.")
+    bank_whitening: float = share(None, "Evens out the bank's directions.")
+    bank_word_weight: float = share(None, "TF-IDF's say in the neighbours.")
+    bank_smoothing: int = option(None, "Rounds in which neighbours draw together.", at_least=0)
+    int8: bool = option(False, "On a CPU, fill the bank in 8 bits.")
 
-    mlm_weight: float = option(1.0, "Default: 1, or 0 without that head.", at_least=0, before=1.0)
-    mlm_probability: float = option(
-        0.15, "The share of tokens to mask, or without masked LM to delete.", above=0, at_most=1
+
+@dataclass
+class TwoViewOptions:
+    """BYOL between two views."""
+
+    head_hidden_size: int = option(1024, "Inside the projector and the predictor.", at_least=1)
+    projection_size: int = option(256, "Their output, where BYOL compares views.", at_least=1)
+    head_norm: Literal["layer", "batch"] = option("layer", "With batch, accumulation is inexact.")
+    head_learning_rate: float = option(1e-3, "The heads are new, so they learn faster.", above=0)
+
+
+@dataclass
+class Options(TextOptions, AdamOptions, TorchOptions, NeighborOptions, TwoViewOptions):
+    """Masked LM + BYOL. What is None comes from the model, or from a recipe."""
+
+    recipe: Literal["sentences", "documents", "search", "masked_lm", "two_views"] | None = option(
+        None, "The defaults in brackets. Default: the one that suits the model and the texts."
     )
+    num_neighbors: int = option(None, "0 is two views. Default: by the corpus.", at_least=0)
+    mlm_weight: float = option(None, "Default: 1, or 0 without that head.", at_least=0)
+    byol_weight: float = option(None, "0 leaves BYOL out. Default: 1, or less.", at_least=0)
+    contrastive_weight: float = option(0.0, "For picking each view's partner.", at_least=0)
+    contrastive_temperature: float = option(0.05, "Divides that term's cosines.", above=0)
+    mlm_probability: float = option(0.15, "The share to mask, or to delete.", above=0, at_most=1)
     noise_probability: float = share(0.0, "A view's share of noisy words.")
     noise_kinds: tuple[Literal["delete", "swap", "typo"], ...] = option(
         ("delete", "swap", "typo"), "What may happen to such a word."
     )
-    byol_weight: float = option(1.0, "0 leaves BYOL out.", at_least=0, when={"scoring": 0.0})
-    ema_decay: float = share(
-        0.99, "The target's inertia.", when={"neighbors": 0.995, "masked_lm": 0.9}
-    )
+    ema_decay: float = share(None, "The target's inertia. At 1 it stays the start.")
     ema_schedule: Literal["cosine", "constant"] = option("cosine", "cosine raises it to 1.")
 
-    # A sentence encoder's neighbours are good. A masked LM's are poor, so its bank is whitened and
-    # shared words help to choose them. Long documents are for searching, and must stay apart: a
-    # crop as short as a query must find a longer one of its own document.
-    num_neighbors: int = option(
-        50,
-        "Keep it under the size of a small class. Default: 50, or one for each 200 texts.",
-        at_least=0,
-        when={"two_views": 0, "documents": 1},
-        before=0,
-    )
-    neighbor_temperature: float = option(
-        0.12, "Lower keeps finer differences.", above=0, when={"documents": 0.05, "masked_lm": 0.1}
-    )
-    crop_length: int = option(
-        64, "The views of a longer text are two crops.", at_least=1, when={"documents": 96}
-    )
-    online_crop_share: float = option(
-        1.0, "View 1's crop, as a share of that.", above=0, at_most=1, when={"documents": 0.25}
-    )
-    bank_size: int = option(16_384, "The most texts in the bank.", at_least=2)
-    int8: bool = option(False, "On a CPU, fill the bank in 8 bits.")
-    bank_centering: bool = option(True, "Subtract the bank's mean.", when={"documents": False})
-    bank_whitening: float = share(
-        0.0, "Evens out the bank's directions.", when={"documents": 0.2, "masked_lm": 0.5}
-    )
-    bank_word_weight: float = share(0.0, "TF-IDF's say in the neighbours.", when={"masked_lm": 0.5})
+    learning_rate: float = option(None)
+    num_train_epochs: float = option(None)
 
-    contrastive_weight: float = option(
-        0.0, "For picking each view's partner from the batch.", at_least=0
-    )
-    contrastive_temperature: float = option(0.05, "Divides that term's cosines.", above=0)
-    head_hidden_size: int = option(1024, "Inside two views' projector and predictor.", at_least=1)
-    projection_size: int = option(256, "Their output, where BYOL compares views.", at_least=1)
-    head_norm: Literal["layer", "batch"] = option(
-        "layer", "With batch, accumulation no longer equals one large batch."
-    )
-    head_learning_rate: float = option(1e-3, "The heads are new, so they learn faster.", above=0)
-
-    learning_rate: float = option(3e-5, when={"neighbors": 3e-4, "documents": 4e-5})
-    num_train_epochs: float = option(3.0, when={"two_view_demo": 1})
-    per_device_train_batch_size: int = option(32, when={"demo": 64, "two_view_demo": 16})
-    max_train_samples: int | None = option(None, when={"two_view_demo": 640})
-    max_eval_samples: int | None = option(
-        None, when={"demo": 400, "two_view_demo": 96, "scoring": 128}
-    )
-    logging_steps: int = option(10, when={"two_view_demo": 5})
-    save_total_limit: int = option(2, when={"demo": 1})
-    gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
-    pad_to_max_length: bool = option(False, "Fixed shapes, as TPUs need. Slow.", may_change=True)
-
-    def cases(self) -> dict[str, bool]:
-        """`train` adds those that the model and the texts decide."""
-        is_demo = super().cases()["demo"]
-        has_no_target = not (self.do_train or self.resume_from_checkpoint)
-        return {
-            "two_views": has_no_target or bool(self.settled & TWO_VIEW_OPTIONS),
-            "scoring": has_no_target and bool(self.labels_file),
-            "demo": is_demo and self.num_neighbors > 0,
-            "two_view_demo": is_demo and self.num_neighbors == 0,
-        }
+    @property
+    def uses_neighbors(self) -> bool:
+        return not (0 in (self.num_neighbors, self.byol_weight) or self.recipe == "two_views")
 
     def check(self) -> None:
         super().check()
-        check_files(self, "sts_file")
-        if self.do_train and not (self.mlm_weight or self.byol_weight or self.contrastive_weight):
+        if self.do_train and self.mlm_weight == self.byol_weight == self.contrastive_weight == 0:
             raise UserError("every loss has weight 0. Raise --mlm_weight or --byol_weight.")
+        if not self.uses_neighbors:
+            refuse_changed(self, NeighborOptions, "is for neighbours, which are off. Leave it out.")
+            return
+        refuse_changed(self, TwoViewOptions, "is for two views. Add --num_neighbors 0.")
+        if self.contrastive_weight and not self.num_neighbors:
+            raise UserError("--contrastive_weight needs --num_neighbors: 0 for two views, or more.")
+        if self.bank_smoothing and self.ema_decay not in (None, 1):
+            raise UserError("--bank_smoothing needs a target that stays. Leave --ema_decay out.")
 
+
+DEMO = {"default_model": "sentence-transformers/all-MiniLM-L6-v2", "max_eval_samples": 400}
+DEMO |= {"per_device_train_batch_size": 64, "save_total_limit": 1}
+
+# A sentence encoder's neighbours are good. Smoothed, they show the pile's groups, of any size.
+SENTENCES = {
+    "learning_rate": 3e-4, "num_train_epochs": 1, "dropout": 0.0, "ema_decay": 1.0,
+    "neighbor_temperature": 0.12, "crop_length": 64, "online_crop_share": 1.0,
+    "bank_centering": True, "bank_whitening": 0.0, "bank_word_weight": 0.25, "bank_smoothing": 8,
+}  # fmt: skip
+RECIPES: dict[str, dict[str, Any]] = {
+    "sentences": SENTENCES,
+    # The target reads a long text whole, and a short crop must tell its topic.
+    "documents": SENTENCES | {"crop_length": 256, "online_crop_share": 0.25},
+    # Documents must stay apart: a crop as short as a query must find a longer one of its own.
+    "search": SENTENCES | {
+        "learning_rate": 4e-5, "num_train_epochs": 3, "ema_decay": 0.995, "num_neighbors": 1,
+        "neighbor_temperature": 0.05, "crop_length": 96, "online_crop_share": 0.25,
+        "bank_centering": False, "bank_whitening": 0.2, "bank_word_weight": 0.0,
+        "bank_smoothing": 0,
+    },
+    # A masked LM's neighbours are poor at first, so the target follows, and shared words help.
+    "masked_lm": SENTENCES | {
+        "num_train_epochs": 3, "ema_decay": 0.9, "neighbor_temperature": 0.1,
+        "bank_whitening": 0.5, "bank_word_weight": 0.5, "bank_smoothing": 0,
+    },
+    # As published, and masked LM alone.
+    "two_views": {
+        "learning_rate": 3e-5, "num_train_epochs": 3, "ema_decay": 0.99, "num_neighbors": 0,
+    },
+}  # fmt: skip
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
-    parse_options(Options, description=__doc__)
+    OPTIONS = parse_options(Options, description=__doc__, demo=DEMO, recipes=RECIPES)
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from byolkit import Evaluator, byol_loss, encoders, pt, text, update_ema
-from byolkit.metrics.embeddings import collapse_metrics, match_accuracy, warn_of_collapse
+from byolkit import encoders, pt, text, update_ema
+from byolkit.losses import contrastive_loss, symmetric_byol_loss
+from byolkit.metrics.embeddings import warn_of_collapse
 from byolkit.runs import Run, ema_schedule, learning_rate_schedule
 
 
@@ -162,42 +147,14 @@ class Batch(NamedTuple):
     clean: text.CleanTexts | None  # view 2, for the bank
 
 
-def make_batch(
-    examples: list[dict[str, Any]],
-    seeds: Any,
-    start: text.TextEncoder,
-    bank: text.TextBank | None,
-    options: Options,
-    two_views: bool = True,
-) -> Batch:
-    first = [example["first"] for example in examples]
-    second = [example["second"] or example["first"] for example in examples]
-    noise = text.WordNoise(start.tokenize, options.noise_probability, options.noise_kinds)
-    if bank is None:
-        clean, second = None, noise(second, seeds)
-    else:
-        clean, second = bank.clean_texts(second, seeds), bank.crop(second, seeds, view=2)
-        first = noise(bank.crop(first, seeds, view=1), seeds)
-    first, masks = start.damage(first, seeds)
-    return Batch(start.packer(first + second if two_views else first), masks, clean)
-
-
 class Online(nn.Module):
-    def __init__(self, start: text.TextEncoder, options: Options) -> None:
+    def __init__(self, start: text.TextEncoder, fills_masks: bool) -> None:
         super().__init__()
-        self.masked_lm = start.model if options.mlm_weight else None
+        self.masked_lm = start.model if fills_masks else None
         self.encoder, self.pooler = start.encoder, start.pooler
-        self.projector, self.predictor = nn.Sequential(), nn.Sequential()
-        self.has_heads = options.byol_weight > 0 and not options.num_neighbors
-        if not options.num_neighbors:
-            sizes = options.head_hidden_size, options.projection_size, options.head_norm
-            self.projector = pt.mlp_head(start.pooler.size, *sizes)
-            self.predictor = pt.mlp_head(options.projection_size, *sizes)
-        for head in (self.projector, self.predictor):
-            head.requires_grad_(self.has_heads)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Each masked token's loss, each text's embedding, and each view's predictions."""
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each masked token's loss, and each text's embedding."""
         if self.masked_lm is None:
             states = encoders.encode(self.encoder, batch.texts)
             token_losses = states.new_zeros(0)
@@ -205,188 +162,254 @@ class Online(nn.Module):
             positions = batch.texts.starts[batch.masks.texts] + batch.masks.offsets
             states, logits = text.predict_masked(self.masked_lm, batch.texts, positions)
             token_losses = cross_entropy(logits.float(), batch.masks.labels, reduction="none")
-        embeddings = self.pooler(states, batch.texts)
-        views = embeddings.chunk(2) if self.has_heads else ()  # apart, for BatchNorm
-        return token_losses, embeddings, [self.predictor(self.projector(view)) for view in views]
+        return token_losses, self.pooler(states, batch.texts)
 
 
 class Target(nn.Module):
-    """The online encoder and projector, averaged over time. It has no dropout and no gradient."""
+    """The online encoder, averaged over time. It has no dropout and no gradient."""
 
-    def __init__(self, online: Online) -> None:
+    def __init__(self, online: Online, projector: nn.Module) -> None:
         super().__init__()
         self.encoder = copy.deepcopy(online.encoder).eval()
-        self.pooler, self.projector = copy.deepcopy((online.pooler, online.projector))
+        self.pooler, self.projector = copy.deepcopy((online.pooler, projector))
         self.requires_grad_(False)
 
     def forward(self, texts: encoders.PackedTexts) -> Tensor:
         return self.pooler(encoders.encode(self.encoder, texts), texts)
 
+
+class Plain:
+    """No target: masked LM alone, or with the contrastive term. The two methods build on it."""
+
+    name, target, bank, own_rates = "", None, None, None
+
+    def __init__(self, start: text.TextEncoder, options: Options) -> None:
+        self.start, self.options = start, options
+        self.damage = start.damage(options.mlm_probability, masks=options.mlm_weight > 0)
+        self.noise = text.WordNoise(start.tokenize, options.noise_probability, options.noise_kinds)
+
+    def set_up(self, model: Online, data: text.TextData, accelerator: Accelerator) -> None:
+        """Add any heads to the online network, and make the target."""
+
+    def views(self, first: Any, second: Any, seeds: Any) -> tuple[Any, Any, Any]:
+        return first, self.noise(second, seeds), None
+
+    def make_batch(self, examples: list[dict[str, Any]], seeds: Any, both: bool = True) -> Batch:
+        first = [example["first"] for example in examples]
+        second = [example["second"] or example["first"] for example in examples]
+        first, second, clean = self.views(first, second, seeds)
+        first, masks = self.damage(first, seeds)
+        return Batch(self.start.packer(first + second if both else first), masks, clean)
+
+
+class TwoViews(Plain):
+    """BYOL as published: each view predicts the target's projection of the other."""
+
+    name = "BYOL"
+
+    def set_up(self, model: Online, data: text.TextData, accelerator: Accelerator) -> None:
+        options, self.autocast = self.options, accelerator.autocast
+        sizes = options.head_hidden_size, options.projection_size, options.head_norm
+        model.projector = self.projector = pt.mlp_head(model.pooler.size, *sizes)
+        model.predictor = self.predictor = pt.mlp_head(options.projection_size, *sizes)
+        model.to(accelerator.device)
+        pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
+        self.own_rates = dict.fromkeys([self.projector, self.predictor], options.head_learning_rate)
+        self.target = Target(model, self.projector)
+
+    def wanted(self, batch: Batch) -> list[Tensor]:
+        return [self.target.projector(view) for view in self.target(batch.texts).chunk(2)]
+
+    def loss(self, embeddings: Tensor, projections: list[Tensor]) -> Tensor:
+        with self.autocast():  # each view by itself, for BatchNorm
+            predictions = [self.predictor(self.projector(view)) for view in embeddings.chunk(2)]
+        return symmetric_byol_loss(predictions, projections, reduction="none")
+
+
+class Neighbors(Plain):
+    """View 1 must pick the target's neighbours out of the bank, the nearer the more surely."""
+
+    name = "BYOL towards neighbours"
+
+    def set_up(self, model: Online, data: text.TextData, accelerator: Accelerator) -> None:
+        options, self.target = self.options, Target(model, nn.Identity())
+        self.bank = text.TextBank(
+            data.train,
+            self.start,
+            accelerator,
+            size=options.bank_size,
+            crop_length=options.crop_length,
+            centering=options.bank_centering,
+            whitening=options.bank_whitening,
+            word_weight=options.bank_word_weight,
+            smoothing=options.bank_smoothing,
+        )
+
+    def views(self, first: Any, second: Any, seeds: Any) -> tuple[Any, Any, Any]:
+        length, tokenize = self.options.crop_length, self.start.tokenize
+        shorter = math.ceil(self.options.online_crop_share * length)
+        first = self.noise(text.crop(first, seeds, tokenize, shorter, view=1), seeds)
+        clean = self.bank.clean_texts(second, seeds)
+        return first, text.crop(second, seeds, tokenize, length, view=2), clean
+
     def wanted(self, batch: Batch) -> Any:
-        """What the online network is held to: entries for the bank, or each view's projections."""
-        if batch.clean is not None:
-            return batch.clean.entries(self)
-        return [self.projector(view) for view in self(batch.texts).chunk(2)]
+        return self.bank.look_up(batch.clean, self.target)
 
-
-def neighbor_loss(embeddings: Tensor, wanted: Any, bank: text.TextBank, options: Options) -> Tensor:
-    """For each example: view 1 must pick the target's neighbours, the nearer the more surely."""
-    neighbors = bank.neighbors(wanted, options.num_neighbors)
-    logits = normalize(embeddings[: len(neighbors)]) @ bank.vectors.T / options.neighbor_temperature
-    weights = torch.arange(1, neighbors.shape[1] + 1, device=logits.device) ** -0.7
-    return -(logits.float().log_softmax(1).gather(1, neighbors) * weights).sum(1) / weights.sum()
-
-
-def two_view_loss(predictions: list[Tensor], projections: list[Tensor]) -> Tensor:
-    """For each example: each view's prediction against the target's projection of the other."""
-    forward = byol_loss(predictions[0], projections[1], reduction="none")
-    return forward + byol_loss(predictions[1], projections[0], reduction="none")
-
-
-def contrastive_loss(embeddings: list[Tensor], temperature: float) -> Tensor:
-    """Each view must pick its partner from the other views of all micro-batches and processes."""
-    views = torch.cat([torch.stack(normalize(part).chunk(2), 1) for part in embeddings])
-    first, second = pt.gather_with_gradients(views).unbind(1)
-    logits = first @ second.T / temperature
-    partners = torch.arange(len(logits), device=logits.device)
-    return (cross_entropy(logits, partners) + cross_entropy(logits.T, partners)) / 2
+    def loss(self, embeddings: Tensor, entries: Any) -> Tensor:
+        neighbors = self.bank.neighbors(entries, self.options.num_neighbors)
+        cosines = normalize(embeddings[: len(neighbors)]) @ self.bank.vectors.T
+        surprises = -(cosines / self.options.neighbor_temperature).float().log_softmax(1)
+        weights = torch.arange(1, neighbors.shape[1] + 1, device=cosines.device) ** -0.7
+        return (surprises.gather(1, neighbors) * weights).sum(1) / weights.sum()
 
 
 def backward_pass(
-    batches: Any,
-    online: nn.Module,
-    target: Target | None,
-    bank: text.TextBank | None,
-    accelerator: Accelerator,
-    run: Run,
-    options: Options,
+    batches: Any, online: nn.Module, method: Any, accelerator: Accelerator, run: Run
 ) -> None:
     """One step's gradient. Every masked token of the global batch weighs the same in it."""
-    parts = len(batches)
+    options, parts = method.options, len(batches)
     masked_tokens = torch.stack([batch.masks.counts.sum() for batch in batches]).sum()
     masked_tokens = pt.mean_over_processes(accelerator, masked_tokens).clamp(min=1e-6)
     with accelerator.autocast():
-        wanted = [target.wanted(batch) for batch in batches] if target else []
-    if bank:  # before any loss, so that accumulation equals one large batch
-        bank.refresh(wanted, run.step)
-    if options.contrastive_weight:  # micro-batches are each other's negatives
-        whole = partial(contrastive_loss, temperature=options.contrastive_temperature)
-        contrast = pt.GradientCache(batches, online, lambda batch: online(batch)[1], whole)
+        wanted = [method.wanted(batch) for batch in batches] if method.target else []
+    if method.bank:  # before any loss, so that accumulation equals one large batch
+        method.bank.refresh(wanted, run.step)
 
+    def contrast(embeddings: list[Tensor]) -> Tensor:
+        """All micro-batches and processes are each other's negatives."""
+        pairs = torch.cat([torch.stack(part.chunk(2), 1) for part in embeddings])
+        first, second = pt.gather_with_gradients(pairs).unbind(1)
+        return contrastive_loss(first, second, temperature=options.contrastive_temperature)
+
+    if options.contrastive_weight:
+        cache = pt.GradientCache(batches, online, lambda batch: online(batch)[1], contrast)
     for number, batch in enumerate(pt.accumulate(batches, online)):
-        token_losses, embeddings, predictions = online(batch)
+        token_losses, embeddings = online(batch)
         terms = {}
         if options.mlm_weight:
             terms["mlm"] = token_losses.sum() / masked_tokens
-        if bank:
-            terms["byol"] = neighbor_loss(embeddings, wanted[number], bank, options).mean() / parts
-        elif target:
-            terms["byol"] = two_view_loss(predictions, wanted[number]).mean() / parts
+        if method.target:
+            terms["byol"] = method.loss(embeddings, wanted[number]).mean() / parts
         if options.contrastive_weight:
-            terms["contrastive"] = contrast.share(embeddings)
+            terms["contrastive"] = cache.share(embeddings)
         loss = sum(getattr(options, f"{name}_weight") * term for name, term in terms.items())
         accelerator.backward(loss)
         run.measure(loss=loss, tokens=batch.texts.lengths.sum())
         run.measure(**{f"{name}_loss": term for name, term in terms.items()})
 
 
-def predict(
-    target: Target | None, bank: text.TextBank | None, options: Options, online: Any, batch: Batch
-) -> dict[str, Tensor]:
+def predict(method: Any, online: Any, batch: Batch) -> dict[str, Tensor]:
     """What the evaluator gathers, with one row for each held-out example."""
-    token_losses, embeddings, predictions = online(batch)
+    token_losses, embeddings = online(batch)
     outputs = dict(zip(("view_1", "view_2"), embeddings.chunk(2), strict=True))
-    if options.mlm_weight:
+    if method.options.mlm_weight:
         counts = batch.masks.counts
         sums = token_losses.new_zeros(len(counts)).index_add(0, batch.masks.texts, token_losses)
         outputs |= {"mlm_loss": sums / counts.clamp(min=1), "mlm_loss_weight": counts}
-    if target and bank:
-        outputs["byol_loss"] = neighbor_loss(embeddings, target.wanted(batch), bank, options)
-    elif target:
-        with pt.evaluation_mode(target):
-            outputs["byol_loss"] = two_view_loss(predictions, target.wanted(batch))
+    if method.target:
+        with pt.evaluation_mode(method.target):
+            outputs["byol_loss"] = method.loss(embeddings, method.wanted(batch))
     return outputs
 
 
-def compute_metrics(outputs: dict[str, Tensor]) -> dict[str, float]:
-    metrics = {}
-    if (weights := outputs.get("mlm_loss_weight")) is not None:
-        metrics["perplexity"] = float(((outputs["mlm_loss"] * weights).sum() / weights.sum()).exp())
-    metrics["view_accuracy"] = match_accuracy(outputs["view_1"], outputs["view_2"])
-    return metrics | collapse_metrics(outputs["view_2"])
+def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes: int) -> Options:
+    """The open options, from the model, the corpus and the length of the run."""
+    texts, tokens = size
+    if not options.uses_neighbors:
+        options = fill(options, recipe="two_views", byol_weight=1.0, **RECIPES["two_views"])
+    guess = ("documents" if tokens > 96 else "sentences") if start.embeds_sentences else "masked_lm"
+    options = fill(options, recipe=guess)
+    batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * processes
+    seen = options.max_steps * batch if options.max_steps else math.inf
+    if not options.eval_file and texts / 20 > (enough := max(32, seen / 8)):
+        options = fill(options, max_eval_samples=int(enough))  # a short run is quick
+    if not options.uses_neighbors:
+        return options
 
-
-def suit_the_start(options: Options, start: text.TextEncoder, bank: text.TextBank) -> None:
-    documents = start.embeds_sentences and bank.holds_long_texts
-    options.suit(neighbors=True, documents=documents, masked_lm=not start.embeds_sentences)
-    size = start.model.config.hidden_size * start.model.config.num_hidden_layers
-    options.settle(
-        learning_rate=options.learning_rate * min(1, 8 * 384 / size),
-        num_neighbors=min(options.num_neighbors, max(2, round(bank.rows / 200))),
-    )
+    if options.ema_decay is not None or options.bank_smoothing:  # only one of them can hold
+        options = fill(options, ema_decay=1.0, bank_smoothing=0)
+    # Neighbours pull a masked LM away from its task, and it needs many texts to find back.
+    firmness = min(1, seen / 2000) if options.mlm_weight else 1
+    config, recipe = start.model.config, RECIPES[str(options.recipe)]
+    gentleness = min(1, 8 * 384 / (config.hidden_size * config.num_hidden_layers))
+    rate = recipe["learning_rate"] * gentleness * max(0.2, firmness)
+    rows = int(min(16_384, max(256, 2 * seen)))
+    options = fill(options, learning_rate=rate, byol_weight=firmness**2, bank_size=rows)
+    rows = min(options.bank_size, options.max_train_samples or texts, texts)
+    return fill(options, **{"num_neighbors": min(50, max(2, round(rows / 200)))} | recipe)
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    start = text.load_encoder(options, run.checkpoint)
-    data = run.processes.main_first(lambda: text.load_texts(options, start.tokenize))
-    bank = None
-    if options.num_neighbors and options.byol_weight:
-        bank = text.TextBank(data.train, start, options, accelerator)
-        suit_the_start(options, start, bank)
+    corpus = run.processes.main_first(partial(text.Corpus, options))
+    is_alone = options.do_train and options.byol_weight == options.contrastive_weight == 0
+    start = text.load_start(options, corpus, run.checkpoint, bool(options.mlm_weight or is_alone))
+    options = fill(options, **start.settings)
+    size = run.processes.main_first(partial(corpus.measure, start.tokenize))
+    if not run.checkpoint:  # which has the options that it began with
+        options = with_recipe(options, start, size, accelerator.num_processes)
+    held_out, has_bank = options.max_eval_samples, options.uses_neighbors
+    load = partial(corpus.load, start.tokenize, held_out=held_out, label_demo=has_bank)
+    data = run.processes.main_first(load)
 
-    make_views = partial(make_batch, start=start, bank=bank, options=options)
-    paired = options.contrastive_weight > 0 or (options.byol_weight > 0 and bank is None)
-    loader = pt.StepLoader(data.train, partial(make_views, two_views=paired), options, accelerator)
-    held_out = pt.evaluation_loader(data.evaluation, make_views, options, accelerator)
-    evaluator = Evaluator(held_out, compute_metrics=compute_metrics, accelerator=accelerator)
-    scores = text.EncoderScores(data, loader.order, start, options, accelerator)
-
-    model = Online(start, options).to(accelerator.device)
+    has_target = options.byol_weight > 0 and (options.do_train or run.checkpoint)
+    chosen = Plain if not has_target else Neighbors if options.num_neighbors else TwoViews
+    method: Any = chosen(start, options)
+    model = Online(start, options.mlm_weight > 0).to(accelerator.device)
     encoders.set_dropout(model, options.dropout)
     if options.quick_dropout and accelerator.device.type == "cpu":
         encoders.use_quick_dropout(start.model)
-    pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
-    target = Target(model) if options.byol_weight > 0 else None
+    method.set_up(model, data, accelerator)
+    target, bank = method.target, method.bank
     if options.gradient_checkpointing:
         encoders.enable_gradient_checkpointing(start.model)
     if options.torch_compile:
         encoders.compile_layers(model, target)
-    head_rates = dict.fromkeys([model.projector, model.predictor], options.head_learning_rate)
-    online, optimizer = accelerator.prepare(model, pt.adamw(model, options, own_rates=head_rates))
+    optimizer = pt.adamw(model, options, own_rates=method.own_rates)
+    online, optimizer = accelerator.prepare(model, optimizer)
+
+    both = options.contrastive_weight > 0 or (target is not None and bank is None)
+    loader = pt.StepLoader(data.train, partial(method.make_batch, both=both), options, accelerator)
+    scores = text.EncoderScores(data, loader.order, method.make_batch, start, options, accelerator)
     parts = {"online": online, "target": target, "optimizer": optimizer, "bank": bank}
     state = pt.TrainingState(accelerator, exported=start.model, scores=scores.state, **parts)
     state.load(run.checkpoint)
-    export = partial(text.export_encoder, encoder=start, options=options, run=run)
+    losses = ["masked LM"] * bool(options.mlm_weight) + [method.name] * bool(target)
+    losses += ["in-batch contrast"] * bool(options.contrastive_weight)
+    card = {"method": " + ".join(losses), "data": data.amount}
+    export = partial(text.export_encoder, encoder=start, run=run, **card)
 
     def evaluate(step: int) -> None:
-        metrics = evaluator.evaluate(online, partial(predict, target, bank, options))
-        metrics |= scores.evaluate(step)
-        if run.log_evaluation(step, metrics):
+        metrics = scores.evaluate(online, partial(predict, method), step)
+        if run.log_evaluation(step, metrics, may_be_best=not scores.is_worse):
             run.save_best(export)
         warn_of_collapse(metrics, run.first_evaluation)
 
+    about = f"{card['method']}; recipe {options.recipe}, rate {options.learning_rate:.2g}"
+    # Without labels nothing judges an encoder, but the masked-LM loss judges a masked LM.
+    unlabelled = "eval_mlm_loss" if options.mlm_weight and not bank else "eval_step:max"
     run.start(
         loader,
-        summary=start.summary(options) | scores.summary,
+        summary={"model": start.describe(), "method": about, **scores.summary},
         evaluation_data=scores.fingerprint,
         checkpoint_bytes=state.size_in_bytes(),
-        default_metric=scores.default_metric,
+        default_metric="eval_map" if scores.proof else unlabelled,
+        options=options,
     )
     learning_rate = learning_rate_schedule(options, run.total_steps)
     ema_decay = ema_schedule(options.ema_decay, run.total_steps, options.ema_schedule)
-    if bank and target and not run.checkpoint:
-        bank.fill_with(target)
+    if bank and not run.checkpoint:
+        bank.fill_with(target, batch_size=options.per_device_eval_batch_size, int8=options.int8)
 
     if run.should_evaluate(run.step):
         evaluate(run.step)
     for step, batches in run.steps(loader):
         state.mark()
-        backward_pass(batches, online, target, bank, accelerator, run, options)
+        backward_pass(batches, online, method, accelerator, run)
         grad_norm = pt.clip_gradients(accelerator, online, options.max_grad_norm)
         if run.agree(grad_norm=grad_norm):  # finite, on every process
             pt.set_learning_rate(optimizer, learning_rate(step))
             optimizer.step()
-            if target is not None:
+            if target is not None and options.ema_decay < 1:
                 update_ema(target, online, decay=ema_decay(step))
         else:
             state.roll_back()
@@ -401,11 +424,6 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     run.finish(export)
 
 
-def main() -> None:
-    options = parse_options(Options)
-    with pt.launch(options, __file__) as (accelerator, run):
-        train(options, accelerator, run)
-
-
 if __name__ == "__main__":
-    main()
+    with pt.launch(OPTIONS, __file__) as (accelerator, run):
+        train(OPTIONS, accelerator, run)

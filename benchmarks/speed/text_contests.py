@@ -39,21 +39,21 @@ def sentences(settings: Settings) -> Iterator[list[str]]:
 
 
 def default_step(settings: Settings) -> Iterator[list[str]]:
-    """All three see the same texts. The bank is small, so that filling it takes little time."""
+    """Both see the same texts. The bank is small, so that filling it takes little time."""
     options = {"model_name_or_path": settings.text_model, "max_train_samples": 640}
     options |= {"train_file": settings.data("sentences/wiki.txt")}
     options |= {"per_device_train_batch_size": settings.text_batch_size}
     contenders = {
         "ours": partial(run_script, SCRIPT, options),
-        "released": partial(run_script, f"../tests/released/{SCRIPT}", options),
         "alone": partial(run_script, SCRIPT, options | {"byol_weight": 0, "dropout": 0}),
     }
     records = take_turns(contenders, settings.turns)
     yield speed_row(
-        "the step with neighbours", "the released step", records["ours"], records["released"], 1.7
-    )
-    yield speed_row(
-        "the same", "masked LM alone", records["ours"], records["alone"], round(1 / 1.4, 3)
+        "the step with neighbours",
+        "masked LM alone",
+        records["ours"],
+        records["alone"],
+        round(1 / 1.4, 3),
     )
 
 
@@ -81,8 +81,7 @@ def _options(settings: Settings, train_file: Path) -> dict[str, Any]:
         "model_name_or_path": settings.text_model,
         "train_file": train_file,
         "per_device_train_batch_size": settings.text_batch_size,
-        "noise_probability": 0,  # the plain step has neither
-        "contrastive_weight": 0,
+        "num_neighbors": 0,
     }
 
 
@@ -130,20 +129,18 @@ def plain_step(flags: Mapping[str, Any], clock: Clock) -> None:
     import pretrain_roberta_byol as script
     import torch
     from accelerate import Accelerator
-    from transformers import AutoModelForMaskedLM
 
     from byolkit import byol_loss, pt, text
+    from byolkit.options import fill
 
     options, accelerator = script_options(script, flags), Accelerator()
-    start = text.load_encoder(options, None)
-    pad_id = start.tokenizer.pad_token_id
-    make_batch = partial(script.make_batch, start=start, bank=None, options=options)
-    loader = pt.StepLoader(
-        text.load_texts(options, start.tokenize).train, make_batch, options, accelerator
-    )
-    start.model = AutoModelForMaskedLM.from_pretrained(options.model_name_or_path)  # unpatched
-    start.encoder = start.model.base_model
-    online = script.Online(start, options).to(accelerator.device).train()
+    corpus = text.Corpus(options)
+    start = text.load_start(options, corpus, None, needs_mlm_head=True)
+    options = fill(options, **start.settings, **script.RECIPES["two_views"])
+    pad_id, data = start.tokenizer.pad_token_id, corpus.load(start.tokenize)
+    method, online = script.TwoViews(start, options), script.Online(start, True).train()
+    method.set_up(online, data, accelerator)
+    loader = pt.StepLoader(data.train, method.make_batch, options, accelerator)
     target = copy.deepcopy(online).eval()
     optimizer = torch.optim.AdamW(online.parameters(), options.learning_rate)
 

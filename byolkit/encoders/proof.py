@@ -1,21 +1,31 @@
 """The proof that an encoder got better on labelled examples, or did not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from byolkit.metrics import labelled
-from byolkit.runs.closing import Conclusion
+from byolkit.runs import Conclusion
 
 
 class Proof:
-    """Gives `eval_map` and its kin. Its state is each row's marks at step 0."""
+    """Gives `eval_map` and its kin. Its state is each row's marks at step 0.
 
-    def __init__(self, labels: Sequence[str], also_trained_on: int, noun: str) -> None:
-        self._labels = np.unique(labels, return_inverse=True)[1]
-        self._also_trained_on, self._noun = also_trained_on, noun
+    A repeated example would find itself, so of those that `examples` shows, the first alone counts.
+    """
+
+    def __init__(
+        self,
+        labels: Sequence[str],
+        also_trained_on: int,
+        noun: str,
+        examples: Sequence[Hashable] | None = None,
+    ) -> None:
+        keys = examples or range(len(labels))
+        self._rows = sorted({key: row for row, key in reversed(list(enumerate(keys)))}.values())
+        self._labels, self._also_trained_on, self._noun = np.array(labels), also_trained_on, noun
         self._before: dict[str, labelled.Marks] = {}
         self._latest: dict[str, labelled.Marks] = {}
 
@@ -23,14 +33,21 @@ class Proof:
         return f"{self._also_trained_on:,} are also training {self._noun}"
 
     def score(self, vectors: Tensor, step: int) -> dict[str, float]:
-        self._latest = labelled.mark_rows(vectors.numpy(), self._labels)
+        classes = np.unique(self._labels[self._rows], return_inverse=True)[1]
+        self._latest = labelled.mark_rows(vectors.numpy()[self._rows], classes)
         if step == 0:
             self._before = self._latest
         return labelled.scores(self._latest)
 
+    @property
+    def is_worse(self) -> bool:
+        return self._latest is not self._before and self.conclusion().verdict == "worse"
+
     def conclusion(self) -> Conclusion:
+        if not self._before:  # an encoder that is only scored
+            return Conclusion("")
         changes = labelled.changes(self._before, self._latest)
-        verdict, sentence = labelled.judge(changes, len(self._labels))
+        verdict, sentence = labelled.judge(changes, len(self._rows))
         note = ""
         if self._also_trained_on:
             note = (
@@ -48,3 +65,5 @@ class Proof:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self._before = {name: m.where(m >= 0, torch.nan).numpy() for name, m in state.items()}
+        if any(marks.shape[1] == len(self._labels) for marks in state.values()):
+            self._rows = list(range(len(self._labels)))  # after, the same rows as before

@@ -7,8 +7,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from byolkit.base.console import warn
 
-__all__ = ["collapse_metrics", "match_accuracy", "warn_of_collapse"]
-
 # Pretrained encoders start far below the ideal spread of 1, so collapse is judged against the
 # run's own start, and against floors that no useful encoder falls below.
 _SHARE_OF_START = 0.25

@@ -1,6 +1,7 @@
 """How well embeddings keep labelled rows with their class, and whether that has changed."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,9 @@ Marks = NDArray[np.float32]  # (draws, rows), from 0 to 1; NaN where a row is no
 def mark_rows(embeddings: ArrayLike, labels: Labels) -> dict[str, Marks]:
     """Each score's mark for each row. `labels` count from 0, without gaps."""
     vectors = unit_length(np.nan_to_num(embeddings)).astype(np.float32)
-    marks = {f"eval_{shots}shot_accuracy": _few_shot(vectors, labels, shots) for shots in (1, 5)}
+    # A score that could ask only a few of the classes would say nothing about the others.
+    enough = [shots for shots in (1, 5) if (np.bincount(labels) > shots).mean() >= 0.5]
+    marks = {f"eval_{shots}shot_accuracy": _few_shot(vectors, labels, shots) for shots in enough}
     marks[LEADING], marks["eval_1nn_accuracy"] = _rankings(vectors, labels)
     voted = np.zeros((1, len(labels)), np.float32)
     for asked in folds(labels):
@@ -109,23 +112,21 @@ class Change(NamedTuple):
 def changes(before: Mapping[str, Marks], after: Mapping[str, Marks]) -> dict[str, Change]:
     """A paired bootstrap: rows and draws are resampled, the same ones for both encoders."""
     found, old, new = {}, scores(before), scores(after)
-    for name in after:
+    for name in filter(before.__contains__, after):
         gains, is_asked = np.nan_to_num(after[name] - before[name]), ~np.isnan(after[name])
-        means = []
-        for resample in range(_RESAMPLES):
-            draws, rows = (
-                _resampled(size, resample, axis) for axis, size in enumerate(gains.shape)
-            )
-            if asked := draws @ is_asked @ rows:
-                means.append(draws @ gains @ rows / asked)
-        found[name] = Change(old[name], new[name], *np.quantile(means, [0.025, 0.975]).tolist())
+        draws, rows = (_resampled(size, axis) for axis, size in enumerate(gains.shape))
+        total, asked = (((rows @ part.T) * draws).sum(1) for part in (gains, is_asked))
+        ends = np.quantile(total[asked > 0] / asked[asked > 0], [0.025, 0.975])
+        found[name] = Change(old[name], new[name], *ends.tolist())
     return found
 
 
-def _resampled(size: int, *keys: int) -> NDArray[np.float32]:
-    """How often each of `size` things comes up in as many draws."""
-    picks = uniform(Purpose.BOOTSTRAP, *keys, np.arange(size)) * size
-    return np.bincount(picks.astype(np.int64), minlength=size).astype(np.float32)
+@lru_cache(maxsize=3)
+def _resampled(size: int, axis: int) -> NDArray[np.float32]:
+    """(resamples, size): how often each of `size` things comes up in as many draws."""
+    lots = (uniform(Purpose.BOOTSTRAP, n, axis, np.arange(size)) for n in range(_RESAMPLES))
+    counts = (np.bincount((own * size).astype(np.int64), minlength=size) for own in lots)
+    return np.fromiter(counts, np.dtype((np.float32, size)))
 
 
 def judge(found: Mapping[str, Change], rows: int) -> tuple[str, str]:

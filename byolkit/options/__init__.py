@@ -9,7 +9,7 @@ from byolkit.options.labelled import LabelledDataOptions
 from byolkit.options.parsing import parse_command, parse_options
 from byolkit.options.pictures import ImageDataOptions
 from byolkit.options.queries import RetrievalDataOptions
-from byolkit.options.texts import TextDataOptions
+from byolkit.options.texts import TextDataOptions, TextOptions
 
 __all__ = [
     "AdamOptions",
@@ -21,6 +21,7 @@ __all__ = [
     "RetrievalDataOptions",
     "RunOptions",
     "TextDataOptions",
+    "TextOptions",
     "TorchOptions",
     "UserError",
     "check_files",

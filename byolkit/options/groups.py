@@ -121,7 +121,7 @@ class RunOptions(SampleOptions):
     )
     report_to: tuple[str, ...] = option(
         ("tensorboard",),
-        "Trackers: tensorboard, wandb, any other of Accelerate's, or none.",
+        "Trackers: tensorboard, wandb or none.",
         may_change=True,
     )
     num_threads: int | None = option(
@@ -156,6 +156,9 @@ class ProofOptions(RunOptions):
     labels_file: str | None = option(
         None, "Examples with labels, to prove the gain. Never trained on.", may_change=True
     )
+    exact_labels: bool = option(
+        False, "Take labels as written: keep US beside us, and a,b as one class.", may_change=True
+    )
 
     def check(self) -> None:
         super().check()
@@ -168,7 +171,7 @@ class ProofOptions(RunOptions):
         if stored and not stored.get("labels_file"):
             raise UserError(
                 "this run began without --labels_file, so it has no score from before training. "
-                "Leave it out, and then score both the start and the result with --do_train false."
+                "Leave it out. Once it has finished, add it with --do_train false."
             )
 
 

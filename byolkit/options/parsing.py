@@ -1,6 +1,8 @@
 """The command line: argparse, built from an options dataclass."""
 
 import argparse
+import atexit
+import gc
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
@@ -38,6 +40,10 @@ def parse_options(
     layer, and `check()` raises UserError for values that do not go together. `recipes` are only
     shown in --help: the script applies one with `fill`, once it knows its model and data.
     """
+    # Every script passes here before its slow imports. Full collections find nothing while
+    # the frameworks load, nor at the exit, and would cost two seconds.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     with plain_errors():
         specs = specs_of(options_class)
         given = _given(specs, sys.argv[1:] if argv is None else argv, description, recipes or {})

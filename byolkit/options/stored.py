@@ -1,21 +1,19 @@
 """Which checkpoint a command means to evaluate or resume, and the options that come with it."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from byolkit.checkpoints import list_checkpoints
 from byolkit.formats.models import MANIFEST, named_checkpoint, stored_image_settings
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import specs_of
 
-if TYPE_CHECKING:
-    from byolkit.options.groups import RunOptions
-
 _MODEL_OPTIONS = ("model_name_or_path", "init_from")
 _TRAINING_SOURCES = ("train_file", "train_dir", "dataset_name")
 
 
-def options_for_evaluating(options: "RunOptions") -> dict[str, Any]:
+def options_for_evaluating(options: Any) -> dict[str, Any]:
     """If a checkpoint is meant, and not a plain model, `resume_from_checkpoint` is among them."""
     specs = specs_of(type(options))
     model_option = next((name for name in _MODEL_OPTIONS if name in specs), None)
@@ -50,7 +48,7 @@ def _image_settings(model: str | None) -> dict[str, Any]:
     return stored_image_settings(Path(model).expanduser()) if model else {}
 
 
-def options_for_resuming(options: "RunOptions") -> dict[str, Any]:
+def options_for_resuming(options: Any) -> dict[str, Any]:
     """The options of the run that this command would resume; nothing for a new run."""
     for named in filter(None, (options.resume_from_checkpoint, options.output_dir)):
         folder = Path(named).expanduser()
@@ -60,3 +58,17 @@ def options_for_resuming(options: "RunOptions") -> dict[str, Any]:
         ).is_file():
             return read_config(folder / "config.yaml", specs_of(type(options)), strict=False)
     return {}
+
+
+def start_of_run(model: Path) -> str | None:
+    """The pretrained model that began the run in which this checkpoint or model lies."""
+    if not (model.parent / "environment.json").is_file():
+        return None
+    stored = read_config(model.parent / "config.yaml", specs_of(_Start), strict=False)
+    return None if stored.get("config_name") else stored.get("model_name_or_path")
+
+
+@dataclass
+class _Start:
+    model_name_or_path: str | None = None
+    config_name: str | None = None

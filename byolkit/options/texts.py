@@ -1,32 +1,32 @@
-"""Where the texts are."""
+"""Where the texts are, and the encoder that reads them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from byolkit.base.errors import UserError
-from byolkit.options.data_groups import CacheOptions, DatasetOptions
+from byolkit.options.data_groups import CacheOptions, DatasetOptions, check_files
 from byolkit.options.fields import option
+from byolkit.options.groups import ProofOptions
 
 
 @dataclass
-class TextDataOptions(DatasetOptions, CacheOptions):
+class TextDataOptions(DatasetOptions, CacheOptions, ProofOptions):
     """Texts."""
 
     train_file: str | None = option(
-        None, "A file, folder or glob: txt, jsonl, json, csv, tsv or parquet.", may_change=True
+        None, "A file, folder or glob: txt, a table, JSON or parquet.", may_change=True
     )
     eval_file: str | None = option(
         None, "The same for evaluation. Default: hold out 2,000 examples at most.", may_change=True
     )
     text_column: str | None = option(
-        None, "The texts' column, by name or by number from 1. Default: text.", may_change=True
+        None, "The texts' column, by name or number. Default: the likeliest.", may_change=True
     )
     pair_column: str | None = option(
         None, "A column with each text's second view, such as a paraphrase.", may_change=True
     )
+    label_column: str | None = option(None, "In --labels_file. Likewise.", may_change=True)
     streaming: bool = option(False, "Read as you train, without a cache. Needs --max_steps.")
-    max_seq_length: int = option(
-        128, "Tokens in an example. Longer texts are split, longer pairs cut.", at_least=3
-    )
 
     @property
     def has_data(self) -> bool:
@@ -37,5 +37,35 @@ class TextDataOptions(DatasetOptions, CacheOptions):
         self._check_sources("train_file", "eval_file")
         if self.streaming and not self.has_data:
             raise UserError("--streaming needs --dataset_name or --train_file.")
-        if self.streaming and self.do_train and not getattr(self, "max_steps", None):
+        if self.streaming and self.do_train and not self.max_steps:
             raise UserError("a stream has no length, so --streaming needs --max_steps.")
+
+
+@dataclass
+class TextOptions(TextDataOptions):
+    """The encoder."""
+
+    model_name_or_path: str = option(None, "An encoder on the Hub or in a folder, or a run.")
+    default_model: str = option(
+        "roberta-base",
+        "The start if none is named, unless it cannot read the texts.",
+        may_change=True,
+    )
+    config_name: str | None = option(None, "A config.json: start from random weights of its shape.")
+    tokenizer_name: str | None = option(None, "Default: the tokenizer of --model_name_or_path.")
+    max_seq_length: int = option(
+        None, "Longer texts are split. Default: a sentence encoder's own, else 128.", at_least=3
+    )
+    pooling: Literal["mean", "first"] | None = option(None, "Default: the model's own, else mean.")
+    prompt: str = option(None, "Put before each text. Default: the model's own.")
+    dropout: float | None = option(None, "Default: the model's own.", at_least=0, below=1)
+    quick_dropout: bool = option(True, "On a CPU, swap in our own. false keeps torch's.")
+    gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
+    pad_to_max_length: bool = option(False, "Fixed shapes, as TPUs need. Slow.", may_change=True)
+    sts_file: str | None = option(
+        None, "Sentence pairs with similarity scores, for eval_sts_spearman.", may_change=True
+    )
+
+    def check(self) -> None:
+        super().check()
+        check_files(self, "sts_file")

@@ -1,32 +1,30 @@
 """Parts for masked LM + BYOL on text."""
 
 from byolkit.text.bank import CleanTexts, TextBank
-from byolkit.text.corpus import load_texts, texts_to_embed
-from byolkit.text.encoder import TextEncoder, load_encoder, load_text_embedder
-from byolkit.text.export import export_encoder, export_text_model
-from byolkit.text.masked_lm import load_masked_lm, predict_masked
+from byolkit.text.corpus import Corpus, TextData
+from byolkit.text.encoder import TextEncoder, load_encoder, load_for_embedding
+from byolkit.text.export import export_encoder
+from byolkit.text.masked_lm import predict_masked
 from byolkit.text.masking import Masker, Masks
 from byolkit.text.noise import WordNoise
-from byolkit.text.robustness import RobustnessEvaluator
 from byolkit.text.scoring import EncoderScores
-from byolkit.text.similarity import SimilarityEvaluator
+from byolkit.text.starting import load_start
+from byolkit.text.views import crop
 
 __all__ = [
     "CleanTexts",
+    "Corpus",
     "EncoderScores",
     "Masker",
     "Masks",
-    "RobustnessEvaluator",
-    "SimilarityEvaluator",
     "TextBank",
+    "TextData",
     "TextEncoder",
     "WordNoise",
+    "crop",
     "export_encoder",
-    "export_text_model",
     "load_encoder",
-    "load_masked_lm",
-    "load_text_embedder",
-    "load_texts",
+    "load_for_embedding",
+    "load_start",
     "predict_masked",
-    "texts_to_embed",
 ]

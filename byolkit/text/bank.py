@@ -3,10 +3,9 @@
 import copy
 import hashlib
 import itertools
-import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,81 +23,87 @@ from byolkit.pt.loaders import evaluation_loader
 from byolkit.text.encoder import TextEncoder
 from byolkit.text.views import crop
 
-_LONG_TEXT_TOKENS = 96
 _READ_FOR_EACH_ROW = 10  # the search for distinct texts ends there
 
 
-class _Settings(Protocol):
-    bank_size: int
-    bank_centering: bool
-    bank_whitening: float
-    bank_word_weight: float
-    crop_length: int
-    online_crop_share: float
-    per_device_eval_batch_size: int
-    int8: bool
-
-
 class CleanTexts(NamedTuple):
-    texts: PackedTexts
-    keys: Tensor
-    words: Tensor
+    """What the target sees. Of a long text that is a crop, but all its crops share a row."""
 
-    def entries(self, target: nn.Module) -> Entries:
-        return Entries(self.keys, target(self.texts), self.words)
+    keys: Tensor
+    words: Tensor | None = None  # these two are None if the bank has all that there is to know
+    texts: PackedTexts | None = None
 
 
 class TextBank(Bank):
-    """A row for each distinct training text, or for a fixed sample of `--bank_size`."""
+    """A row for each distinct training text, or for a fixed sample of `size`.
+
+    The target of a smoothed bank never changes, so a text that has a row is not encoded again.
+    """
 
     def __init__(
         self,
         train: Examples | Stream,
         encoder: TextEncoder,
-        options: _Settings,
         accelerator: Accelerator,
+        *,
+        size: int,
+        crop_length: int,
+        **settings: Any,
     ) -> None:
-        super().__init__(accelerator.device, encoder.model.config.vocab_size, options)
-        self._encoder, self._options, self._accelerator = encoder, options, accelerator
+        super().__init__(accelerator.device, vocabulary=encoder.model.config.vocab_size, **settings)
+        self._encoder, self._accelerator = encoder, accelerator
+        self._crop_length = crop_length
         examples = iterate(train if isinstance(train, Stream) else shuffled(train))
-        distinct: dict[int, list[int]] = {}
-        for example in itertools.islice(examples, _READ_FOR_EACH_ROW * options.bank_size):
+        self._sample: dict[int, list[int]] = {}
+        for example in itertools.islice(examples, _READ_FOR_EACH_ROW * size):
             sequence = example["second"] or example["first"]
-            distinct[_key(sequence)] = sequence
-            if len(distinct) == options.bank_size:
+            self._sample[_key(sequence)] = sequence
+            if len(self._sample) == size:
                 break
-        self._sample = list(distinct.values())
-        self.rows = len(distinct)
-        lengths = [len(encoder.tokenize.unframed(sequence)) for sequence in self._sample]
-        self.holds_long_texts = bool(np.median(lengths) > _LONG_TEXT_TOKENS)
-
-    def crop(self, sequences: Sequence[list[int]], seeds: Seeds, view: int) -> list[list[int]]:
-        share = self._options.online_crop_share if view == 1 else 1
-        length = math.ceil(share * self._options.crop_length)
-        return crop(sequences, seeds, self._encoder.tokenize, length, view)
 
     def clean_texts(self, sequences: Sequence[list[int]], seeds: Seeds) -> CleanTexts:
-        """What the target sees. Of a long text that is a crop, but all its crops share a row."""
-        tokenize, length = self._encoder.tokenize, self._options.crop_length
-        crops = self.crop(sequences, seeds, view=2)
-        words = np.zeros((len(crops), min(length, tokenize.room)), np.int64)
+        keys = [_key(sequence) for sequence in sequences]
+        if self._smoothing and all(key in self._sample for key in keys):
+            return CleanTexts(torch.tensor(keys))
+        return self._cropped(sequences, seeds)
+
+    def look_up(self, clean: CleanTexts, target: nn.Module) -> Entries:
+        if clean.words is None:
+            return self.entries(clean.keys)
+        fresh = Entries(clean.keys, target(clean.texts), clean.words)
+        if not self._smoothing:
+            return fresh
+        # A text that has a row gets that row, whichever others share its micro-batch.
+        stored, has_row = self.entries(clean.keys), (clean.keys[:, None] == self._keys).any(1, True)
+        return Entries(
+            clean.keys,
+            *(old.where(has_row, new) for old, new in zip(stored[1:], fresh[1:], strict=True)),
+        )
+
+    def fill_with(self, target: nn.Module, *, batch_size: int, int8: bool = False) -> None:
+        say(f"Filling the bank with {len(self._sample):,} texts.")
+        began, sample = time.monotonic(), Listed(list(self._sample.values()), "")
+        loader = evaluation_loader(sample, self._cropped, self._accelerator, batch_size=batch_size)
+        if int8:
+            for_inference(target := copy.deepcopy(target), int8=True)
+
+        def predict(target: nn.Module, clean: CleanTexts) -> dict[str, Any]:
+            return {"keys": clean.keys, "embeddings": target(clean.texts), "words": clean.words}
+
+        self.fill(
+            Entries(**Evaluator(loader, accelerator=self._accelerator).outputs(target, predict))
+        )
+        say(f"Filled it in {time.monotonic() - began:.0f} s.")
+
+    def _cropped(self, sequences: Sequence[list[int]], seeds: Seeds) -> CleanTexts:
+        tokenize = self._encoder.tokenize
+        crops = crop(sequences, seeds, tokenize, self._crop_length, view=2)
+        words = np.zeros((len(crops), min(self._crop_length, tokenize.room)), np.int64)
         for slots, sequence in zip(words, crops, strict=True):
             distinct = sorted(set(tokenize.unframed(sequence)))
             slots[: len(distinct)] = distinct
         keys = torch.tensor([_key(sequence) for sequence in sequences])
-        return CleanTexts(self._encoder.packer(crops), keys, torch.from_numpy(words))
-
-    def fill_with(self, target: nn.Module) -> None:
-        say(f"Filling the bank with {self.rows:,} texts.")
-        began, sample = time.monotonic(), Listed(self._sample, "")
-        loader = evaluation_loader(sample, self.clean_texts, self._options, self._accelerator)
-        if self._options.int8:
-            for_inference(target := copy.deepcopy(target), int8=True)
-        outputs = Evaluator(loader, accelerator=self._accelerator).outputs(
-            target, lambda target, clean: clean.entries(target)._asdict()
-        )
-        self.fill(Entries(**outputs))
-        say(f"Filled it in {time.monotonic() - began:.0f} s.")
+        return CleanTexts(keys, torch.from_numpy(words), self._encoder.packer(crops))
 
 
 def _key(sequence: Sequence[int]) -> int:

@@ -5,13 +5,12 @@ An example is {"first": ids, "second": ids or None}; the second is a pair's othe
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from byolkit.base.errors import UserError
-from byolkit.base.paths import find_data_files
 from byolkit.data import python_reference
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_sample
 from byolkit.data.examples import (
@@ -21,15 +20,15 @@ from byolkit.data.examples import (
     Stream,
     at_most,
     held_out_size,
-    split_examples,
+    hold_out,
+    iterate,
 )
 from byolkit.data.tokenizing import TextTokenizer, bounded_batches
-from byolkit.options import TextDataOptions
-from byolkit.readers.columns import Column
-from byolkit.readers.inputs import Input
-from byolkit.readers.labels import labelled_columns, read_labelled
+from byolkit.options import TextDataOptions, fill
+from byolkit.readers.columns import TEXT, Column
+from byolkit.readers.labels import Rows, read_labels, rows_to_score
 from byolkit.readers.sources import Source, find_sources
-from byolkit.readers.tables import Row, read_rows
+from byolkit.readers.tables import Row
 
 _SCHEMA = pa.schema({"first": pa.list_(pa.int32()), "second": pa.list_(pa.int32())})
 _COUNTED = {
@@ -38,6 +37,7 @@ _COUNTED = {
     "cut": "long pairs cut",
     "single": "rows without a second text",
 }
+_SAMPLED_ROWS = 5000
 
 
 @dataclass
@@ -45,52 +45,135 @@ class TextData:
     train: Examples | Stream
     evaluation: Examples
     summary: dict[str, str]
+    labelled: Rows = field(default_factory=list)  # only ever scored
+
+    @property
+    def amount(self) -> str:
+        """For a model's card, which names no file."""
+        return "a stream" if isinstance(self.train, Stream) else f"{len(self.train):,} texts"
 
 
-def load_texts(options: TextDataOptions, tokenizer: TextTokenizer) -> TextData:
-    """Tokenized once and memory-mapped, unless streamed. With no data named, the demo's text."""
-    training, evaluation = _sources(options)
-    if training is None:  # only evaluating
-        assert evaluation is not None
-        examples, notes = _evaluation_examples(evaluation, options, tokenizer)
-        return TextData(examples, examples, {"evaluation": notes})
+class Corpus:
+    """The texts that the options name. With none, the demo's."""
 
-    train: Examples | Stream
-    given, notes = None, ""
-    if evaluation is not None:
-        given, notes = _evaluation_examples(evaluation, options, tokenizer)
-    if options.streaming:
-        train, head = _streamed(training, options, tokenizer, holds_out=given is None)
-        held_out, about = given or head, f"{training.name}, streamed"
-    else:
-        table = _tokenized(training, options, tokenizer)
-        train, held_out = split_examples(table, given, options)
-        about = _describe(training.name, len(train), table)
-    notes = notes or f"{len(held_out):,} examples held out from the training data"
-    return TextData(train, held_out, {"data": about, "evaluation": notes})
+    def __init__(self, options: TextDataOptions) -> None:
+        self._options, self._labelled, self._about_labels = options, Rows(), ""
+        if name := options.labels_file:
+            rows = read_labels(
+                name,
+                text_column=options.text_column,
+                label_column=options.label_column,
+                exact=options.exact_labels,
+            )
+            self._labelled, self._about_labels = rows_to_score(rows, name)
+        self._training, self._evaluation = find_sources(options, "train_file", "eval_file")
+        if name and not options.has_data:  # only evaluating
+            self._evaluation = Source(name, texts=[text for text, _ in self._labelled])
+        elif not options.has_data:
+            name = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own)"
+            self._training = Source(name, texts=list(python_reference.sentence_sections()))
 
+    def first_texts(self) -> list[str]:
+        """Enough to tell which model can read them."""
+        source = self._training or self._evaluation
+        assert source is not None
+        return [row.values[0] for row in itertools.islice(self._rows(source), _SAMPLED_ROWS)]
 
-def texts_to_embed(pattern: str, text_column: str | None) -> Iterator[Input]:
-    column = Column(("text",), "--text_column", text_column)
-    for place, (text,) in read_rows(find_data_files(pattern, "--input"), [column]):
-        yield Input(place, text or None, "blank")
+    def measure(self, tokenizer: TextTokenizer) -> tuple[int, float]:
+        """The number of examples, and their mean length. A stream's head stands for it."""
+        source = self._training or self._evaluation
+        assert source is not None
+        if self._options.streaming:
+            head = self._head(source, tokenizer, 20 * MAX_HELD_OUT)
+            count, tokens = len(head), sum(len(example["first"]) for example in head)
+        else:
+            table = self._tokenized(source, tokenizer)
+            count, tokens = len(table), table.counts["tokens"]
+        return count, tokens / count
 
+    def load(
+        self, tokenizer: TextTokenizer, *, held_out: int | None = None, label_demo: bool = False
+    ) -> TextData:
+        """Tokenized once and memory-mapped, unless streamed. `held_out` is --max_eval_samples."""
+        self._options = fill(self._options, max_eval_samples=held_out)
+        data = self._split(tokenizer)
+        data.labelled, about = self._labelled, self._about_labels
+        if label_demo and not (self._options.has_data or about):
+            data.labelled, about = _demo_rows(data.evaluation, tokenizer)
+        data.summary |= {"labels": about} if data.labelled else {}
+        return data
 
-def _sources(options: TextDataOptions) -> tuple[Source | None, Source | None]:
-    if options.has_data:
-        return find_sources(options, "train_file", "eval_file")
-    if name := getattr(options, "labels_file", None):  # only evaluating
-        columns = labelled_columns(options.text_column, getattr(options, "label_column", None))
-        return None, Source(name, texts=[text for text, _ in read_labelled(name, columns)[0]])
-    name = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own text)"
-    return Source(name, texts=list(python_reference.sentence_sections())), None
+    def _split(self, tokenizer: TextTokenizer) -> TextData:
+        options, training, given, notes = self._options, self._training, None, ""
+        if self._evaluation:
+            given, notes = self._evaluation_examples(self._evaluation, tokenizer)
+        if training is None:
+            assert given is not None
+            return TextData(given, given, {"evaluation": notes})
+        train: Examples | Stream
+        if options.streaming:
+            train, head = self._streamed(training, tokenizer, holds_out=given is None)
+            held_out, about = given or head, f"{training.name}, streamed"
+        else:
+            table: Any = self._tokenized(training, tokenizer)
+            train, held_out = hold_out(
+                table, given, max_train=options.max_train_samples, max_eval=options.max_eval_samples
+            )
+            about = _describe(training.name, len(train), table)
+        notes = notes or f"{len(held_out):,} examples held out from the training data"
+        return TextData(train, held_out, {"data": about, "evaluation": notes})
 
+    def _rows(self, source: Source) -> Iterator[Row]:
+        columns = [TEXT.named(self._options.text_column)]
+        if self._options.pair_column:
+            columns.append(Column(("pair",), "--pair_column", self._options.pair_column))
+        return source.rows(columns)
 
-def _rows(source: Source, options: TextDataOptions) -> Iterator[Row]:
-    columns = [Column(("text",), "--text_column", options.text_column)]
-    if options.pair_column:
-        columns.append(Column(("pair",), "--pair_column", options.pair_column))
-    return source.rows(columns)
+    def _tokenized(self, source: Source, tokenizer: TextTokenizer) -> CachedTable:
+        def prepare(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
+            for examples in _examples(self._rows(source), tokenizer, counts):
+                yield {name: [example[name] for example in examples] for name in _SCHEMA.names}
+            if not counts["tokens"]:
+                raise _no_text(source)
+
+        options = self._options
+        key = source.content(), options.text_column, options.pair_column, tokenizer.fingerprint
+        return cached_table(cache_folder(options.cache_dir, "texts", *key), _SCHEMA, prepare)
+
+    def _read(
+        self, source: Source, tokenizer: TextTokenizer, start: int, stop: int | None
+    ) -> Iterator[Any]:
+        examples = itertools.chain.from_iterable(_examples(self._rows(source), tokenizer, {}))
+        return itertools.islice(examples, start, stop)
+
+    def _head(self, source: Source, tokenizer: TextTokenizer, count: int) -> list[Any]:
+        if head := list(self._read(source, tokenizer, 0, count)):
+            return head
+        raise _no_text(source)
+
+    def _streamed(
+        self, source: Source, tokenizer: TextTokenizer, *, holds_out: bool
+    ) -> tuple[Stream, Examples]:
+        """The stream and its head. The head stands for its content, and is held out if need be."""
+        options, head = self._options, self._head(source, tokenizer, 20 * MAX_HELD_OUT)
+        start = held_out_size(len(head), options.max_eval_samples) if holds_out else 0
+        stop = options.max_train_samples and start + options.max_train_samples
+        held_out, files = head[: max(start, 1)], hash_sample(source.files) if source.files else ""
+        stream = Stream(
+            lambda: self._read(source, tokenizer, start, stop), digest(head, start), files
+        )
+        return stream, Listed(held_out, digest(held_out))
+
+    def _evaluation_examples(
+        self, source: Source, tokenizer: TextTokenizer
+    ) -> tuple[Examples, str]:
+        most = self._options.max_eval_samples
+        if self._options.streaming and not self._options.eval_file:
+            head = self._head(source, tokenizer, most or MAX_HELD_OUT)
+            return Listed(head, digest(head)), f"{source.name}: the first {len(head):,} examples"
+        table = self._tokenized(source, tokenizer)
+        examples = at_most(table, most)
+        return examples, _describe(source.name, len(examples), table)
 
 
 def _examples(
@@ -116,55 +199,15 @@ def _examples(
         yield examples
 
 
-def _tokenized(source: Source, options: TextDataOptions, tokenizer: TextTokenizer) -> CachedTable:
-    def prepare(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
-        for examples in _examples(_rows(source, options), tokenizer, counts):
-            yield {name: [example[name] for example in examples] for name in _SCHEMA.names}
-        if not counts["tokens"]:
-            raise _no_text(source)
-
-    key = source.content(), options.text_column, options.pair_column, tokenizer.fingerprint
-    folder = cache_folder(options.cache_dir, "texts", *key)
-    return cached_table(folder, _SCHEMA, prepare)
-
-
-def _read(
-    rows: Iterable[Row], tokenizer: TextTokenizer, start: int, stop: int | None
-) -> Iterator[Any]:
-    examples = itertools.chain.from_iterable(_examples(rows, tokenizer, {}))
-    return itertools.islice(examples, start, stop)
-
-
-def _streamed(
-    source: Source, options: TextDataOptions, tokenizer: TextTokenizer, *, holds_out: bool
-) -> tuple[Stream, Examples]:
-    """The stream and its head. The head stands for its content, and is held out if need be."""
-    head = list(_read(_rows(source, options), tokenizer, 0, 20 * MAX_HELD_OUT))
-    if not head:
-        raise _no_text(source)
-    start = held_out_size(len(head), options.max_eval_samples) if holds_out else 0
-    stop = options.max_train_samples and start + options.max_train_samples
-    held_out = head[: max(start, 1)]
-    files = hash_sample(source.files) if source.files else ""
-    stream = Stream(
-        lambda: _read(_rows(source, options), tokenizer, start, stop), digest(head, start), files
-    )
-    return stream, Listed(held_out, digest(held_out))
-
-
-def _evaluation_examples(
-    source: Source, options: TextDataOptions, tokenizer: TextTokenizer
-) -> tuple[Examples, str]:
-    if options.streaming and not options.eval_file:
-        head = list(
-            _read(_rows(source, options), tokenizer, 0, options.max_eval_samples or MAX_HELD_OUT)
-        )
-        if not head:
-            raise _no_text(source)
-        return Listed(head, digest(head)), f"{source.name}: the first {len(head):,} examples"
-    table = _tokenized(source, options, tokenizer)
-    examples = at_most(table, options.max_eval_samples)
-    return examples, _describe(source.name, len(examples), table)
+def _demo_rows(held_out: Examples, tokenize: TextTokenizer) -> tuple[Rows, str]:
+    """The demo's held-out sentences, each labelled with the section that it stands in."""
+    wanted = {tuple(example["first"]) for example in iterate(held_out)}
+    sections = python_reference.sentence_sections()
+    found = zip(sections.items(), tokenize(list(sections)), strict=True)
+    rows = [row for row, ids in found if tuple(ids) in wanted]
+    classes = len({section for _, section in rows})
+    about = f"{len(rows):,} held-out sentences, labelled with their {classes} sections"
+    return rows if 1 < classes < len(rows) else [], about
 
 
 def _describe(name: str, used: int, table: CachedTable) -> str:

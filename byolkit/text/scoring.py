@@ -1,118 +1,161 @@
-"""Every score of a text encoder that does not depend on its training losses."""
+"""Every score of a text encoder: on held-out texts, on scored pairs, and on labelled rows."""
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import numpy as np
+import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from byolkit.data import python_reference
+from byolkit.base.console import warn
+from byolkit.base.errors import UserError
+from byolkit.base.paths import find_data_files
 from byolkit.data.cache import digest
-from byolkit.data.examples import Examples, Listed, Stream, iterate
+from byolkit.data.examples import Listed, Stream, iterate
 from byolkit.data.order import SHUFFLE_BUFFER, DataOrder
+from byolkit.data.randomness import Purpose, mix
 from byolkit.data.tokenizing import TextTokenizer, bounded_batches
 from byolkit.encoders.packed import PackedTexts, encode
 from byolkit.encoders.proof import Proof
 from byolkit.evaluator import Evaluator
-from byolkit.metrics.labelled import LEADING
-from byolkit.pt.loaders import evaluation_loader
-from byolkit.readers.labels import Rows, labelled_columns, read_labelled
-from byolkit.runs.closing import Conclusion
+from byolkit.formats.models import model_folder
+from byolkit.metrics.correlation import spearman
+from byolkit.metrics.embeddings import collapse_metrics, match_accuracy
+from byolkit.options import TextOptions
+from byolkit.pt.loaders import MakeBatch, evaluation_loader
+from byolkit.readers.columns import Column
+from byolkit.readers.tables import read_rows
+from byolkit.runs import Conclusion
 from byolkit.text.corpus import TextData
-from byolkit.text.encoder import TextEncoder
-from byolkit.text.robustness import RobustnessEvaluator
-from byolkit.text.similarity import SimilarityEvaluator
+from byolkit.text.encoder import TextEncoder, load_encoder
+from byolkit.text.noise import WordNoise
 
+_MISPLACED_SPACES = 0.5  # with much less, every encoder finds every original
+_PAIR_COLUMNS = (
+    Column(("sentence1", "text1", "sent1", "sentence_a", "text_a", "s1")),
+    Column(("sentence2", "text2", "sent2", "sentence_b", "text_b", "s2")),
+    Column(
+        ("score", "similarity_score", "similarity", "relatedness_score", "label"), kind="number"
+    ),
+)
 _WITHOUT_LABELS = (
     "These numbers show whether training ran and whether the embeddings collapsed. They cannot "
-    "show that the encoder is better for your task: for that, give a few hundred labelled texts "
-    "to --labels_file."
+    "show that the encoder is better for your task. For that, label a few hundred texts, and run "
+    "this command again with --do_train false --labels_file FILE."
 )
 
 
-class _Settings(Protocol):
-    do_train: bool
-    per_device_eval_batch_size: int
-    labels_file: str | None
-    text_column: str | None
-    label_column: str | None
-    sts_file: str | None
-    mlm_weight: float
-    num_neighbors: int
-
-    @property
-    def has_data(self) -> bool: ...
-
-
 class EncoderScores:
-    """On noisy copies, `--sts_file` and `--labels_file`. The demo has labels of its own."""
+    """`state` is what a checkpoint must hold, if anything."""
 
     def __init__(
         self,
         data: TextData,
         order: DataOrder,
+        make_batch: MakeBatch[Any],
         encoder: TextEncoder,
-        options: _Settings,
+        options: TextOptions,
         accelerator: Accelerator,
     ) -> None:
-        self._encoder, tokenize = encoder, encoder.tokenize
-        parts = tokenize, encoder.packer, options, accelerator
-        self._others: list[Any] = [RobustnessEvaluator(data.evaluation, *parts)]
-        if options.sts_file:
-            self._others.append(SimilarityEvaluator(options.sts_file, *parts))
-        self._proof = self.state = None
+        self._encoder, self._accelerator, self._is_training = encoder, accelerator, options.do_train
+        self._loader = partial(evaluation_loader, batch_size=options.per_device_eval_batch_size)
         self.summary, self.fingerprint = dict(data.summary), data.evaluation.fingerprint
-        # With nothing to judge by, best/ is the latest: collapse would lower BYOL's loss.
-        self.default_metric = "eval_mlm_loss" if options.mlm_weight else "eval_step:max"
-        if options.labels_file:
-            columns = labelled_columns(options.text_column, options.label_column)
-            rows, about = read_labelled(options.labels_file, columns)
-        elif options.num_neighbors and not options.has_data:
-            rows, about = _demo_rows(data.evaluation, tokenize)
-            if len({label for _, label in rows}) in (1, len(rows), 0):
-                return
-        else:
+        batches = self._loader(data.evaluation, make_batch, accelerator)
+        self._evaluator = Evaluator(batches, compute_metrics=_health, accelerator=accelerator)
+        self._held_out = [example["first"] for example in iterate(data.evaluation)]
+        noise = WordNoise(encoder.tokenize, _MISPLACED_SPACES, ["spacing"])  # never trained with
+        self._noisy = noise(self._held_out, mix(Purpose.EVALUATION, range(len(self._held_out))))
+        self._pairs = read_scored_pairs(options.sts_file) if options.sts_file else []
+        self._texts, labels = [row[0] for row in data.labelled], [row[1] for row in data.labelled]
+        self.proof = self.state = None
+        self._before: dict[str, float] = {}
+        if not labels:
             return
-        texts, labels = zip(*rows, strict=True)
-        also_trained_on = _count_among(texts, order, tokenize) if options.do_train else 0
-        self._proof = Proof(labels, also_trained_on, "texts")
+        seen = _count_among(self._texts, order, encoder.tokenize) if options.do_train else 0
+        self.proof = Proof(labels, seen, "texts", self._texts)
+        self.fingerprint += digest(data.labelled)
         if options.do_train:
-            self.state, about = self._proof, f"{about}; {self._proof.describe()}"
-        self.summary["labels"], self.default_metric = about, LEADING
-        self.fingerprint += digest(rows)
-        ids = Listed([ids for some in bounded_batches(texts, len) for ids in tokenize(some)], "")
-        loader = evaluation_loader(ids, lambda ids, _: encoder.packer(ids), options, accelerator)
-        self._labelled = Evaluator(loader, accelerator=accelerator)
+            self.state = self.proof
+            self.summary["labels"] += f"; {self.proof.describe()}"
+        elif encoder.adapted_from:
+            self._compare_with(encoder.adapted_from)
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        encoder, pooler = self._encoder.encoder, self._encoder.pooler
+    def evaluate(self, model: nn.Module, predict: Any, step: int) -> dict[str, float]:
+        """`predict` gives `view_1`, `view_2` and any losses of a held-out batch."""
+        metrics = self._evaluator.evaluate(model, predict)
+        copies, originals = (self._embed(self._encoder, s) for s in (self._noisy, self._held_out))
+        metrics["eval_noisy_accuracy"] = match_accuracy(copies, originals)
+        return metrics | self._score(self._encoder, is_start=self._is_training and step == 0)
 
-        def embed(encoder: nn.Module, texts: PackedTexts) -> dict[str, Tensor]:
-            return {"vectors": pooler.finished(pooler(encode(encoder, texts), texts))}
-
-        metrics: dict[str, float] = {}
-        for evaluator in self._others:
-            metrics |= evaluator.evaluate(encoder, pooler)
-        if self._proof:
-            metrics |= self._proof.score(self._labelled.outputs(encoder, embed)["vectors"], step)
-        return metrics
+    @property
+    def is_worse(self) -> bool:
+        return self.state is not None and self.state.is_worse
 
     def conclusion(self) -> Conclusion:
-        if self.state:
-            return self.state.conclusion()
-        return Conclusion("" if self._proof else _WITHOUT_LABELS)
+        if self.proof:
+            return replace(self.proof.conclusion(), before=self._before)
+        return Conclusion(_WITHOUT_LABELS * self._is_training)
+
+    def _compare_with(self, name: str) -> None:
+        """For labels that arrive after training: the run's start is scored as well."""
+        own = {key: self._encoder.settings[key] for key in ("max_seq_length", "pooling", "prompt")}
+        try:
+            start = load_encoder(model_folder(name, "its start", "train"), "its start", **own)
+        except UserError as error:
+            warn(f"there is no score from before training: {error}")
+            return
+        self._before = self._score(start.to(self._accelerator.device), is_start=True)
+        self.summary["before"] = name
+
+    def _score(self, encoder: TextEncoder, *, is_start: bool) -> dict[str, float]:
+        def embed(texts: Sequence[str]) -> Tensor:
+            parts = map(encoder.tokenize, bounded_batches(texts, len))
+            return self._embed(encoder, list(itertools.chain.from_iterable(parts)))
+
+        metrics = {}
+        if self._pairs:
+            first, second, scores = zip(*self._pairs, strict=True)
+            cosines = torch.cosine_similarity(embed(first), embed(second))
+            metrics["eval_sts_spearman"] = spearman(cosines.numpy(), np.array(scores))
+        return metrics | (
+            self.proof.score(embed(self._texts), int(not is_start)) if self.proof else {}
+        )
+
+    def _embed(self, encoder: TextEncoder, sequences: list[list[int]]) -> Tensor:
+        def predict(model: nn.Module, texts: PackedTexts) -> dict[str, Tensor]:
+            return {"vectors": encoder.pooler.finished(encoder.pooler(encode(model, texts), texts))}
+
+        batch = Listed(sequences, ""), lambda ids, _: encoder.packer(ids)
+        loader = self._loader(*batch, self._accelerator)
+        evaluator = Evaluator(loader, accelerator=self._accelerator)
+        return evaluator.outputs(encoder.encoder, predict)["vectors"]
 
 
-def _demo_rows(held_out: Examples, tokenize: TextTokenizer) -> tuple[Rows, str]:
-    """The demo's held-out sentences, each labelled with the section that it stands in."""
-    wanted = {tuple(example["first"]) for example in iterate(held_out)}
-    sections = python_reference.sentence_sections()
-    found = zip(sections.items(), tokenize(list(sections)), strict=True)
-    rows = [row for row, ids in found if tuple(ids) in wanted]
-    classes = len({section for _, section in rows})
-    return rows, f"{len(rows):,} held-out sentences, labelled with their {classes} sections"
+def _health(outputs: dict[str, Tensor]) -> dict[str, float]:
+    metrics = {}
+    if (weights := outputs.get("mlm_loss_weight")) is not None:
+        metrics["perplexity"] = float(((outputs["mlm_loss"] * weights).sum() / weights.sum()).exp())
+    metrics["view_accuracy"] = match_accuracy(outputs["view_1"], outputs["view_2"])
+    return metrics | collapse_metrics(outputs["view_2"])
+
+
+def read_scored_pairs(pattern: str) -> list[tuple[str, str, float]]:
+    pairs = []
+    for row in read_rows(find_data_files(pattern, "--sts_file"), _PAIR_COLUMNS, by_position=True):
+        if not all(row.values[:2]):
+            raise UserError(f"{row.place}: a sentence is missing. Mend or remove the row.")
+        pairs.append(row.values)
+    if len({score for _, _, score in pairs}) < 2:
+        raise UserError(
+            f"--sts_file: {pattern} needs rows of sentence1, sentence2 and score, with at least "
+            "two different scores."
+        )
+    return pairs
 
 
 def _count_among(texts: Iterable[str], order: DataOrder, tokenize: TextTokenizer) -> int:

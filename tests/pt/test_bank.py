@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -18,11 +16,8 @@ def entries(keys, seed=0):
     return Entries(torch.tensor(list(keys)), torch.tensor(embeddings), torch.tensor(words))
 
 
-def filled(rows, whitening=0, word_weight=0):
-    settings = SimpleNamespace(
-        bank_centering=True, bank_whitening=whitening, bank_word_weight=word_weight
-    )
-    bank = Bank(torch.device("cpu"), 30, settings)
+def filled(rows, **settings):
+    bank = Bank(torch.device("cpu"), vocabulary=30, **settings)
     bank.fill(entries(range(100, 100 + rows)))
     return bank
 
@@ -69,3 +64,16 @@ def test_an_overflow_does_not_stay():
     bad.embeddings[0, 0], bad.embeddings[1] = torch.inf, torch.nan
     bank.refresh([bad], step=20)
     assert bank.vectors.isfinite().all()
+
+
+def test_smoothing_is_repeated_averaging_over_mostly_mutual_links():
+    bank, own = filled(600, smoothing=3), entries(range(100, 700))
+    vectors = normalize(normalize(own.embeddings) - normalize(own.embeddings).mean(0))
+    links = np.zeros((600, 600))
+    for row, cosines in enumerate(vectors @ vectors.T):
+        links[row, np.argsort(-cosines)[:6]] = np.arange(1, 7) ** -0.5
+    steps = normalize(np.sqrt(links * links.T) + 0.025 * (links + links.T), "l1")
+    expected = normalize(normalize(np.linalg.matrix_power(steps, 3) @ vectors) + 0.3 * vectors)
+    np.testing.assert_allclose(bank.vectors, expected, atol=1e-4)
+    chosen = np.take_along_axis(expected @ expected.T, bank.neighbors(own, 4).numpy(), 1)
+    np.testing.assert_allclose(chosen, -np.sort(-expected @ expected.T)[:, :4], atol=1e-4)

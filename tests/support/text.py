@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 def toy_options(model, corpus, **changes):
-    """With two views, since it gives the heads' sizes."""
-    return neighbor_options(model, corpus, head_hidden_size=16, projection_size=8) | changes
+    two_views = {"num_neighbors": 0, "head_hidden_size": 16, "projection_size": 8}
+    return neighbor_options(model, corpus, **two_views) | changes
 
 
 def neighbor_options(model, corpus, **changes):
@@ -57,7 +57,7 @@ def plain_loss(online, target, masked, clean, labels, options):
     ids = padded(masked, 1)
     mlm = online.masked_lm(ids, attention_mask=(ids != 1).long(), labels=padded(labels, -100)).loss
     byol = 0
-    for seen, other in ((masked, clean), (clean, masked)):
+    for seen, other in ((masked, clean), (clean, masked)) if target else ():
         prediction = online.predictor(online.projector(embed(online.encoder, seen)))
         projection = target.projector(embed(target.encoder, other)).detach()
         byol = byol + (2 - 2 * functional.cosine_similarity(prediction, projection)).mean()

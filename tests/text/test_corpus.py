@@ -8,14 +8,14 @@ from support.models import sentences, tiny_tokenizer
 from support.scripts import TEXT, import_script
 
 from byolkit.data.tokenizing import TextTokenizer
-from byolkit.text import corpus, load_texts
+from byolkit.text import Corpus
 
 Options = import_script(TEXT).Options
 
 
 def load(max_length=8, **options):
     tokenizer = TextTokenizer(tiny_tokenizer().backend_tokenizer, max_length)
-    return load_texts(Options(cache_dir="cache", **options), tokenizer)
+    return Corpus(Options(cache_dir="cache", **options)).load(tokenizer)
 
 
 def everything(examples):
@@ -49,7 +49,7 @@ def test_the_cache_knows_data_by_content(monkeypatch):
 
     shutil.move("a.txt", "moved.txt")
     with monkeypatch.context() as patch:
-        patch.setattr(corpus, "read_rows", None)
+        patch.setattr(Corpus, "_rows", None)
         assert everything(load(train_file="moved.txt").train) == everything(first)
     Path("moved.txt").write_text("\n".join(sentences(30, seed=1)))
     assert everything(load(train_file="moved.txt").train) != everything(first)

@@ -1,6 +1,7 @@
 """BYOL towards neighbours, and the proof on labelled rows, as a user runs them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -30,7 +31,7 @@ from support.text import neighbor_options, table_of, topical_rows
 def toy(tiny_model):
     Path("texts.csv").write_text(table_of(topical_rows(200)))
     Path("labels.csv").write_text(table_of(topical_rows(120, seed=1)))
-    options = neighbor_options(tiny_model(), "texts.csv", labels_file="labels.csv")
+    options = neighbor_options(tiny_model(), "texts.csv", labels_file="labels.csv", byol_weight=1)
     return lambda **changes: options | changes
 
 
@@ -52,7 +53,8 @@ def test_the_bare_command_makes_an_encoder_better_and_proves_it(toy, capsys):
     best = json.loads(Path("run/best/byolkit.json").read_text())
     assert (best["metric"], best["value"]) == ("eval_map", max(maps.values()))
     card = Path("run/model/README.md").read_text()
-    assert all(fact in card for fact in ("masked LM + BYOL towards", "texts.csv", "is better"))
+    assert all(fact in card for fact in ("masked LM + BYOL towards", "190 texts", "is better"))
+    assert ".csv" not in card
 
     texts, labels = map(np.array, zip(*topical_rows(120, seed=1), strict=True))
     cosines = cosine_similarity(SentenceTransformer("run/model").encode(texts.tolist()))
@@ -66,6 +68,9 @@ def test_the_bare_command_makes_an_encoder_better_and_proves_it(toy, capsys):
     for model, step in (("run/model", 80), (options["model_name_or_path"], 0)):
         assert run_here(TEXT, model_name_or_path=model, output_dir=step, **alone) == 0
         assert results(str(step))["eval_map"] == pytest.approx(maps[step], abs=1e-4)
+
+    assert results("80")["verdict"] == "better"  # a model in a run is compared with its start
+    assert "verdict" not in results("0")
 
     ruin = toy(model_name_or_path="run/model", output_dir="ruined", learning_rate=3, byol_weight=0)
     assert run_here(TEXT, **ruin) == 0
@@ -116,7 +121,7 @@ def test_the_columns_are_found_and_rows_without_labels_skipped(toy, header, chan
     [
         ("text,label\nw1,a\nw2,a\n", {}, "Scoring needs two classes"),
         ("text,label\nw1,a\nw2,b\n", {}, "and one with two rows"),
-        ("id,text,queue\n1,w1,a\n", {}, "Choose one with --label_column"),
+        ("text,queue,team\nw1,a,b\nw2,a,b\n", {}, "Choose with --label_column"),
         ("text,label\n", {"train_file": None}, "--labels_file is only scored"),
         ("text,label\n", {"mlm_weight": 0, "byol_weight": 0}, "every loss has weight 0"),
     ],
@@ -129,7 +134,11 @@ def test_a_fault_is_refused_before_any_work(toy, content, change, expected, caps
 
 @pytest.mark.parametrize(
     "change",
-    [{}, {"streaming": True, "bank_size": 16, "crop_length": 5, "gradient_accumulation_steps": 2}],
+    [
+        {"recipe": "sentences"},
+        {"recipe": "sentences", "bank_size": 16},
+        {"streaming": True, "bank_size": 16, "crop_length": 5, "gradient_accumulation_steps": 2},
+    ],
 )
 def test_a_stopped_run_ends_in_the_unbroken_one(toy, change):
     assert_resumes_exactly(TEXT, toy(max_steps=24, eval_steps=10, **change), stops=(1, 10, 21, 24))
@@ -146,7 +155,13 @@ def test_other_labels_are_refused_on_a_resume(toy, capsys):
     assert "began without --labels_file" in refusal(capsys, TEXT, **toy(output_dir="bare"))
 
 
-@pytest.mark.parametrize("change", [{}, {"streaming": True, "bank_size": 31, "mlm_weight": 0}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"recipe": "sentences", "bank_size": 150},
+        {"streaming": True, "bank_size": 31, "mlm_weight": 0},
+    ],
+)
 def test_accumulation_and_two_processes_log_what_one_batch_logs(toy, tiny_model, change):
     options = toy(model_name_or_path=tiny_model(dropout=0.0), max_steps=6, **change)
     options |= {"per_device_train_batch_size": 8}
@@ -169,7 +184,8 @@ def test_duplicates_share_a_row_and_tiny_corpora_train(toy, lines, rows, capsys)
 def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy):
     options = toy(learning_rate=None)
     assert run_here(TEXT, **options) == 0
-    later = ('"neighbors": 3e-4', '"neighbors": 1e-2'), ('"masked_lm": 0.9', '"masked_lm": 0.5')
+    later = [('"learning_rate": 3e-4', '"learning_rate": 1e-2')]
+    later.append(('"ema_decay": 0.9,', '"ema_decay": 0.5,'))
     changed = edited_copy(TEXT, Path("later"), *later)
     assert run_here(changed, config="run/config.yaml", output_dir="again") == 0
     assert_same_run("again", "run")
@@ -178,3 +194,53 @@ def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy):
         assert run_here(TEXT, **options | {"output_dir": "again"}) == 143
     assert run_here(changed, **options | {"output_dir": "again"}) == 0
     assert_same_run("again", "run")
+
+
+def test_labels_that_arrive_after_training_get_the_same_proof(toy, capsys):
+    options = toy(recipe="sentences", max_steps=12, learning_rate=1e-2)
+    assert run_here(TEXT, **options) == 0
+    proof = capsys.readouterr().out.split("before   after")[1].split("The model is in")[0]
+    assert run_here(TEXT, **options | {"output_dir": "bare", "labels_file": None}) == 0
+    expected = {k: v for k, v in results("run").items() if k.startswith(("change_", "verdict"))}
+    assert len(expected) == 11
+    for number, way in enumerate([options, {"model_name_or_path": "bare"}, {}], 1):
+        capsys.readouterr()
+        late = {"output_dir": "bare", "labels_file": "labels.csv", "do_train": False}
+        assert run_here(TEXT, **way | late) == 0
+        found = json.loads(Path(f"bare/evaluation-{number}.json").read_text())
+        assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+        assert proof.strip().splitlines()[-1] in capsys.readouterr().out
+
+
+def test_repeated_labelled_rows_change_no_score(toy):
+    scoring = toy(do_train=False, train_file=None)
+    assert run_here(TEXT, **scoring) == 0
+    Path("labels.csv").write_text(table_of([*topical_rows(120, seed=1)] * 3))
+    assert run_here(TEXT, **scoring | {"output_dir": "thrice"}) == 0
+    for name in ("eval_map", "eval_1nn_accuracy", "eval_5shot_accuracy"):
+        assert results("thrice")[name] == pytest.approx(results("run")[name], abs=1e-5)
+
+
+def test_a_flag_with_its_default_value_changes_nothing(toy):
+    options = toy(byol_weight=None, mlm_weight=0, labels_file=None)
+    usual = {"byol_weight": 1, "contrastive_weight": 0, "head_hidden_size": 1024}
+    usual |= {"adam_epsilon": 1e-8, "dataloader_drop_last": False, "profile": False}
+    assert run_here(TEXT, **options) == 0
+    assert run_here(TEXT, **options | usual | {"save_minutes": 15, "output_dir": "given"}) == 0
+    assert config("given") == config()
+    assert config()["num_neighbors"] == 2
+
+
+@pytest.mark.parametrize(
+    ("block", "others"),
+    [("TwoViews", [{}, {"byol_weight": 0}]), ("Neighbors", [{"num_neighbors": 0}])],
+)
+def test_without_one_methods_block_the_others_still_run(toy, block, others):
+    source = re.sub(rf"^class {block}\(.*?\n\n\n", "", TEXT.read_text(), flags=re.S | re.M)
+    assert source.count(block) == 1  # its branch of the line that chooses
+    Path("mine.py").write_text(source.replace(block, "None"))
+    for number, change in enumerate(others):
+        options = toy(max_steps=2, labels_file=None, **change)
+        assert run_here(Path("mine.py"), **options | {"output_dir": f"cut-{number}"}) == 0
+        assert run_here(TEXT, **options | {"output_dir": f"whole-{number}"}) == 0
+        assert_same_run(f"cut-{number}", f"whole-{number}")

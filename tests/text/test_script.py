@@ -21,6 +21,7 @@ from support.scripts import (
     logged,
     refusal,
     results,
+    run_forked,
     run_here,
     run_process,
     snapshot,
@@ -80,14 +81,6 @@ def test_with_no_data_it_runs_the_demo_and_says_so(tiny_model, capsys):
     assert "a demo on the Python language reference" in capsys.readouterr().out
     [folder] = Path("runs/pretrain_roberta_byol").iterdir()
     assert results(folder)["verdict"] == "no clear change"
-
-    assert (
-        run_here(
-            TEXT, model_name_or_path=tiny_model(), max_steps=1, byol_weight=0, output_dir="old"
-        )
-        == 0
-    )
-    assert "max_train_samples: 640" in Path("old/config.yaml").read_text()
 
 
 @pytest.mark.parametrize(
@@ -244,7 +237,7 @@ def test_the_export_loads_without_byolkit(toy):
 
 
 def test_wandb_offline(toy):
-    run_process([sys.executable, TEXT, *flags(toy(report_to="wandb"))])
+    run_forked(TEXT, processes=1, **toy(report_to="wandb"))
     [record] = Path("run/wandb").glob(f"offline-run-*-{Path('run/wandb-id').read_text()}/*.wandb")
     assert all(name in record.read_bytes() for name in (b"eval_mlm_loss", b"mlm_probability"))
 
@@ -278,6 +271,8 @@ def test_wandb_offline(toy):
             "cannot normalise one example",
         ),
         ({}, {"report_to": "wand"}, "Did you mean wandb?"),
+        ({}, {"num_neighbors": None}, "--head_hidden_size is for two views. Add --num_neighbors 0"),
+        ({}, {"bank_size": 9}, "--bank_size is for neighbours"),
         ({}, {"resume_from_checkpoint": "nowhere"}, "nowhere is not a checkpoint"),
     ],
 )

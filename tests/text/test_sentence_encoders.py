@@ -181,7 +181,7 @@ def test_only_the_weights_tell_whether_there_is_a_head(corpus):
     )
     for folder, change, trains_a_head in [
         ("bare-command", {}, False),
-        ("two-views", {"contrastive_weight": 1}, False),
+        ("two-views", {"contrastive_weight": 1, "num_neighbors": 0}, False),
         ("asked", {"mlm_weight": 1}, True),
         ("nothing-else", {"byol_weight": 0}, True),
     ]:
@@ -207,16 +207,15 @@ def test_the_defaults_follow_the_model_and_the_corpus(tiny_model):
     save_start()
     Path("short.txt").write_text("\n".join(sentences(1100, 0, 8)))
     Path("long.txt").write_text("\n".join(sentences(30, 0, 110, 120)))
-    for model, file, expected in [
-        ("start", "short.txt", (5, 0.0, 1.0)),
-        ("start", "long.txt", (1, 0.0, 0.25)),
-        (tiny_model(), "long.txt", (2, 0.5, 1.0)),
-    ]:
-        options = neighbor_options(model, file, max_steps=1, max_seq_length=128)
-        assert run_here(TEXT, **options | {"output_dir": f"run-{expected[0]}"}) == 0
-        used = yaml.safe_load(Path(f"run-{expected[0]}/config.yaml").read_text())
-        assert (
-            used["num_neighbors"],
-            used["bank_word_weight"],
-            used["online_crop_share"],
-        ) == expected
+    for number, (model, file, change, expected) in enumerate(
+        [
+            ("start", "short.txt", {}, ("sentences", 5, 1.0)),
+            ("start", "long.txt", {}, ("documents", 2, 1.0)),
+            ("start", "long.txt", {"recipe": "search"}, ("search", 1, 0.995)),
+            (tiny_model(), "long.txt", {}, ("masked_lm", 2, 0.9)),
+        ]
+    ):
+        options = neighbor_options(model, file, max_steps=1, max_seq_length=128, bank_size=2000)
+        assert run_here(TEXT, **options | change | {"output_dir": f"run-{number}"}) == 0
+        used = yaml.safe_load(Path(f"run-{number}/config.yaml").read_text())
+        assert (used["recipe"], used["num_neighbors"], used["ema_decay"]) == expected

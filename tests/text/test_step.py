@@ -15,9 +15,9 @@ from torch.nn.functional import normalize
 from byolkit import pt, update_ema
 from byolkit.data.examples import Listed
 from byolkit.data.randomness import mix
-from byolkit.options import parse_options
+from byolkit.options import fill, parse_options
 from byolkit.pt.loaders import MicroBatches
-from byolkit.text import Masker, TextBank, load_encoder
+from byolkit.text import Masker, load_encoder
 
 script = import_script(TEXT)
 TOKENIZER = tiny_tokenizer()
@@ -30,40 +30,40 @@ def accelerator():
     reset_accelerate()
 
 
-def build(kind="roberta", fixed_length=None, dropout=0.0, **settings):
-    settings = {"contrastive_weight": 10, "num_neighbors": 0, "pooling": "mean"} | settings
+def build(accelerator, examples=(), kind="roberta", fixed_length=None, dropout=0.0, **settings):
+    """The online network and the method, set up as `train` does it."""
+    heads = {"head_hidden_size": 16, "projection_size": 8, "num_neighbors": 0}
+    settings = ({} if settings.get("num_neighbors") else heads) | settings
+    settings = {"contrastive_weight": 10, "pooling": "mean", "byol_weight": 1} | settings
     save_tiny_model("start", kind, dropout)
-    shapes = {"pad_to_max_length": bool(fixed_length), "max_seq_length": fixed_length or 128}
-    sizes = {"head_hidden_size": 16, "projection_size": 8, "model_name_or_path": "start"}
-    options = parse_options(script.Options, flags(sizes | shapes | settings))
-    start = load_encoder(options, None)
-    online = script.Online(start, options)
-    target = script.Target(online)
-    for weight in target.parameters():  # a target that differs, as it does after a few steps
-        weight += 0.05 * torch.randn_like(weight)
-    return options, online, target, start
-
-
-def fast_loss(examples, seeds, parts, options, online, target, start, accelerator, bank=None):
-    size = len(examples) // parts
-    two_views = options.contrastive_weight > 0 or (options.byol_weight > 0 and bank is None)
-    parts_of_a_batch = start, bank, options, two_views
-    batches = MicroBatches(
-        script.make_batch(examples[i : i + size], seeds[i : i + size], *parts_of_a_batch)
-        for i in range(0, len(examples), size)
+    start = load_encoder(
+        "start", max_seq_length=fixed_length, pooling=settings["pooling"], is_padded=fixed_length
     )
-    batches = MicroBatches(send_to_device(list(batches), accelerator.device))
+    options = fill(parse_options(script.Options, flags(settings)), **start.settings)
+    options = script.with_recipe(options, start, (len(examples), 10), 1)
+    chosen = script.Neighbors if options.num_neighbors else script.TwoViews
+    method = (chosen if options.byol_weight else script.Plain)(start, options)
+    online = script.Online(start, options.mlm_weight > 0)
+    method.set_up(online, SimpleNamespace(train=Listed(examples, "")), accelerator)
+    for weight in method.target.parameters() if method.target else ():
+        weight += 0.05 * torch.randn_like(weight)  # it differs, as it does after a few steps
+    if method.bank:
+        method.bank.fill_with(method.target, batch_size=7)
+    return online, method
+
+
+def fast_loss(examples, seeds, parts, online, method, accelerator):
+    size = len(examples) // parts
+    both = method.options.contrastive_weight > 0 or isinstance(method, script.TwoViews)
+    batches = [
+        method.make_batch(examples[i : i + size], seeds[i : i + size], both)
+        for i in range(0, len(examples), size)
+    ]
+    batches = MicroBatches(send_to_device(batches, accelerator.device))
     losses = []
     run = SimpleNamespace(step=1, measure=lambda **parts: losses.append(parts.get("loss", 0)))
-    target = target if options.byol_weight else None
-    script.backward_pass(batches, online, target, bank, accelerator, run, options)
+    script.backward_pass(batches, online, method, accelerator, run)
     return sum(losses)
-
-
-def filled_bank(examples, options, target, start, accelerator):
-    bank = TextBank(Listed(examples, ""), start, options, accelerator)
-    bank.fill_with(target)
-    return bank
 
 
 def examples_of(first, second=None):
@@ -97,7 +97,7 @@ def gradients(model):
     ],
 )
 def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, accelerator):
-    options, online, target, _ = built = build(kind, **settings)
+    online, method = built = build(accelerator, kind=kind, **settings)
     texts = sentences(6) + sentences(1, 1, 9, 9) + sentences(1, 2, 99, 99)
     examples = examples_of(texts, sentences(8, seed=3) if pairs else None)
     seeds = mix(np.arange(8))
@@ -109,16 +109,16 @@ def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, 
     for text, offset, label in zip(*(part.tolist() for part in masks[:3]), strict=True):
         labels[text][offset] = label
     clean = [example["second"] or example["first"] for example in examples]
-    expected = plain_loss(online, target, masked, clean, labels, options)
+    expected = plain_loss(online, method.target, masked, clean, labels, method.options)
     expected.backward()
 
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(fast, gradients(online), atol=2e-5, rtol=1e-4)
-    assert all(weight.grad is None for weight in target.parameters())
+    assert not method.target or all(weight.grad is None for weight in method.target.parameters())
 
 
 def test_cached_embeddings_have_the_dropout_of_the_forward_that_follows(accelerator):
-    _, online, _, _ = parts = build(dropout=0.3)
+    online, _ = parts = build(accelerator, dropout=0.3)
     seen = []
     online.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs[1]))
     fast_loss(examples_of(sentences(8)), mix(np.arange(8)), 2, *parts, accelerator)
@@ -126,8 +126,8 @@ def test_cached_embeddings_have_the_dropout_of_the_forward_that_follows(accelera
 
 
 def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerator):
-    _, online, target, _ = built = build()
-    calls = []
+    online, method = built = build(accelerator)
+    target, calls = method.target, []
     for name, module in [
         ("head", online.masked_lm.lm_head),
         ("online", online.encoder),
@@ -145,11 +145,12 @@ def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerat
 @pytest.mark.parametrize("parts", [1, 4])
 def test_the_neighbour_loss_and_its_gradient_equal_the_formulas(parts, accelerator):
     settings = {"num_neighbors": 5, "contrastive_weight": 0, "mlm_weight": 0}
-    options, online, target, start = built = build(mlm_probability=1e-9, **settings)
+    settings |= {"bank_whitening": 0, "bank_word_weight": 0, "mlm_probability": 1e-9}
     texts = sentences(30, 0, 6, 20)
     examples = examples_of(texts)
-    bank = filled_bank(examples, options, target, start, accelerator)
-    loss = fast_loss(examples[:8], mix(np.arange(8)), parts, *built, accelerator, bank)
+    online, method = built = build(accelerator, examples, **settings)
+    options, target = method.options, method.target
+    loss = fast_loss(examples[:8], mix(np.arange(8)), parts, *built, accelerator)
     fast = gradients(online)
 
     def embedded(encoder, texts):
@@ -170,10 +171,10 @@ def test_the_neighbour_loss_and_its_gradient_equal_the_formulas(parts, accelerat
 
 
 def test_a_long_text_gives_two_crops_and_one_row(accelerator):
-    options, _, _, start = build(num_neighbors=2, mlm_weight=0, mlm_probability=1e-9, crop_length=9)
+    settings = {"num_neighbors": 2, "mlm_weight": 0, "mlm_probability": 1e-9, "crop_length": 9}
     examples = examples_of([" ".join(f"w{number}" for number in range(100))] * 6)
-    bank = TextBank(Listed(examples, ""), start, options, accelerator)
-    batch = script.make_batch(examples, mix(np.arange(6)), start, bank, options, two_views=False)
+    _, method = build(accelerator, examples, **settings)
+    batch = method.make_batch(examples, mix(np.arange(6)), both=False)
     views = [
         texts.input_ids.flatten()[texts.starts[:, None] + torch.arange(1, 10)]
         for texts in (batch.texts, batch.clean.texts)
@@ -181,31 +182,46 @@ def test_a_long_text_gives_two_crops_and_one_row(accelerator):
     assert batch.texts.lengths.tolist() == batch.clean.texts.lengths.tolist() == [11] * 6
     assert all((view.diff() == 1).all() for view in views)  # unbroken stretches
     assert len(torch.cat(views)[:, 0].unique()) > 8
-    assert (bank.rows, len(batch.clean.keys.unique())) == (1, 1)
+    assert (len(method.bank.vectors), len(batch.clean.keys.unique())) == (1, 1)
 
 
-def test_a_step_with_neighbours_on_the_meta_device_reads_no_value(accelerator):
-    options, online, target, start = built = build(num_neighbors=3, bank_word_weight=0.5)
+def test_a_smoothed_bank_has_the_target_encode_only_texts_without_a_row(accelerator):
+    examples, seeds = examples_of(sentences(12)), mix(np.arange(8))
+    settings = {"num_neighbors": 3, "recipe": "sentences", "contrastive_weight": 0}
+    _, method = built = build(accelerator, examples[:8], crop_length=5, **settings)
+    calls, before = [], method.bank.vectors.clone()
+    method.target.register_forward_hook(lambda *_: calls.append(1))
+    fast_loss(examples[:8], seeds, 2, *built, accelerator)
+    assert not calls
+    whole = fast_loss(examples[4:], seeds, 1, *built, accelerator)
+    assert len(calls) == 1
+    torch.testing.assert_close(fast_loss(examples[4:], seeds, 2, *built, accelerator), whole)
+    assert torch.equal(method.bank.vectors, before)
+
+
+@pytest.mark.parametrize("recipe", ["masked_lm", "sentences"])
+def test_a_step_with_neighbours_on_the_meta_device_reads_no_value(recipe, accelerator):
     examples = examples_of(sentences(8))
-    state = filled_bank(examples, options, target, start, accelerator).state_dict()
+    online, method = built = build(accelerator, examples[2:], num_neighbors=3, recipe=recipe)
+    state = method.bank.state_dict()
     accelerator.state.device = torch.device("meta")
-    online.to("meta"), target.to("meta")
-    bank = TextBank(Listed(examples, ""), start, options, accelerator)
-    bank.load_state_dict(state)
-    assert fast_loss(examples, mix(np.arange(8)), 2, *built, accelerator, bank).is_meta
+    method.set_up(online.to("meta"), SimpleNamespace(train=Listed(examples[2:], "")), accelerator)
+    method.bank.load_state_dict(state)
+    assert fast_loss(examples, mix(np.arange(8)), 2, *built, accelerator).is_meta
 
 
 @pytest.mark.parametrize("kind", ["roberta", "bert", "distilbert", "modernbert"])
 def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices(kind, accelerator):
     """A meta tensor has no values, so any hidden sync raises, as does a stray CPU tensor."""
-    options, online, target, *rest = build(kind, head_norm="batch")
+    online, method = build(accelerator, kind=kind, head_norm="batch")
+    options, target = method.options, method.target
     accelerator.state.device = torch.device("meta")
     online.to("meta"), target.to("meta")
     optimizer = pt.adamw(online, options)
     state = pt.TrainingState(accelerator, exported=online.masked_lm, online=online, target=target)
     state.mark()
     examples, seeds = examples_of(sentences(8)), mix(np.arange(8))
-    loss = fast_loss(examples, seeds, 2, options, online, target, *rest, accelerator)
+    loss = fast_loss(examples, seeds, 2, online, method, accelerator)
     norm = pt.clip_gradients(accelerator, online, 1.0)
     optimizer.step()
     update_ema(target, online, decay=0.9)

@@ -1,0 +1,51 @@
+"""The encoder that a run starts from, goes on with, or scores."""
+
+from pathlib import Path
+
+from byolkit.base.console import warn
+from byolkit.data.languages import check_reads
+from byolkit.encoders import choose_model
+from byolkit.formats.models import model_folder
+from byolkit.formats.stamps import read_stamp
+from byolkit.options import TextOptions
+from byolkit.options.stored import start_of_run
+from byolkit.text.corpus import Corpus
+from byolkit.text.encoder import TextEncoder, load_encoder
+
+_FLAG = "--model_name_or_path"
+_MULTILINGUAL_MASKED_LM = "FacebookAI/xlm-roberta-base"
+
+
+def load_start(
+    options: TextOptions, corpus: Corpus, checkpoint: Path | None, needs_mlm_head: bool
+) -> TextEncoder:
+    """Its `settings` are what it tells about the options that were left open."""
+    name, is_new = options.model_name_or_path, checkpoint is None
+    texts = corpus.first_texts() if is_new and not options.config_name else []
+    if name is None:
+        name = choose_model(options.default_model, texts)
+        if needs_mlm_head and name != options.default_model:
+            name = _MULTILINGUAL_MASKED_LM
+    folder = str(checkpoint or model_folder(name, _FLAG, "train"))
+    start = load_encoder(
+        folder,
+        mlm_head=needs_mlm_head or None,
+        config_name=options.config_name if is_new else None,
+        tokenizer_name=options.tokenizer_name if is_new else None,
+        max_seq_length=options.max_seq_length,
+        pooling=options.pooling,
+        prompt=options.prompt,
+        is_padded=options.pad_to_max_length,
+    )
+    start.name, start.is_random = name, bool(options.config_name)
+    check_reads(start.tokenizer.backend_tokenizer, texts * options.do_train, name, _FLAG)
+    stamp = read_stamp(Path(folder))
+    if stamp.get("kind") == "text" and stamp.get("step", 1) > 0:
+        start.adapted_from = start_of_run(Path(folder)) or ""
+        if is_new and options.do_train and start.embeds_sentences:
+            base = start.adapted_from or "the model that it came from"
+            warn(
+                f"{name} is adapted already, so this run moves it little. For new texts it is "
+                f"better to start from {base} again, with old and new texts in --train_file."
+            )
+    return start
