@@ -4,8 +4,8 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,62 +17,36 @@ from byolkit.base.errors import UserError, first_line
 
 MAX_LINE_CHARACTERS = 10_000_000
 
-_PIECE = 1 << 20
-_SAMPLE_BYTES = 100_000
-
-# "surrogateescape" turns each byte that is not UTF-8 into one of these code points.
+_SEARCHED_MEGABYTES, _SAMPLE_BYTES = 100, 100_000
+_ERA = chardet.EncodingEra.MODERN_WEB
+# "surrogateescape" turns each byte that its encoding lacks into one of these code points.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_REAL_UTF8 = re.compile("[^\x00-\x7f\udc80-\udcff]")
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[int, str]]:
     """Each line with its number, without its line ending."""
-    parts: list[str] = []
-    size = number = 0
-    for number, piece in read_pieces(path):
-        parts.append(piece)
-        size += len(piece)
-        if size > MAX_LINE_CHARACTERS + 1:
-            raise UserError(
-                f"{path}, line {number}: longer than a line may be ({MAX_LINE_CHARACTERS:,} "
-                "characters). Break it into paragraphs, one a line."
-            )
-        if piece.endswith("\n"):
-            yield number, "".join(parts)[:-1]
-            parts, size = [], 0
-    if last := "".join(parts).rstrip("\x1a"):  # DOS marks the end of a file with Ctrl-Z
-        yield number, last
-
-
-def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
-    """The text in bounded pieces that never span lines, each with its line's number."""
-    number = 1
-    legacy = _CodePage(path)
-    if (encoding := _encoding(path)) is None:
-        raise UserError(
-            f"{path} is not a text file. Save it as plain text, CSV, JSON Lines or .xlsx."
-        )
     with _open_bytes(path) as raw:
-        errors = "surrogateescape" if encoding == "utf-8" else "strict"
-        text = io.TextIOWrapper(raw, encoding, errors, newline=None)
-        starts_line = True
-        while piece := text.readline(_PIECE):
-            if not piece.isascii():
-                piece = legacy.mend(piece, number)
-                if starts_line:  # files that were joined keep their marks, so on any line
-                    piece = piece.lstrip("\ufeff")
-            if "\0" in piece:
-                raise UserError(
-                    f"{path}, line {number}: holds a NUL byte, so the file is damaged "
-                    "or is not text. Export it again."
-                )
-            yield number, piece
-            starts_line = piece.endswith("\n")
-            number += starts_line
+        status = path.stat()
+        if (encoding := _encoding(path.resolve(), status.st_mtime_ns, status.st_size)) is None:
+            raise UserError(f"{path} is not a text file. Save it as text, CSV, JSON or .xlsx.")
+        text = io.TextIOWrapper(raw, encoding, "surrogateescape")
+        for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
+            fault = ""
+            if len(line) > limit and not line.endswith("\n"):
+                fault = f"longer than a line may be ({limit:,} characters). Break it up."
+            elif "\0" in line:
+                fault = "holds a NUL byte, so the file is damaged or is not text. Export it again."
+            elif not line.isascii() and _STRAY_BYTE.search(line):
+                fault = "not UTF-8, nor is the file in one other encoding. Save it as UTF-8."
+            if fault:
+                raise UserError(f"{path}, line {number}: {fault}")
+            # Files that were joined keep their marks, and DOS ends a file with Ctrl-Z.
+            if line := line.lstrip("\ufeff").rstrip("\x1a"):
+                yield number, line.removesuffix("\n")
 
 
 def is_binary(path: Path) -> bool:
-    return _encoding(path) is None
+    return _unicode_form(path) is None
 
 
 @contextmanager
@@ -83,9 +57,7 @@ def _open_bytes(path: Path) -> Iterator[Any]:
             yield plain
     except UserError:
         raise
-    except FileNotFoundError:
-        raise UserError(f"there is no file {path}. Check the path.") from None
-    except (PermissionError, IsADirectoryError) as error:
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Name a readable file.") from None
     except Exception as error:  # each decompressor has its own
         raise UserError(
@@ -93,62 +65,39 @@ def _open_bytes(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _encoding(path: Path) -> str | None:
-    """None if the file is not text. A code page only shows at its first letter beyond ASCII."""
+def _unicode_form(path: Path) -> str | None:
+    """None if the file is not text."""
     with _open_bytes(path) as raw:
         start = raw.read(4096)
-    guess = chardet.detect(start, encoding_era=chardet.EncodingEra.MODERN_WEB)
+    guess = chardet.detect(start, encoding_era=_ERA)
     if name := guess["encoding"]:
         return name if name.lower().startswith(("utf-16", "utf-32")) else "utf-8"
     has_only_control_codes = guess["mime_type"] == "application/octet-stream" and 0 not in start
     return "utf-8" if has_only_control_codes else None
 
 
-class _CodePage:
-    """Reads what is not UTF-8 in the file's code page, unless the file has UTF-8 too."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._seen_utf8 = False
-        self._encoding: str | None = None
-        self._first_stray = 0
-
-    def mend(self, piece: str, number: int) -> str:
-        if not _STRAY_BYTE.search(piece):
-            self._seen_utf8 = True
-        elif not self._first_stray:
-            self._first_stray = number
-            if not self._seen_utf8:
-                self._encoding = _code_page(self._path.resolve(), self._path.stat().st_mtime_ns)
-        if not self._first_stray:
-            return piece
-        if self._encoding and not self._seen_utf8:
-            with suppress(UnicodeDecodeError):
-                return piece.encode("utf-8", "surrogateescape").decode(self._encoding)
-        raise UserError(
-            f"{self._path}, line {self._first_stray}: not UTF-8, and the file is not in one other "
-            "encoding throughout either. Save it as UTF-8."
-        )
-
-
-@cache  # a file is opened many times, and one warning will do
-def _code_page(path: Path, version: int) -> str | None:
-    sample = b""
+@lru_cache  # a file is opened many times, and one warning will do
+def _encoding(path: Path, *version: int) -> str | None:
+    """A code page only shows in lines that are not ASCII, so those are the sample."""
+    if (form := _unicode_form(path)) != "utf-8":
+        return form
+    lines: list[bytes] = []
     with _open_bytes(path) as raw:
-        while len(sample) < _SAMPLE_BYTES and (line := raw.readline(_PIECE)):
-            sample += b"" if line.isascii() else line
-    as_utf8 = sample.decode("utf-8", "surrogateescape")
-    strays = len(_STRAY_BYTE.findall(as_utf8))
-    if len(_REAL_UTF8.findall(as_utf8)) >= strays:  # UTF-8 that is damaged
-        return None
-    era = chardet.EncodingEra.MODERN_WEB
-    guesses = chardet.detect_all(sample, True, encoding_era=era, max_bytes=len(sample))
+        for _ in range(_SEARCHED_MEGABYTES):
+            block = raw.read(1 << 20) + raw.readline(1 << 20)
+            lines += () if block.isascii() else (n for n in block.splitlines() if not n.isascii())
+            if not block or sum(map(len, lines)) > _SAMPLE_BYTES:
+                break
+    strays = [len(_STRAY_BYTE.findall(line.decode("utf-8", "surrogateescape"))) for line in lines]
+    sample = b"\n".join(lines)
+    if 0 in strays or len(re.findall("[^\0-\x7f]", sample.decode("utf-8", "ignore"))) >= sum(
+        strays
+    ):
+        return "utf-8"  # perhaps damaged or mixed, which is then refused at its line
+    guesses = chardet.detect_all(sample, True, encoding_era=_ERA, max_bytes=_SAMPLE_BYTES)
     western = next((g["confidence"] for g in guesses if g["encoding"] == "Windows-1252"), 0)
     # A few accented letters fit many code pages, and then the commonest is the likeliest.
-    is_western = strays < 3 or western >= 0.45 * guesses[0]["confidence"]
-    encoding = "Windows-1252" if is_western else guesses[0]["encoding"]
-    if encoding:
-        warn(
-            f"{path.name} is not UTF-8, and is read as {encoding}. If it is not, save it as UTF-8."
-        )
-    return encoding
+    is_western = sum(strays) < 3 or western >= 0.45 * guesses[0]["confidence"]
+    if encoding := "Windows-1252" if is_western else guesses[0]["encoding"]:
+        warn(f"{path.name} is not UTF-8, and is read as {encoding}. If wrongly, save it as UTF-8.")
+    return encoding or "utf-8"

@@ -4,10 +4,12 @@ A flag's name or number wins, and then a usual name. Failing both, the text is t
 that can be one, and so is the label; if there are several, the user is asked for the flag.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 from byolkit.base.errors import UserError, suggestion
@@ -52,8 +54,6 @@ class Column:
 
     def find(self, names: Sequence[str]) -> int | None:
         """Its index among `names`. Case, spaces and punctuation count only to break a tie."""
-        if self.given in names:
-            return names.index(self.given)
         plain = [plain_name(name) for name in names]
         for wanted in [self.given] if self.given else self.usual:
             if wanted in names:
@@ -62,12 +62,21 @@ class Column:
                 return plain.index(plain_name(wanted))
         return None
 
+    def index(self, names: Sequence[str], place: str) -> int | None:
+        """By its flag, which must fit, or by a usual name."""
+        found = self.find(names)
+        if found is not None and (self.required or self.given) and names.count(names[found]) > 1:
+            raise UserError(f"{place}: two columns are called {names[found]!r}. Rename one.")
+        index = self.position if found is None else found
+        if self.given and index not in range(len(names)):
+            raise self.missing(place, names)
+        return index
+
     def missing(self, place: str, names: Sequence[str]) -> UserError:
         if not any(names):
-            cure = f"give its number, as in {self.flag} 1" if self.flag else "add one"
+            cure = f"Give its number, as in {self.flag} 1." if self.flag else "Add a header."
             return UserError(
-                f"{place}: {len(names)} columns and no header that names {self.label!r}. To say "
-                f"which it is, {cure}."
+                f"{place}: no column {self.label!r} among {len(names)} unnamed. {cure}"
             )
         shown = ", ".join(repr(name[:30]) for name in names[:12])
         cure = f"Choose one with {self.flag}." if self.flag else f"Name one {self.label!r}."
@@ -125,46 +134,28 @@ def find_columns(
     *,
     by_position: bool = False,
 ) -> list[int | None]:
-    """Each column's index, from a table's names (empty, without a header) and its first rows."""
-    cells = [[row[i] for row in rows if row[i:] and _is_filled(row[i])] for i in range(len(names))]
-    indices = [c.position if (i := c.find(names)) is None else i for c in columns]
-    for column, index in zip(columns, indices, strict=True):
-        if index is None and column.given:
-            raise column.missing(place, names)
-        if index is not None and index >= len(names):
-            raise UserError(
-                f"{place}: the table has {len(names)} columns, so there is no column {index + 1}. "
-                f"Check {column.flag or 'the file'}."
-            )
-        is_by_name = column.position is None and (column.required or column.given)
-        if index is not None and is_by_name and names.count(names[index]) > 1:
-            raise UserError(f"{place}: two columns are called {names[index]!r}. Rename one.")
-
+    """Each column's index, from a table's names (blank, without a header) and its first rows."""
+    cells = filled_cells(rows, len(names))
+    indices = [column.index(names, place) for column in columns]
     used = [i for i, name in enumerate(names) if name or cells[i]]
-    required = [n for n, column in enumerate(columns) if column.required]
-    if by_position and not any(is_known_name(name, columns) for name in names):
-        # With no name to go by, one more column is a label, and the next a second text.
-        spare = [n for n, c in enumerate(columns) if c.role in ("pair", "label") and not c.required]
-        if not any(column.given for column in columns):
-            required = sorted(required + spare[::-1][: max(0, len(used) - len(required))])
-    is_numbered = any(column.position is not None for column in columns)
-    in_order = is_numbered or (len(used) == len(required) and (by_position or len(used) == 1))
-    customary = dict(zip(required, used, strict=False)) if in_order else {}
+    customary = _customary_places(columns, names, used, by_position)
     for n, column in enumerate(columns):
         if indices[n] is not None:
             continue
-        free = {i: (names[i], cells[i]) for i in used if i not in indices}
-        is_guessed = column.role not in (None, "pair")
-        found = _candidates(column, free) if is_guessed else list(free)
-        # Labels may be anything, and so may the only column; else the order must fit the cells.
-        may_be_any = column.role == "label" or len(used) == 1
-        is_plain = any(names) or column.role != "text" or any(_is_prose(cells[i]) for i in found)
-        if len(found) == 1 and is_guessed and is_plain:
-            indices[n] = found[0]
-        elif customary.get(n) in (found or (free if may_be_any else ())):
+        free = {i: cells[i] for i in used if i not in indices}
+        claims = _claims(column, names, free, len(rows))
+        may_be_any = column.role != "text" or len(used) == 1  # else the order must fit the cells
+        fitting = claims or [
+            i for i in free if may_be_any and not (column.role and _is_id(names[i]))
+        ]
+        # Without a header, a word beside a number may as well be a label beside an id.
+        is_doubtful = column.role == "text" and not (any(names) or any(map(_is_prose, cells)))
+        if len(claims) == 1 and not is_doubtful:
+            indices[n] = claims[0]
+        elif customary.get(n) in fitting:
             indices[n] = customary[n]
-        elif len(found) > 1 and is_guessed and any(names):
-            choices = " or ".join(repr(names[i][:30]) for i in found[:6])
+        elif claims and any(names):
+            choices = " or ".join(repr(names[i][:30]) for i in claims[:6])
             raise UserError(
                 f"{place}: the {column.role} could be in {choices}. Choose with {column.flag}."
             )
@@ -173,64 +164,90 @@ def find_columns(
     return indices
 
 
-def _candidates(column: Column, free: dict[int, tuple[str, list[Any]]]) -> list[int]:
-    """Those of the columns, each a name and its filled cells, that have the best claim."""
+def _customary_places(
+    columns: Sequence[Column], names: Sequence[str], used: list[int], by_position: bool
+) -> dict[int, int]:
+    """Where each column would be by its order, if the table has just as many as are wanted."""
+    wanted = [n for n, column in enumerate(columns) if column.required]
+    if any(column.position is not None for column in columns):
+        return dict(zip(wanted, used, strict=False))
+    if by_position and not any(is_known_name(name, columns) for name in names):
+        # With no name to go by, one more column is a label, and the next a second text.
+        spare = [
+            n for n, c in enumerate(columns) if c.role in ("pair", "label") and n not in wanted
+        ]
+        wanted = sorted(wanted + spare[::-1][: max(0, len(used) - len(wanted))])
+    fits = len(used) == len(wanted) and (by_position or len(used) == 1)
+    return dict(zip(wanted, used, strict=True)) if fits else {}
+
+
+def _claims(
+    column: Column, names: Sequence[str], free: dict[int, list[str]], count: int
+) -> list[int]:
+    """Those of the `free` columns, given by their filled cells, that can best be this one."""
     if column.role == "id":  # never in doubt, since row numbers will do
-        named = ((i, cells) for i, (name, cells) in free.items() if _ID_NAME.fullmatch(name))
-        return [i for i, cells in named if len(set(map(str, cells))) == len(cells)][:1]
-    rival = LABEL if column.role == "text" else TEXT
-    own = {
-        i: list(map(str, cells))
-        for i, (name, cells) in free.items()
-        if not (_is_id_name(name) or _is_among(name, (*rival.usual, *PURPOSE.usual)))
-        and not (rival is LABEL and _is_among(name, LABEL.likely))
-        and not any(isinstance(cell, dict | list) for cell in cells)
-    }
-    likely = [i for i in own if _is_among(free[i][0], column.likely)]
+        return [i for i, cells in free.items() if _is_id(names[i]) and _variety(cells) == 1][:1]
+    taken = (*LABEL.usual, *LABEL.likely) if column.role == "text" else TEXT.usual
+    own = [i for i in free if not (_is_id(names[i]) or _is_among(names[i], (*taken, "purpose")))]
+    likely = [i for i in own if _is_among(names[i], column.likely)]
     if column.role == "label":
-        # A score beside a class is how sure somebody was of it.
-        likely = [i for i in likely if plain_name(free[i][0]) != "score"] or likely
-        classes = [i for i, cells in own.items() if column.required and _are_classes(cells)]
-        return likely or classes
-    worded = [i for i, cells in own.items() if _is_worded(cells)]
-    return sorted({*likely, *(i for i in worded if _is_prose(own[i]))}) or worded
+        # A score beside a class says how sure somebody was of it.
+        likely = [i for i in likely if plain_name(names[i]) != "score"] or likely
+        return likely or [i for i in own if column.required and _are_classes(free[i])]
+    if column.role != "text":
+        return []
+    full = [i for i in own if 2 * len(free[i]) >= count]  # or it holds a note here and there
+    worded = [i for i in full if _is_worded(free[i]) and _variety(free[i]) > 0.5]
+    return [i for i in full if i in likely or (i in worded and _is_prose(free[i]))] or worded
+
+
+def filled_cells(rows: Sequence[Sequence[Any]], width: int) -> list[list[str]]:
+    """Each column's cells as texts, but for the blank and the nested ones."""
+    columns = itertools.islice(itertools.zip_longest([None] * width, *rows), width)
+    texts = (
+        (str(c).strip() for c in own if not isinstance(c, dict | list | None)) for own in columns
+    )
+    return [list(filter(None, own)) for own in texts]
+
+
+def _variety(cells: list[str]) -> float:
+    return len(set(cells)) / max(len(cells), 1)
 
 
 def _is_worded(cells: list[str]) -> bool:
     """Not mostly numbers, dates or codes."""
-    return 2 * sum(has_letters(c) and not _CODE.fullmatch(c.strip()) for c in cells) > len(cells)
+    return 2 * sum(has_letters(c) and not _CODE.fullmatch(c[:200]) for c in cells) > len(cells)
+
+
+def _is_prose(cells: list[str]) -> bool:
+    words = sum(has_letters(word) for cell in cells for word in split_words(cell[:200], 2))
+    return words >= _WORDS_OF_PROSE * len(cells) and _variety(cells) > 0.5
 
 
 def _are_classes(cells: list[str]) -> bool:
     if _is_worded(cells):
         return not _is_prose(cells)
-    return len(set(cells)) < len(cells) and max(map(len, cells)) < len("2024-1-1")
+    return 0 < _variety(cells) < 1 and max(map(len, cells)) < len("2024-1-1")
 
 
-def _is_prose(cells: list[str]) -> bool:
-    words = sum(has_letters(word) for cell in cells for word in split_words(cell[:200], 2))
-    return words >= _WORDS_OF_PROSE * len(cells) and 2 * len(set(cells)) > len(cells)
-
-
-def _is_filled(cell: Any) -> bool:
-    return cell is not None and bool(str(cell).strip())
-
-
-def _is_id_name(name: str) -> bool:
+def _is_id(name: str) -> bool:
     return _is_among(name, ID.usual) or bool(_ID_NAME.fullmatch(name))
 
 
-def _is_among(name: str, names: Sequence[str]) -> bool:
-    return bool(plain_name(name)) and plain_name(name) in map(plain_name, names)
+def _is_among(name: str, names: tuple[str, ...]) -> bool:
+    return len(name) < 100 and plain_name(name) in _plain_names(names)
+
+
+@cache
+def _plain_names(names: tuple[str, ...]) -> set[str]:
+    return set(map(plain_name, names)) - {""}
 
 
 def is_known_name(cell: str, columns: Sequence[Column]) -> bool:
     """Whether a header would hold it: the name of one of `columns`, or of a text, label or id."""
-    every = (*columns, TEXT, LABEL, ID)
-    wanted = [
-        name for c in every for name in (*c.usual, *c.likely, *[c.label] * (c.position is None))
-    ]
-    return len(cell) < 100 and (_is_among(cell, wanted) or cell.strip().lower().endswith("_id"))
+    given = tuple(column.label for column in columns if column.position is None)
+    known = sum((c.usual + c.likely for c in (*columns, TEXT, LABEL, ID)), given)
+    return _is_among(cell, known) or cell.strip().lower().endswith("_id")
 
 
 def has_letters(text: str) -> bool:

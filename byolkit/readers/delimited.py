@@ -28,10 +28,12 @@ class Dialect(NamedTuple):
 def find_dialect(path: Path, columns: Sequence[Column]) -> tuple[Dialect, list[Record]]:
     """The separator that gives the plainest header, or else the most regular rows; and those."""
     separators = ",;\t|" if data_suffix(path) == ".csv" else "\t,;|"
-    samples = {
-        dialect: list(first_few(read_records(path, dialect, strict=False)))
-        for dialect in _possible_dialects(path, separators)
-    }
+    # Only tabs are written both with and without quoting. Spare a CSV the search for quotes.
+    may_be_tsv = separators[0] == "\t" or any(
+        "\t" in line for _, line in first_few(read_lines(path))
+    )
+    dialects = [Dialect(s, s != "\t" or not may_be_tsv or _uses_quoting(path)) for s in separators]
+    samples = {own: list(first_few(read_records(path, own, strict=False))) for own in dialects}
     wanted = sum(column.required for column in columns)
 
     def fitness(dialect: Dialect) -> tuple[int, ...]:
@@ -50,16 +52,6 @@ def find_dialect(path: Path, columns: Sequence[Column]) -> tuple[Dialect, list[R
     return best, samples[best]
 
 
-def _possible_dialects(path: Path, separators: str) -> list[Dialect]:
-    """One for each separator. Only tabs are written both with and without quoting."""
-    # The test reads on until it meets quotes, so spare it a CSV that has no tabs.
-    may_be_tsv = separators[0] == "\t" or any(
-        "\t" in line for _, line in first_few(read_lines(path))
-    )
-    tabs_are_quoted = not may_be_tsv or _uses_quoting(path)
-    return [Dialect(separator, separator != "\t" or tabs_are_quoted) for separator in separators]
-
-
 def first_few(rows: Iterable[T]) -> Iterator[T]:
     """A hundred lines or records to judge a file by; fewer if they are very long."""
     size = 0
@@ -71,18 +63,13 @@ def first_few(rows: Iterable[T]) -> Iterator[T]:
 
 
 def read_records(
-    path: Path,
-    dialect: Dialect,
-    *,
-    first_line: int = 1,
-    strict: bool = True,
-    keeps_empty: bool = False,
+    path: Path, dialect: Dialect, start: int = 1, *, strict: bool = True, keeps_empty: bool = False
 ) -> Iterator[Record]:
     """All rows that are not blank. Unless `strict`, broken quoting is read as well as it can be.
 
     `keeps_empty` is for a table of one column, where a writer quotes an empty cell to keep its row.
     """
-    numbered = itertools.islice(read_lines(path), first_line - 1, None)
+    numbered = itertools.islice(read_lines(path), start - 1, None)
     if not dialect.is_quoted:
         records = ((number, line.split("\t")) for number, line in numbered)
         yield from (record for record in records if _has_content(record[1]))
@@ -91,7 +78,7 @@ def read_records(
     last = ""
     lines = (f"{(last := line)}\n" for _, line in numbered)
     reader = csv.reader(lines, delimiter=dialect.separator, strict=strict, skipinitialspace=True)
-    start, has_rows = first_line, False
+    first_line, has_rows = start, False
     try:
         for cells in reader:
             if _has_content(cells) or (keeps_empty and last == '""'):
@@ -99,15 +86,11 @@ def read_records(
                 yield start, cells
             start = first_line + reader.line_num
     except csv.Error as error:
-        if "field limit" in str(error) and (strict or not has_rows):
-            raise UserError(
-                f"{path}, line {start}: a cell opens with a quote and runs on for more than a cell "
-                f"may hold ({MAX_LINE_CHARACTERS:,} characters). Shorten it, or close its quote."
-            ) from None
         if strict or not has_rows:  # or the file would pass for an empty one
+            limit = f" within {MAX_LINE_CHARACTERS:,} characters" * ("field limit" in str(error))
             raise UserError(
-                f"{path}, line {start}: a cell opens with a quote and does not end with one. Put "
-                'the whole cell in quotes, and double those inside it ("").'
+                f"{path}, line {start}: a cell opens with a quote and does not end with one"
+                f'{limit}. Put the whole cell in quotes, and double those inside it ("").'
             ) from None
 
 
@@ -116,36 +99,16 @@ def _has_content(cells: list[str]) -> bool:
 
 
 def _uses_quoting(path: Path) -> bool:
-    """Spreadsheets quote a TSV's cells; corpora leave quotes bare. The quotes themselves tell.
-
-    A writer that quotes leaves no quote outside a quoted cell, and has a reason to quote: the cell
-    holds a quote, a separator or a line break, or it quotes every text.
-    """
-    row: list[str] = []
-    size = quotes = quoted_rows = 0
-    has_reason, quotes_every_row = False, True
-    for number, line in read_lines(path):
-        row.append(line)
-        size += len(line) + 1
+    """Spreadsheets quote a TSV's cells; corpora leave quotes bare, and so outside quoted cells."""
+    row, quotes, quoted_rows = "", 0, 0
+    for _, line in read_lines(path):
+        row += line
         quotes += line.count('"')
-        if quotes % 2:
-            if size > MAX_LINE_CHARACTERS:
-                return False
+        if quotes % 2 and len(row) < MAX_LINE_CHARACTERS:  # the row goes on
             continue
-        text = "\n".join(row)
-        if quotes:
-            if not _QUOTED_TSV_ROW.fullmatch(text):
-                return False
-            has_reason = has_reason or len(row) > 1 or _needs_quotes(text)
-            quoted_rows += 1
-        elif text.strip() and number > 1:
-            quotes_every_row = False
-        if quoted_rows >= _ROWS_THAT_PROVE_QUOTING:
+        if quotes and not _QUOTED_TSV_ROW.fullmatch(row):
+            return False
+        row, quotes, quoted_rows = "", 0, quoted_rows + bool(quotes)
+        if quoted_rows == _ROWS_THAT_PROVE_QUOTING:
             break
-        row, size, quotes = [], 0, 0
-    return quotes % 2 == 0 and quoted_rows > 0 and (has_reason or quotes_every_row)
-
-
-def _needs_quotes(row: str) -> bool:
-    quoted = re.findall(r'"((?:[^"]++|"")*+)"', row)
-    return any(mark in cell for cell in quoted for mark in '"\t,;')
+    return quoted_rows > 0 and not quotes

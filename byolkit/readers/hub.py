@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,24 @@ from byolkit.readers.tables import Row, class_names, rows_of, with_names
 _EVALUATION_SPLITS = ("validation", "valid", "dev")
 
 
+@contextmanager
+def _refusing(fault: str, cure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # datasets and its readers share no class
+        raise UserError(f"{fault} ({first_line(error.__cause__ or error)}). {cure}") from None
+
+
 def load_splits(name: str, config: str | None, *, streaming: bool = False) -> tuple[Any, Any]:
     """The training split, and the validation split or None. A test split is left alone."""
     import datasets
 
-    try:
+    cure = "Check the name, --dataset_config_name and the connection."
+    with _refusing(f"--dataset_name: cannot load {name}", cure):
         if (Path(name) / "dataset_dict.json").exists() or (Path(name) / "state.json").exists():
             splits = datasets.load_from_disk(name)
         else:
             splits = datasets.load_dataset(name, config, streaming=streaming)
-    except Exception as error:  # datasets has no one class for "cannot be had"
-        cause = first_line(error.__cause__ or error)
-        raise UserError(
-            f"--dataset_name: cannot load {name} ({cause}). Check the name, "
-            "--dataset_config_name and the connection."
-        ) from None
     if not isinstance(splits, dict):
         return splits, None
     if "train" not in splits and len(splits) > 1:
@@ -43,13 +47,8 @@ def load_shards(builder: str, files: Sequence[Path], flag: str) -> Any:
     """Local files of one of `datasets`' formats, as one split."""
     import datasets
 
-    try:
+    with _refusing(f"{flag}: cannot read {files[0]}", "Unpack it to a folder."):
         return datasets.load_dataset(builder, data_files=list(map(str, files)), split="train")
-    except Exception as error:
-        cause = first_line(error.__cause__ or error)
-        raise UserError(
-            f"{flag}: cannot read {files[0]} ({cause}). Unpack it to a folder."
-        ) from None
 
 
 def split_files(split: Any) -> list[Path]:
@@ -70,8 +69,5 @@ def _records(split: Any, name: str) -> Iterator[dict[str, Any]]:
             undecoded = copy.copy(kind)
             undecoded.decode = False
             split = split.cast_column(key, undecoded)
-    try:
+    with _refusing(f"{name}: a part cannot be read", "Mend or remove it."):
         yield from split
-    except Exception as error:  # each of a stream's readers has its own
-        cause = first_line(error.__cause__ or error)
-        raise UserError(f"{name}: a part cannot be read ({cause}). Mend or remove it.") from None

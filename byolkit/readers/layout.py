@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from byolkit.base.errors import UserError
-from byolkit.readers.columns import Column, find_columns, has_letters, is_known_name
+from byolkit.readers.columns import Column, filled_cells, find_columns, has_letters, is_known_name
 
 Record = tuple[int, list[str]]  # the line where it starts, and its cells
 
@@ -30,8 +30,7 @@ def find_layout(
     place, first = f"{where} {line}", [cell.strip() for cell in first]
     below = [cells for _, cells in others if [cell.strip() for cell in cells] != first]
     is_numbered = any(column.position is not None for column in columns)
-    is_named = _names_all(first, columns)
-    has_header = is_named or _is_header(first, below, columns)
+    has_header = _names_all(first, columns) or _is_header(first, below, columns)
     if len(first) == 1 and not is_known_name(first[0], columns):
         # The usual name further down is a header under a title, or else one of the texts.
         has_header = None if [columns[0].label] in below[:_MAX_TITLE_ROWS] else has_header
@@ -39,7 +38,6 @@ def find_layout(
     has_names = bool(has_header) or (has_header is None and not is_numbered)
     names, body = (first, below) if has_names else ([""] * len(first), [first, *below])
     indices = find_columns(columns, names, body, place, by_position=by_position)
-    required = [column for column in columns if column.required]
     flags = [
         f"{c.flag} {i + 1}"
         for c, i in zip(columns, indices, strict=True)
@@ -48,8 +46,7 @@ def find_layout(
     if has_header is None and flags and not is_numbered:
         raise UserError(
             f"{place}: cannot tell whether {first} is a header or data. Start the file with a "
-            f"header that has {', '.join(repr(column.label) for column in required)}, or say "
-            f"that there is none with {' '.join(flags)}."
+            f"header that has {columns[0].label!r}, or say that there is none: {' '.join(flags)}."
         )
     is_sure = is_numbered or has_header is False or any(is_known_name(c, columns) for c in first)
     guess = f"took {first} for {'a header' if has_header else 'data'}"
@@ -74,9 +71,8 @@ def without_titles(rows: list[Record], columns: Sequence[Column]) -> list[Record
     for n in top[start + 1 :]:
         is_wider = len(filled[n]) > max(map(len, filled[:n]))
         # With one column, only a blank line sets a title apart.
-        is_apart = len(used) == 1 and rows[n][0] - rows[n - 1][0] > 1 + "".join(
-            rows[n - 1][1]
-        ).count("\n")
+        (above, cells), line = rows[n - 1], rows[n][0]
+        is_apart = len(used) == 1 and line > above + 1 + cells[0].count("\n")
         is_plain = known[n] > 1 or is_wider or is_apart
         if known[n] > known[start] and is_plain and not _names_all(rows[start][1], columns, 2):
             start = n
@@ -98,10 +94,7 @@ def _names_all(cells: list[str], columns: Sequence[Column], least: int = 1) -> b
 
 def _is_header(first: list[str], below: list[list[str]], columns: Sequence[Column]) -> bool | None:
     """For a first row that lacks some usual name. None if there is no telling."""
-    under = [
-        [row[i].strip() for row in below if row[i:] and row[i].strip()] for i in range(len(first))
-    ]
-    pairs = [(cell, cells) for cell, cells in zip(first, under, strict=True) if cell]
+    pairs = [pair for pair in zip(first, filled_cells(below, len(first)), strict=True) if pair[0]]
     are_names = all(map(_NAME.fullmatch, first))
     # `question` may be a class, which then comes again.
     known = sum(is_known_name(c, columns) and (c not in cells or "" in first) for c, cells in pairs)
@@ -109,9 +102,7 @@ def _is_header(first: list[str], below: list[list[str]], columns: Sequence[Colum
         return True
     if any(cell in cells for cell, cells in pairs):
         return False
-    tops_numbers = any(
-        has_letters(c) and cells and not has_letters("".join(cells)) for c, cells in pairs
-    )
+    tops_numbers = any(own and has_letters(c) > has_letters("".join(own)) for c, own in pairs)
     if tops_numbers and (are_names or all(column.kind != "number" for column in columns)):
         return True
     shapes = ([re.sub(r"\d+", "0", text) for text in (c, *cells[:1])] for c, cells in pairs)

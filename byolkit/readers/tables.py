@@ -96,26 +96,25 @@ def row_of(
 ) -> Row:
     """The wanted columns of a JSON object, or of any other mapping."""
     names = list(record)
-    indices = [_index(column, names, place) for column in columns]
+    indices = [column.index(names, place) for column in columns]
+    for column, index in zip(columns, indices, strict=True):
+        if index is None and column.required:
+            raise column.missing(place, names)
     return _row(place, columns, indices, list(record.values()), names if with_rest else None)
 
 
 def _row(
     place: str,
     columns: Sequence[Column],
-    indices: Sequence[int | None],
+    indices: list[int | None],
     cells: Sequence[Any],
-    names: Sequence[str] | None,
+    names: list[str] | None,
 ) -> Row:
-    values = [
-        None if index is None else column.convert(cells[index], place)
-        for column, index in zip(columns, indices, strict=True)
-    ]
+    found = zip(columns, indices, strict=True)
+    values = [None if i is None else column.convert(cells[i], place) for column, i in found]
     if names is not None:
         named = enumerate(zip(names, cells, strict=False))
-        values.append(
-            {name: cell for index, (name, cell) in named if name and index not in indices}
-        )
+        values.append({name: cell for i, (name, cell) in named if name and i not in indices})
     return Row(place, tuple(values))
 
 
@@ -136,40 +135,22 @@ def with_names(record: dict[str, Any], classes: Mapping[str, Sequence[str]]) -> 
     return record | {key: named(record[key], classes[key]) for key in classes.keys() & record}
 
 
-def _index(column: Column, names: Sequence[str], place: str) -> int | None:
-    index = column.find(names)
-    if index is None and column.position is not None and column.position < len(names):
-        index = column.position
-    if index is None and (column.required or column.given):
-        raise column.missing(place, names)
-    return index
-
-
 def _json_records(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, dict[str, Any]]]:
     required = [column for column in columns if column.required]
-    for line, value in read_json_values(path):
-        place = f"{path}, line {line}"
-        wrapped = _wrapped_list(value, required[0])
-        for number, item in enumerate([value] if wrapped is None else wrapped, 1):
-            where = place if wrapped is None else f"{place}, item {number}"
-            if isinstance(item, str) and len(required) == 1:
-                item = {required[0].label: item}
-            if not isinstance(item, dict):
-                example = ", ".join(f'"{column.label}": ...' for column in required)
-                raise UserError(f"{where}: not a JSON object. Write each row as {{{example}}}.")
-            yield where, item
-
-
-def _wrapped_list(value: Any, wanted: Column) -> list[Any] | None:
-    """The rows of a file such as {"version": 1, "data": [{...}, ...]}."""
-    if not isinstance(value, dict) or wanted.find(list(value)) is not None:
-        return None
-    lists = [
-        items
-        for items in value.values()
-        if isinstance(items, list) and items and isinstance(items[0], dict)
-    ]
-    return lists[0] if len(lists) == 1 else None
+    values = read_json_values(path)
+    head = list(itertools.islice(values, 2))
+    if len(head) == 1 and isinstance(only := head[0][1], dict):  # as {"version": 1, "data": [...]}
+        lists = [own for own in only.values() if own and isinstance(own, list)]
+        lists = [own for own in lists if isinstance(own[0], dict) or len(only) == 1]
+        if len(lists) == 1 and required[0].find(list(only)) is None:
+            head = [(f"{head[0][0]}, item {n}", item) for n, item in enumerate(lists[0], 1)]
+    for line, item in itertools.chain(head, values):
+        if isinstance(item, str) and len(required) == 1:
+            item = {required[0].label: item}
+        if not isinstance(item, dict):
+            shape = ", ".join(f'"{column.label}": ...' for column in required)
+            raise UserError(f"{path}, line {line}: not a JSON object. Write rows as {{{shape}}}.")
+        yield f"{path}, line {line}", item
 
 
 def _delimited_rows(
@@ -179,9 +160,7 @@ def _delimited_rows(
     if head:
         where = f"{path}, line"
         layout = _layout(where, head, columns, by_position, quiet)
-        records = read_records(
-            path, dialect, first_line=layout.first_line, keeps_empty=layout.width == 1
-        )
+        records = read_records(path, dialect, layout.first_line, keeps_empty=layout.width == 1)
         yield from _table_rows(where, records, layout, columns, with_rest)
 
 

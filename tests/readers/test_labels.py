@@ -84,6 +84,8 @@ def test_real_doubt_is_refused_and_the_named_flag_settles_it(name):
         "label,ticket_id\ncard,1\nrefund,2\n",
         "path,label\ncats/a.jpg,cat\ndogs/b.jpg,dog\n",
         "1,card\n2,refund\n",
+        "id,label,annotator\n1,card,Ann\n2,refund,Ann\n",
+        "id,label,comment\n1,card,Not sure of this one\n2,refund,\n3,card,\n",
     ],
 )
 def test_ids_are_never_taken_for_texts(content):

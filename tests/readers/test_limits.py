@@ -31,10 +31,10 @@ with plain_errors():
         ("a.tsv.gz", b"id\ttext\n1\t", b"x", "line 2: longer than a line may be"),
         ("a.csv.gz", b'id,text\n1,"', b"x" * 999 + b"\n", "line 2: a cell opens with a quote"),
         ("a.csv.gz", b'"', b"x" * 999 + b"\n", "line 1: a cell opens with a quote"),
-        ("a.jsonl.gz", b'{"text": "', b"x", "line 1: one JSON value is longer than"),
-        ("a.json.gz", b"", b"[", "line 1: broken JSON (nested too deeply"),
+        ("a.jsonl.gz", b'{"text": "', b"x", "line 1: longer than a line may be"),
+        ("a.json.gz", b"", b"[", "line 1: longer than a line may be (200,000,000"),
     ],
-    ids=["line", "cell", "open-quote", "open-first-quote", "json-value", "json-depth"],
+    ids=["line", "cell", "open-quote", "open-first-quote", "json-value", "json-file"],
 )
 def test_four_gigabytes_without_an_end_are_refused(name, start, filler, expected):
     block = gzip.compress(filler * (10_000_000 // len(filler)))
@@ -46,5 +46,5 @@ def test_json_lines_has_the_limit_of_a_line():
     from byolkit.readers.json_values import read_json_values
 
     Path("a.jsonl").write_text('"short"\n"' + "a" * 12_000_000 + '"\n')
-    with pytest.raises(UserError, match="line 2: one JSON value is longer than 10,000,000"):
+    with pytest.raises(UserError, match=r"line 2: longer than a line may be \(10,000,000"):
         list(read_json_values(Path("a.jsonl")))

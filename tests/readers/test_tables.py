@@ -54,6 +54,7 @@ FORMS = {
     "a.jsonl": "\n\n".join(json.dumps({"Text": text}, ensure_ascii=False) for text in TEXTS),
     "lines.json": "\n".join(json.dumps({"text": text}) for text in TEXTS),
     "list.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "wrapped-strings.json": json.dumps({"data": TEXTS}, indent=1),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
 }
@@ -105,7 +106,12 @@ def test_rows_know_their_lines():
     Path("a.csv").write_text('text,id\n"two\nlines",1\n\nnext,2\n')
     Path("a.json").write_text('[\n{"text":\n"a"},\n\n{"text": "b"}]')
     places = [row.place for row in read_rows([Path("a.csv"), Path("a.json")], [TEXT])]
-    assert places == ["a.csv, line 2", "a.csv, line 5", "a.json, line 2", "a.json, line 5"]
+    assert places == [
+        "a.csv, line 2",
+        "a.csv, line 5",
+        "a.json, line 1, item 1",
+        "a.json, line 1, item 2",
+    ]
 
 
 def test_bare_quotes_in_a_tsv_stay_and_swallow_no_row():
@@ -155,14 +161,14 @@ def test_columns_by_number():
         ("a.csv", "id,text\n1,a\n2,b,c\n", "a.csv, line 3: 3 cells where the table has 2"),
         ("a.csv", "id,text\n1,a\n2\n", "a.csv, line 3: 1 cells"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: a cell opens with a quote"),
-        ("a.csv", "apple\npear\n", "say that there is none with --text_column 1"),
+        ("a.csv", "apple\npear\n", "say that there is none: --text_column 1"),
         ("a.tsv", "A sentence that is rather long, really.\tIts twin.\n", "as in --text_column 1"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "a.jsonl, line 2: broken JSON"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3: broken JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "a.jsonl, line 2: no column 'text'"),
         ("a.jsonl", '{"text": ["a"]}\n', "holds a list, not a text"),
         ("a.jsonl", "17\n", "line 1: not a JSON object"),
-        ("a.json", '[{"text": "a"},', "the file ends inside a list"),
+        ("a.json", '[{"text": "a"},', "a.json, line 1: broken JSON"),
         ("a.json", '{"a":' * 200_000, "nested too deeply"),
         ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "a.txt, line 2: not UTF-8"),
         ("a.txt", "Привет, мир".encode() + b"\xd0", "Save it as UTF-8"),
@@ -187,9 +193,11 @@ def test_a_fault_names_the_place_and_the_cause(name, content, expected):
 
 def test_json_500_levels_deep_is_read_and_an_endless_value_is_refused(monkeypatch):
     assert read("a.jsonl", '{"text": "a", "b": ' + "[" * 499 + "]" * 499 + "}") == ["a"]
-    monkeypatch.setattr(json_values, "MAX_VALUE_CHARACTERS", 2_000_000)
-    with pytest.raises(UserError, match="one JSON value is longer than"):
+    monkeypatch.setattr(json_values, "MAX_DOCUMENT_CHARACTERS", 2_000_000)
+    with pytest.raises(UserError, match="longer than a line may be"):
         read("a.json", '{"text": "' + "x" * 5_000_000)
+    with pytest.raises(UserError, match="longer than JSON may be"):
+        read("a.json", "[\n" + f'"{"x" * 999}",\n' * 5_000)
 
 
 def test_a_folder_is_read_in_path_order_without_its_strays():
@@ -215,13 +223,11 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, separator):
     assert read("a.csv", content, [TEXT, Column(("other",))]) == rows
 
 
-@given(st.lists(st.text(max_size=30), max_size=8), st.sampled_from([None, 0, 2]), st.integers(1, 9))
-def test_json_is_read_back_wherever_the_buffer_ends(texts, indent, piece):
-    content = json.dumps([{"n": 1.5e3, "ok": False, "text": text} for text in texts], indent=indent)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_PIECE", piece)
-        patch.setattr(json_values, "_READ_AHEAD", piece)
-        assert read("a.json", content) == [text.strip() for text in texts]
+@given(st.lists(st.text(max_size=30), max_size=8), st.sampled_from([None, 0, 2]), st.booleans())
+def test_json_is_read_back_as_a_list_or_as_one_value_after_another(texts, indent, is_list):
+    rows = [{"n": 1.5e3, "ok": False, "text": text} for text in texts]
+    content = "\n".join(json.dumps(value, indent=indent) for value in ([rows] if is_list else rows))
+    assert read("a.json", content) == [text.strip() for text in texts]
 
 
 @pytest.mark.parametrize(
