@@ -20,17 +20,19 @@ import numpy as np
 import torch
 import yaml
 from equal_time import ROOT, Contest, Job, Row, compare, script_words, write_log
+from safetensors.torch import save_file
 from sklearn.preprocessing import normalize
 
 from byolkit import vision
 from byolkit.base.errors import plain_errors
+from byolkit.formats.stamps import write_stamp
 from byolkit.metrics.labelled import vote
 from byolkit.options import EmbeddingOptions, option, parse_options
 from byolkit.runs.hardware import keep_freed_memory
 from byolkit.serving import load_embedder
 
 _DRAWS = 20
-_SCRIPT = "pretrain_image_byol.py"
+_SCRIPT = ROOT / "scripts/pretrain_image_byol.py"
 
 
 @dataclass
@@ -72,24 +74,27 @@ def score(options: Options, model: str | Path, **size: Any) -> dict[str, float]:
     return {name: float(value) for name, value in figures.items()} | {"pictures a second": rate}
 
 
-def train_script(options: Options, script: str, settings: dict[str, Any], job: Job) -> None:
+def train_script(options: Options, settings: dict[str, Any], job: Job) -> None:
     flags = settings | job.flags | {"train_dir": options.train_dir, "max_eval_samples": 128}
     flags |= {
         "max_probe_samples": 100,
+        "baseline": "same",  # the rows are scored afterwards
         "eval_steps": job.steps,
         "cache_dir": options.output_dir / "cache",
     }
     job.folder.parent.mkdir(parents=True, exist_ok=True)
     with job.folder.with_suffix(".log").open("a") as log:
-        subprocess.run(
-            [sys.executable, ROOT / script, *script_words(**flags)], stdout=log, check=True
-        )
+        subprocess.run([sys.executable, _SCRIPT, *script_words(**flags)], stdout=log, check=True)
 
 
 def train_further(options: Options, job: Job) -> None:
     """A second run, from the model of ours."""
-    settings = {"init_from": job.folder_of("ours"), "num_neighbors": 30, "learning_rate": 6e-4}
-    train_script(options, f"scripts/{_SCRIPT}", settings | {"per_device_train_batch_size": 64}, job)
+    settings = {
+        "init_from": job.folder_of("ours") / "model",
+        "num_neighbors": 30,
+        "learning_rate": 6e-4,
+    }
+    train_script(options, settings | {"per_device_train_batch_size": 64}, job)
 
 
 def seconds_of_the_pass(options: Options, folder: Path) -> float:
@@ -117,13 +122,10 @@ def train_lightly(options: Options, recipe: dict[str, Any], job: Job) -> None:
         schedule.step()
         log.append({"step": step, "step_seconds": time.monotonic() - began})
     write_log(job.folder, log)
-    sys.path.insert(0, str(ROOT / "scripts"))
-    from pretrain_image_byol import Options as ScriptOptions
-
-    (job.folder / "model").mkdir()
-    vision.export_image_model(
-        job.folder / "model", learner.backbone, ScriptOptions(image_size=recipe["image_size"])
-    )
+    (folder := job.folder / "model").mkdir()
+    weights = {name: value.contiguous() for name, value in learner.backbone.state_dict().items()}
+    save_file(weights, folder / "model.safetensors")
+    write_stamp(folder, "image", **vision.USUAL | {"image_size": recipe["image_size"]})
 
 
 def main(options: Options) -> None:
@@ -132,14 +134,16 @@ def main(options: Options) -> None:
     start = {name: recipe[name] for name in ("init_from", "image_size")}
     teacher = {"init_from": recipe["teacher"], "image_size": recipe["teacher_image_size"]}
     random = {"init_from": "none", "arch": "resnet18", "image_size": recipe["image_size"]}
-    ours = partial(train_script, options, f"scripts/{_SCRIPT}")
-    released = partial(train_script, options, f"tests/released/{_SCRIPT}")
+    ours = partial(train_script, options)
     trained = partial(Row, lambda folder: score(options, folder / "model"))
     taught = partial(
         trained, steps=recipe["max_steps"], set_up_seconds=partial(seconds_of_the_pass, options)
     )
     rows = {
-        "start": Row(lambda _: score(options, start["init_from"], image_size=start["image_size"])),
+        "untouched": Row(lambda _: score(options, start["init_from"])),
+        "untouched-small": Row(
+            lambda _: score(options, start["init_from"], image_size=start["image_size"])
+        ),
         "teacher": Row(
             lambda _: score(options, teacher["init_from"], image_size=teacher["image_size"])
         ),
@@ -148,7 +152,7 @@ def main(options: Options) -> None:
         "neighbours": trained(
             partial(ours, start | {"num_neighbors": 10, "per_device_train_batch_size": 64})
         ),
-        "released": trained(partial(released, start)),
+        "two-views": trained(partial(ours, start)),
         "lightly": trained(partial(train_lightly, options, recipe)),
         "random-taught": taught(partial(ours, {"config": options.recipe, **random})),
         "random-alone": trained(

@@ -2,6 +2,7 @@
 # here. Add --train_dir and --eval_dir. On 8 GPUs, add --gradient_accumulation_steps 4.
 arch: resnet50
 image_size: 224
+image_fit: crop # as the paper scores
 head_hidden_size: 4096
 projection_size: 256
 

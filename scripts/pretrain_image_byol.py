@@ -1,17 +1,16 @@
-"""Teach an image backbone from your own pictures, with BYOL. It needs no labels.
+"""Teach an image backbone from your own pictures. It needs no labels.
 
     accelerate launch scripts/pretrain_image_byol.py                      # a short demo
     accelerate launch scripts/pretrain_image_byol.py --config configs/image_adapt.yaml \\
         --train_dir photos/ --labels_file labelled.csv --output_dir runs/b
 
-The online network predicts, from one random view of a picture, what a slowly moving copy of
-itself, the target, makes of another view. With --teacher it predicts a frozen model's vector of
-the picture instead, and with --num_neighbors it picks the target's neighbours out of a bank.
-Labels are only scored. Run the same command again to resume.
+The method is BYOL on two views, unless you give --teacher or --num_neighbors. Each is one class
+below. Labels are only scored. Run the same command again to resume.
 """
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +20,7 @@ from byolkit.options import (
     ProofOptions,
     TorchOptions,
     UserError,
+    fill,
     option,
     parse_options,
 )
@@ -28,113 +28,60 @@ from byolkit.options import (
 chance = partial(option, at_least=0, at_most=1)
 
 
-# The recipe for random weights would undo what a backbone knows, so "pretrained" has gentle
-# defaults. With "one_view", which a teacher and neighbours need, the view is mild.
 @dataclass
 class Options(ImageDataOptions, ProofOptions, AdamOptions, TorchOptions):
     """BYOL on images."""
 
-    init_from: str | None = option(
-        None, "A timm or transformers model, a run, a weights file, or torchvision's DEFAULT."
-    )
-    arch: str = option(
-        "resnet18",
-        "torchvision's, timm/NAME, or small_cnn. Default: that of --init_from, else resnet18.",
-        when={"demo": "small_cnn"},
-    )
-    small_stem: bool = option(False, "A ResNet's 3x3 stem, for pictures to 64 px.", inferred=True)
-    pretrained: bool = option(False, "Be gentle. Default: if the weights are.", inferred=True)
-    freeze_batch_norm: bool = option(
-        False,
-        "Keep the backbone's statistics, and use no dropout.",
-        when={"pretrained": True, "one_view": False},
-    )
+    # None comes from the model, or else from RECIPES.
+    init_from: str | None = option(None, "From timm or transformers, a run, a file, or DEFAULT.")
+    arch: str = option(None, "torchvision's, timm/NAME, or small_cnn. Default: resnet18.")
+    small_stem: bool = option(None, "A ResNet's 3x3 stem, for pictures to 64 px.")
+    image_mean: tuple[float, ...] = option(None, "Default: the model's own, else ImageNet's.")
+    image_std: tuple[float, ...] = option(None, "Likewise.", above=0)
+    recipe: Literal["scratch", "pretrained", "vit"] = option(None, "Default: by the backbone.")
+    baseline: Literal["own", "same"] = option("own", "Score the start at its own size, or at ours.")
+    freeze_batch_norm: bool = option(None, "Keep the backbone's statistics, and use no dropout.")
+
+    head_hidden_size: int = option(None, "Inside the projector and the predictor.", at_least=1)
+    projection_size: int = option(256, "Their output, where BYOL compares views.", at_least=1)
+    ema_decay: float = chance(None, "The target's inertia: 0.9 for minutes, 0.996 for days.")
+    ema_schedule: Literal["cosine", "constant"] = option("cosine", "cosine raises it to 1.")
     teacher: str | None = option(None, "A better model to learn from: facebook/dinov2-small.")
     teacher_image_size: int | None = option(None, "Default: its own. Less is quicker.", at_least=8)
     int8: bool = option(False, "On a CPU, run the teacher in 8 bits.")
     num_neighbors: int = option(0, "Without a teacher, try 10. 0 is plain BYOL.", at_least=0)
     neighbor_temperature: float = option(0.1, "Lower keeps finer differences.", above=0)
-    head_hidden_size: int = option(
-        4096,
-        "Inside the projector and the predictor.",
-        at_least=1,
-        when={"demo": 1024, "pretrained": 1024},
-    )
-    projection_size: int = option(256, "Their output, where BYOL compares views.", at_least=1)
-    ema_decay: float = chance(
-        0.99, "The target's inertia: 0.9 for minutes, 0.996 for days.", when={"demo": 0.7}
-    )
-    ema_schedule: Literal["cosine", "constant"] = option("cosine", "cosine raises it to 1.")
-    optimizer: Literal["lars", "sgd", "adamw"] | None = option(
-        "lars",
-        "lars and sgd scale the rate by batch / 256.",
-        when=dict.fromkeys(["demo", "pretrained", "one_view"], "adamw"),
-    )
-    backbone_rate_factor: float = option(
-        1.0,
-        "The backbone's rate over the heads'.",
-        above=0,
-        when={"pretrained": 0.03, "delicate": 0.003, "one_view_with_batch_norm": 1.0},
-    )
-    predictor_rate_factor: float = option(
-        1.0, "Likewise. 10 speeds up short runs.", above=0, when={"demo": 10, "one_view": 1.0}
-    )
+
+    optimizer: Literal["lars", "sgd", "adamw"] = option(None, "The first two scale by batch / 256.")
+    backbone_rate_factor: float = option(None, "The backbone's rate over the heads'.", above=0)
+    predictor_rate_factor: float = option(None, "Likewise. 10 speeds up short runs.", above=0)
     momentum: float = option(0.9, "For lars and sgd.", at_least=0, below=1)
     lars_trust: float = option(1e-3, "A step's length beside its weight's, at rate 1.", above=0)
 
-    crop_min_area: float = option(
-        0.08,
-        "The smallest crop's share.",
-        above=0,
-        at_most=1,
-        when={"demo": 0.5, "pretrained": 0.3, "one_view": 0.6},
-    )
+    crop_min_area: float = option(None, "The smallest crop's share.", above=0, at_most=1)
     crop_max_ratio: float = option(4 / 3, "A crop's longer side over its shorter.", at_least=1)
     flip_probability: float = chance(0.5, "Left to right.")
     vertical_flip_probability: float = chance(0.0, "0.5 suits pictures that have no up.")
     quarter_turn_probability: float = chance(0.0, "By 1 to 3 right angles; 0.75 evens all four.")
-    jitter_probability: float = chance(0.8, "Of the four changes below.", when={"one_view": 0.0})
+    jitter_probability: float = chance(None, "Of the four changes below.")
     brightness: float = option(0.4, "Factors range from 1 - this to 1 + this.", at_least=0)
     contrast: float = option(0.4, "Likewise.", at_least=0)
     saturation: float = option(0.2, "Likewise.", at_least=0)
     hue: float = option(0.1, "The largest turn of the colour wheel.", at_least=0, at_most=0.5)
-    grey_probability: float = chance(
-        0.2, "Lower it and --hue where colour tells classes apart.", when={"one_view": 0.0}
-    )
-    blur_probability: tuple[float, ...] = chance(
-        (1.0, 0.1), "For view 1 and view 2.", when={"one_view": (0.0, 0.0)}
-    )
+    grey_probability: float = chance(None, "Lower it and --hue where colour tells classes apart.")
+    blur_probability: tuple[float, ...] = chance(None, "For view 1 and view 2.")
     blur_sigma: tuple[float, ...] = option((0.1, 2.0), "From and to, in pixels.", above=0)
-    solarize_probability: tuple[float, ...] = chance(
-        (0.0, 0.2), "For view 1 and view 2.", when={"one_view": (0.0, 0.0)}
-    )
+    solarize_probability: tuple[float, ...] = chance(None, "For view 1 and view 2.")
     solarize_threshold: float = chance(0.5, "Brighter values are inverted.")
-    image_mean: tuple[float, ...] = option(
-        (0.485, 0.456, 0.406), "Default: the model's own, else ImageNet's.", inferred=True
-    )
-    image_std: tuple[float, ...] = option(
-        (0.229, 0.224, 0.225), "Likewise.", above=0, inferred=True
-    )
 
-    image_size: int = option(224, when={"demo": 32})
-    num_train_epochs: float = option(100.0, when={"demo": 10, "pretrained": 10})
-    per_device_train_batch_size: int = option(128, when={"demo": 64, "pretrained": 32})
+    num_train_epochs: float = option(None)
+    per_device_train_batch_size: int = option(None)
     per_device_eval_batch_size: int = 128
-    max_eval_samples: int | None = option(None, when={"demo": 600})
-    logging_steps: int = option(10, when={"demo": 50})
-    learning_rate: float = option(0.45, when={"sgd": 0.1, "adamw": 1e-3, "demo": 1e-3})
+    learning_rate: float = option(None)
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "cosine"
     warmup_ratio: float = 0.1
     weight_decay: float = 1e-6
     max_grad_norm: float = 0.0
-
-    def cases(self) -> dict[str, bool]:
-        is_said = "pretrained" in self.settled
-        return super().cases() | {
-            "pretrained": self.pretrained if is_said else bool(self.init_from),
-            "one_view": bool(self.teacher or self.num_neighbors),
-            self.optimizer or "lars": True,
-        }
 
     def check(self) -> None:
         super().check()
@@ -142,12 +89,54 @@ class Options(ImageDataOptions, ProofOptions, AdamOptions, TorchOptions):
             raise UserError("--teacher and --num_neighbors are two methods. Choose one.")
         counts = {"blur_probability": 2, "blur_sigma": 2, "solarize_probability": 2}
         for name, count in (counts | {"image_mean": 3, "image_std": 3}).items():
-            if len(getattr(self, name)) != count:
+            if (given := getattr(self, name)) is not None and len(given) != count:
                 raise UserError(f"--{name} takes {count} numbers, with spaces between them.")
+        used = "teacher" if self.teacher else "neighbours" if self.num_neighbors else "two views"
+        for name in sorted(" ".join(METHODS_OPTIONS.values()).split()):
+            usual = [getattr(Options, name), *(r[name] for r in RECIPES.values() if name in r)]
+            is_idle = name not in METHODS_OPTIONS[used] and getattr(self, name) not in usual
+            if is_idle and not self.fallbacks():  # a stored run goes on as it began
+                cure = f"Leave it out, or give it {str(usual[-1]).lower()}."
+                raise UserError(f"--{name} does nothing when the method is {used}. {cure}")
 
+
+METHODS_OPTIONS = {
+    "two views": "head_hidden_size projection_size ema_decay ema_schedule predictor_rate_factor",
+    "teacher": "teacher_image_size int8 predictor_rate_factor",
+    "neighbours": "neighbor_temperature ema_decay ema_schedule",
+}
+DEMO = {"max_eval_samples": 600, "logging_steps": 50}
+
+# `with_recipes` picks the rows that apply. The higher row wins.
+RECIPES: dict[str, dict[str, Any]] = {
+    # A teacher or neighbours need one mild view, under which a convnet can learn at the full rate.
+    "one_view": {"optimizer": "adamw", "freeze_batch_norm": False, "predictor_rate_factor": 1.0,
+        "crop_min_area": 0.6, "jitter_probability": 0.0, "grey_probability": 0.0,
+        "blur_probability": (0.0, 0.0), "solarize_probability": (0.0, 0.0)},
+    "one_view_with_batch_norm": {"backbone_rate_factor": 1.0},
+    # A few steps at a ResNet's rate undo a pretrained ViT, such as DINOv2.
+    "vit": {"backbone_rate_factor": 0.003},
+    # The paper's recipe would undo what a backbone knows, and so would new statistics.
+    "pretrained": {"optimizer": "adamw", "backbone_rate_factor": 0.03, "freeze_batch_norm": True,
+        "head_hidden_size": 1024, "crop_min_area": 0.3, "num_train_epochs": 10.0,
+        "per_device_train_batch_size": 32},
+    # A minute on a CPU wants Adam, a quick target and a quick predictor.
+    "demo": {"optimizer": "adamw", "learning_rate": 1e-3, "predictor_rate_factor": 10.0,
+        "ema_decay": 0.7, "head_hidden_size": 1024, "crop_min_area": 0.5, "num_train_epochs": 10.0,
+        "per_device_train_batch_size": 64},
+    # BYOL as published, for random weights.
+    "scratch": {"optimizer": "lars", "backbone_rate_factor": 1.0, "predictor_rate_factor": 1.0,
+        "ema_decay": 0.99, "freeze_batch_norm": False, "head_hidden_size": 4096,
+        "crop_min_area": 0.08, "jitter_probability": 0.8, "grey_probability": 0.2,
+        "blur_probability": (1.0, 0.1), "solarize_probability": (0.0, 0.2),
+        "num_train_epochs": 100.0, "per_device_train_batch_size": 128},
+    "lars": {"learning_rate": 0.45},
+    "sgd": {"learning_rate": 0.1},
+    "adamw": {"learning_rate": 1e-3},
+}  # fmt: skip
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
-    parse_options(Options, description=__doc__)
+    OPTIONS = parse_options(Options, description=__doc__, demo=DEMO, recipes=RECIPES)
 
 import torch
 from accelerate import Accelerator
@@ -155,13 +144,16 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from byolkit import Evaluator, byol_loss, pt, update_ema, vision
-from byolkit.metrics.embeddings import collapse_metrics, match_accuracy, warn_of_collapse
+from byolkit.data.examples import Examples, at_most
+from byolkit.encoders.bank import Bank, Entries
+from byolkit.losses import symmetric_byol_loss
+from byolkit.metrics.embeddings import match_accuracy, warn_of_collapse
 from byolkit.runs import Run, ema_schedule, learning_rate_schedule
 from byolkit.vision import augment
 
 
 class Batch(NamedTuple):
-    pictures: Any  # pixels, sizes and labels; in training also rows
+    pictures: vision.Pictures
     seeds: Any
 
 
@@ -181,10 +173,8 @@ def random_view(batch: Batch, view: int, options: Options) -> Tensor:
     }
     x = draw.apply_shuffled(options.jitter_probability, jitter, x)
     x = draw.apply(options.grey_probability, augment.grey, x)
-    x = draw.apply(
-        options.blur_probability[view], augment.blur, x, draw.uniform(*options.blur_sigma)
-    )
-    threshold = options.solarize_threshold
+    sigma, threshold = draw.uniform(*options.blur_sigma), options.solarize_threshold
+    x = draw.apply(options.blur_probability[view], augment.blur, x, sigma)
     return draw.apply(options.solarize_probability[view], augment.solarize, x, threshold)
 
 
@@ -193,24 +183,10 @@ def make_views(batch: Batch, options: Options, count: int = 2) -> list[Tensor]:
     return [augment.normalize(view, options.image_mean, options.image_std) for view in views]
 
 
-def features_of(backbone: nn.Module, pictures: Any, options: Options) -> Tensor:
-    """Of the pictures as they are."""
-    images = augment.centre_crop(pictures.pixels, pictures.sizes, options.image_size)
-    with pt.evaluation_mode(backbone):
-        return backbone(augment.normalize(images, options.image_mean, options.image_std))
-
-
 class Online(nn.Module):
-    def __init__(self, backbone: nn.Module, options: Options, teacher_size: int = 0) -> None:
+    def __init__(self, backbone: nn.Module, projector: nn.Module, predictor: nn.Module) -> None:
         super().__init__()
-        size = vision.feature_size(backbone, options.image_size)
-        self.backbone, self.projector, self.predictor = backbone, nn.Sequential(), nn.Sequential()
-        if options.teacher:
-            self.predictor.append(nn.Linear(size, teacher_size))
-        elif not options.num_neighbors:
-            sizes = options.head_hidden_size, options.projection_size, "batch"
-            self.projector = pt.mlp_head(size, *sizes)
-            self.predictor = pt.mlp_head(options.projection_size, *sizes)
+        self.backbone, self.projector, self.predictor = backbone, projector, predictor
 
     def forward(self, views: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Features and predictions. BatchNorm sees each view by itself."""
@@ -223,67 +199,124 @@ class Target(nn.Module):
 
     def __init__(self, online: Online) -> None:
         super().__init__()
-        self.backbone = copy.deepcopy(online.backbone)
-        self.projector = copy.deepcopy(online.projector)
+        self.backbone, self.projector = copy.deepcopy((online.backbone, online.projector))
         self.requires_grad_(False)
 
     def forward(self, views: list[Tensor]) -> list[Tensor]:
         return [self.projector(self.backbone(view)) for view in views]
 
 
-def symmetric_byol_loss(predictions: list[Tensor], projections: list[Tensor]) -> Tensor:
-    """For each picture: each view's prediction against the target's projection of the other."""
-    forward = byol_loss(predictions[0], projections[1], reduction="none")
-    return forward + byol_loss(predictions[1], projections[0], reduction="none")
+class Method:
+    """What the loop asks of a method, beside `losses`: each picture's, for each micro-batch."""
+
+    has_target, largest_view = True, 0
+    bank: Any = None  # which a checkpoint holds
+
+    def __init__(self, options: Options, accelerator: Accelerator) -> None:
+        self.options, self.accelerator = options, accelerator
+
+    def heads(self, size: int) -> tuple[nn.Module, nn.Module]:
+        """The projector and the predictor, for features of this size."""
+        return nn.Identity(), nn.Identity()
+
+    def begin(self, target: Any, pictures: Examples, passes: vision.Passes) -> None:
+        """Before the first step of each launch."""
+
+    def held_out(self, predictions: list[Tensor], target: Any, views: Any) -> dict[str, Tensor]:
+        """Losses to report from an evaluation."""
+        return {}
 
 
-def teacher_loss(predictions: Tensor, rows: Tensor, bank: vision.PictureBank) -> Tensor:
-    """For each picture: BYOL's loss, with a target that never moves."""
-    return byol_loss(predictions, bank.vectors[rows], reduction="none")
+class TwoViews(Method):
+    """BYOL: from each of two strong views, predict the target's projection of the other."""
 
+    def heads(self, size: int) -> tuple[nn.Module, nn.Module]:
+        sizes = self.options.head_hidden_size, self.options.projection_size
+        return pt.mlp_head(size, *sizes, "batch"), pt.mlp_head(sizes[1], *sizes, "batch")
 
-def neighbor_loss(
-    features: Tensor, wanted: Any, bank: vision.PictureBank, options: Options
-) -> Tensor:
-    """For each picture: its view must pick the target's neighbours out of the bank."""
-    neighbors = bank.neighbors(wanted, options.num_neighbors)
-    logits = normalize(features) @ bank.vectors.T / options.neighbor_temperature
-    return -logits.float().log_softmax(1).gather(1, neighbors).mean(1)
+    def losses(self, online: nn.Module, target: Any, batches: Any, step: int) -> Iterator[Tensor]:
+        for batch in pt.accumulate(batches, online):
+            views = make_views(batch, self.options)
+            _, predictions = online(views)
+            with self.accelerator.autocast():
+                projections = target(views)
+            yield symmetric_byol_loss(predictions, projections, reduction="none")
 
-
-def losses_of(
-    batch: Batch,
-    online: nn.Module,
-    target: Any,
-    bank: Any,
-    options: Options,
-    step: int,
-    autocast: Any,
-) -> Tensor:
-    views = make_views(batch, options, 1 if options.teacher or options.num_neighbors else 2)
-    features, predictions = online(views)
-    if options.teacher:
-        return teacher_loss(predictions[0], batch.pictures.rows, bank)
-    if options.num_neighbors:
-        with autocast():
-            clean = features_of(target.backbone, batch.pictures, options)
-        wanted = bank.entries(batch.pictures.rows, clean)
-        bank.refresh([wanted], step)
-        return neighbor_loss(features[0], wanted, bank, options)
-    with autocast():
-        projections = target(views)
-    return symmetric_byol_loss(predictions, projections)
-
-
-def predict(online: Online, batch: Batch, target: Any, options: Options) -> dict[str, Tensor]:
-    """What the evaluator gathers, with one row for each held-out picture."""
-    views = make_views(batch, options)
-    features, predictions = online(views)
-    outputs = {"view_1": features[0], "view_2": features[1], "labels": batch.pictures.labels}
-    if not (options.teacher or options.num_neighbors):
+    def held_out(self, predictions: list[Tensor], target: Any, views: Any) -> dict[str, Tensor]:
         with pt.evaluation_mode(target):
-            outputs["byol_loss"] = symmetric_byol_loss(predictions, target(views))
-    return outputs | {"features": features_of(online.backbone, batch.pictures, options)}
+            return {"byol_loss": symmetric_byol_loss(predictions, target(views), reduction="none")}
+
+
+class Teacher(Method):
+    """From one mild view, predict a frozen model's centred vector of the picture."""
+
+    has_target = False
+
+    def __init__(self, options: Options, accelerator: Accelerator) -> None:
+        super().__init__(options, accelerator)
+        look = {"image_size": options.teacher_image_size, "image_fit": options.image_fit}
+        self.teacher = vision.PictureEncoder(str(options.teacher), "--teacher", **look)
+        self.largest_view = self.teacher.settings["image_size"]
+
+    def heads(self, size: int) -> tuple[nn.Module, nn.Module]:
+        return nn.Identity(), nn.Sequential(nn.Linear(size, self.teacher.size))
+
+    def begin(self, target: Any, pictures: Examples, passes: vision.Passes) -> None:
+        int8, cache_dir = self.options.int8, self.options.cache_dir
+        vectors = normalize(passes.teacher_vectors(self.teacher, pictures, int8, cache_dir))
+        self.vectors = normalize(vectors - vectors.mean(0))
+        del self.teacher  # to free its memory
+
+    def losses(self, online: nn.Module, target: Any, batches: Any, step: int) -> Iterator[Tensor]:
+        for batch in pt.accumulate(batches, online):
+            _, [predictions] = online(make_views(batch, self.options, 1))
+            yield byol_loss(predictions, self.vectors[batch.pictures.rows], reduction="none")
+
+
+class Neighbors(Method):
+    """One mild view must pick, out of a bank, the pictures that the target finds nearest."""
+
+    def __init__(self, options: Options, accelerator: Accelerator) -> None:
+        super().__init__(options, accelerator)
+        self.bank, self.settings = Bank(accelerator.device), settings_of(options)
+
+    def begin(self, target: Any, pictures: Examples, passes: vision.Passes) -> None:
+        if not passes.run.checkpoint:
+            some = at_most(pictures, 16_384)
+            seen = passes.targets("target", target.backbone, self.settings, some)
+            self.bank.fill(self.entries(seen["rows"], seen["features"]))
+
+    def entries(self, rows: Tensor, features: Tensor) -> Entries:
+        return Entries(rows, features, words=rows[:, None] * 0)
+
+    def losses(self, online: nn.Module, target: Any, batches: Any, step: int) -> Iterator[Tensor]:
+        see = partial(vision.features_of, target.backbone, settings=self.settings)
+        with self.accelerator.autocast():
+            wanted = [self.entries(batch.pictures.rows, see(batch.pictures)) for batch in batches]
+        self.bank.refresh(wanted, step)  # once a step, so that accumulation changes nothing
+        for batch, entries in zip(pt.accumulate(batches, online), wanted, strict=True):
+            [features], _ = online(make_views(batch, self.options, 1))
+            neighbors = self.bank.neighbors(entries, self.options.num_neighbors)
+            logits = normalize(features) @ self.bank.vectors.T / self.options.neighbor_temperature
+            yield -logits.float().log_softmax(1).gather(1, neighbors).mean(1)
+
+
+def settings_of(options: Options) -> dict[str, Any]:
+    """What a model stores: its architecture, and how a picture is prepared for it."""
+    return {name: getattr(options, name) for name in vision.USUAL}
+
+
+def with_recipes(options: Options, backbone: nn.Module, is_demo: bool) -> Options:
+    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
+    guess = "vit" if "/" in options.arch and not has_batch_norm else "pretrained"
+    is_trained = options.init_from or vision.looks_trained(backbone)
+    options = fill(options, recipe=guess if is_trained else "scratch")
+    one_view = options.teacher or options.num_neighbors
+    applies = {"one_view": one_view, "one_view_with_batch_norm": one_view and has_batch_norm}
+    applies |= {"vit": options.recipe == "vit", "pretrained": options.recipe != "scratch"}
+    for name, holds in (applies | {"demo": is_demo, "scratch": True}).items():
+        options = fill(options, **RECIPES[name]) if holds else options
+    return fill(options, **RECIPES[options.optimizer])
 
 
 def build_optimizer(model: Online, options: Options) -> torch.optim.Optimizer:
@@ -299,87 +332,82 @@ def build_optimizer(model: Online, options: Options) -> torch.optim.Optimizer:
     return pt.LARS(groups, momentum=options.momentum, trust=options.lars_trust)
 
 
-def suit_the_start(options: Options, backbone: nn.Module, is_resumed: bool) -> None:
-    is_trained = bool(options.init_from) or (not is_resumed and vision.looks_trained(backbone))
-    options.settle(pretrained=is_trained)
-    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
-    options.suit(
-        one_view_with_batch_norm=has_batch_norm and options.cases()["one_view"],
-        # A few steps at a ResNet's rate undo a ViT from timm or transformers, such as DINOv2.
-        delicate=options.pretrained and "/" in options.arch and not has_batch_norm,
-    )
-
-
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    backbone = vision.start_backbone(options, run.checkpoint)
-    suit_the_start(options, backbone, run.checkpoint is not None)
-    bank = vision.PictureBank(options, accelerator)
-    model = Online(backbone.train(not options.freeze_batch_norm), options, bank.size)
-    model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    start = vision.find_model(run.checkpoint or options.init_from, "--init_from")
+    is_demo = not (options.has_data or options.labels_file)
+    is_new = options.do_train and not run.checkpoint
+    small = {"arch": "small_cnn", "image_size": 32} if is_demo else {}
+    own_scale = {"pixel_range": ()} if is_new else {}  # new pictures have their own
+    options = fill(options, **vision.USUAL | small | start.own | own_scale)
+    backbone = start.load(settings_of(options))
+    options = with_recipes(options, backbone, is_demo)
+    if is_new or not options.do_train or "eval_map" in run.first_evaluation:
+        metadata = vision.find_metadata(options.eval_dir, options.train_dir)
+        options = fill(options, labels_file=metadata)
+
+    chosen = Teacher if options.teacher else Neighbors if options.num_neighbors else TwoViews
+    method: Any = chosen(options, accelerator)
+    heads = method.heads(vision.feature_size(backbone, options.image_size))
+    model = Online(backbone.train(not options.freeze_batch_norm), *heads).to(accelerator.device)
+    model.to(memory_format=augment.memory_format(accelerator.device))  # type: ignore[call-overload]
     pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
-    target: Any = None if options.teacher else Target(model)
-    if options.torch_compile:
-        for network in filter(None, (model, target)):
-            network.backbone.compile()
+    target = Target(model) if method.has_target else None
+    for network in filter(None, (model, target)) if options.torch_compile else ():
+        network.backbone.compile()
     online, optimizer = accelerator.prepare(model, build_optimizer(model, options))
-    export = partial(vision.export_image_model, backbone=backbone, options=options, run=run)
 
-    load = partial(vision.load_images, options, accelerator.device, bank.image_size)
-    data = run.processes.main_first(load)
-    pictures, proof = vision.Numbered(data.train), data.proof if options.do_train else None
-    loader = pt.StepLoader(pictures, Batch, options, accelerator)
-    parts = {"online": online, "target": target, "optimizer": optimizer, "proof": proof}
-    moving_bank = bank if options.num_neighbors and options.do_train else None
-    state = pt.TrainingState(accelerator, exported=backbone, bank=moving_bank, **parts)
+    sources = options, accelerator.device, options.labels_file, method.largest_view
+    data = run.processes.main_first(partial(vision.load_images, *sources))
+    options = replace(options, pixel_range=data.pixel_range)
+    loader = pt.StepLoader(data.train, Batch, options, accelerator)
+    batch_size, workers = options.per_device_eval_batch_size, options.dataloader_num_workers
+    passes = vision.Passes(accelerator, run, batch_size, workers)
+    parts = {"bank": method.bank, "proof": data.proof} if options.do_train else {}
+    parts |= {"online": online, "target": target, "optimizer": optimizer}
+    state = pt.TrainingState(accelerator, exported=backbone, **parts)
     state.load(run.checkpoint)
+    settings = settings_of(options)
+    untouched = start.untouched(settings) if is_new and options.baseline == "own" else settings
+    card = {"run": run, "start": options.init_from, "teacher": options.teacher}
+    export = partial(vision.export_image_model, backbone=backbone, settings=settings, **card)
 
-    def embedded(examples: Any) -> dict[str, Tensor]:
-        def embed(backbone: nn.Module, batch: Batch) -> dict[str, Tensor]:
-            features = features_of(backbone, batch.pictures, options)
-            return {"features": features, "labels": batch.pictures.labels}
+    def predict(model: Online, batch: Batch) -> dict[str, Tensor]:
+        features, predictions = model(views := make_views(batch, options))
+        return {"views": torch.stack(features, 1), **method.held_out(predictions, target, views)}
 
-        batches = pt.evaluation_loader(examples, Batch, options, accelerator)
-        return Evaluator(batches, accelerator=accelerator).outputs(backbone, embed)
-
-    def compute_metrics(outputs: dict[str, Tensor], fitting: Any, step: int) -> dict[str, float]:
-        sheet = vision.neighbour_sheet(data.evaluation, outputs["features"], options.image_size)
-        run.log_image(step, "nearest_neighbours", sheet)
-        return {
-            **(vision.probe_metrics(outputs, fitting) if data.has_labels else {}),
-            "view_accuracy": match_accuracy(outputs["view_1"], outputs["view_2"]),
-            **collapse_metrics(outputs["features"]),
-        }
+    def view_accuracy(outputs: dict[str, Tensor]) -> dict[str, float]:
+        return {"view_accuracy": match_accuracy(*outputs["views"].unbind(1))}
 
     def evaluate(step: int) -> None:
-        fitting = embedded(data.probe) if data.probe else None
-        held_out = pt.evaluation_loader(data.evaluation, Batch, options, accelerator)
-        scoring = partial(compute_metrics, fitting=fitting, step=step)
-        evaluator = Evaluator(held_out, compute_metrics=scoring, accelerator=accelerator)
-        metrics = evaluator.evaluate(model, partial(predict, target=target, options=options))
-        if data.proof:
-            metrics |= data.proof.score(embedded(data.labelled)["features"], step)
+        scored, seen = {"backbone": backbone, "settings": settings}, data
+        if step == 0 and untouched != settings:  # "before" is what the user had without this run
+            scored = {"backbone": start.load(untouched), "settings": untouched}
+            seen = data.seen_with(untouched)
+        held_out = passes.loader(data.evaluation, Batch)
+        evaluator = Evaluator(held_out, compute_metrics=view_accuracy, accelerator=accelerator)
+        metrics = passes.scores(**scored, data=seen, step=step) | evaluator.evaluate(model, predict)
         if run.log_evaluation(step, metrics):
-            run.save_best(export)
+            run.save_best(partial(export, **scored))
         warn_of_collapse(metrics, run.first_evaluation)
 
     weights = sum(weight.numel() for weight in backbone.parameters())
-    without_proof = "eval_knn_accuracy" if data.has_labels else "eval_view_accuracy"
+    summary = {"model": f"{options.arch} ({weights / 1e6:.1f}M weights), recipe {options.recipe}"}
+    if untouched != settings:
+        summary["before"] = "the start as it is: {image_size} px, {image_fit}".format(**untouched)
     run.start(
         loader,
-        summary={"model": f"{options.arch} ({weights / 1e6:.1f}M weights)", **data.summary},
+        summary=summary | data.summary,
         evaluation_data=data.fingerprint,
         checkpoint_bytes=state.size_in_bytes(),
-        default_metric="eval_map" if data.proof else without_proof,
+        default_metric=data.metric,
+        options=options,
     )
     scale = 1 if options.optimizer == "adamw" else loader.order.global_batch / 256
-    learning_rate = learning_rate_schedule(
-        options, run.total_steps, peak=options.learning_rate * scale
-    )
+    peak = options.learning_rate * scale
+    learning_rate = learning_rate_schedule(options, run.total_steps, peak=peak)
     ema_decay = ema_schedule(options.ema_decay, run.total_steps, options.ema_schedule)
-    if options.teacher and options.do_train:
-        bank.fill_from_teacher(pictures)
-    elif moving_bank and not run.checkpoint:
-        bank.fill_with(pictures, partial(features_of, target.backbone, options=options))
+    if options.do_train:
+        method.begin(target, data.train, passes)
 
     if run.should_evaluate(run.step):
         evaluate(run.step)
@@ -388,8 +416,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
             shown = [random_view(batches[0], view, options)[:12] for view in (0, 1)]
             run.log_image(0, "views", vision.contact_sheet(shown))
         state.mark()
-        for batch in pt.accumulate(batches, online):
-            losses = losses_of(batch, online, target, bank, options, step, accelerator.autocast)
+        for losses in method.losses(online, target, batches, step):
             loss = losses.mean() / len(batches)
             accelerator.backward(loss)
             run.measure(loss=loss)
@@ -409,16 +436,11 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
             run.save_checkpoint(step, export, state.save)
         if run.should_evaluate(step):
             evaluate(step)
-    if proof:
-        run.conclude(proof.conclusion())
+    if data.proof and options.do_train:
+        run.conclude(data.proof.conclusion())
     run.finish(export)
 
 
-def main() -> None:
-    options = parse_options(Options)
-    with pt.launch(options, __file__) as (accelerator, run):
-        train(options, accelerator, run)
-
-
 if __name__ == "__main__":
-    main()
+    with pt.launch(OPTIONS, __file__) as (accelerator, run):
+        train(OPTIONS, accelerator, run)

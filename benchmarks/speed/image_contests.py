@@ -68,7 +68,7 @@ def our_views(flags: Mapping[str, Any], clock: Clock) -> None:
     from byolkit import pt, vision
     from byolkit.pt.launching import start_accelerator
 
-    options, accelerator = script_options(script, flags), start_accelerator(1)
+    options, accelerator = _filled_options(flags), start_accelerator(1)
     data = vision.load_images(options, accelerator.device)
     steps = pt.StepLoader(data.train, script.Batch, options, accelerator).after(0)
     for _, (_, _, [batch]) in zip(clock.forever(), steps, strict=False):
@@ -76,11 +76,10 @@ def our_views(flags: Mapping[str, Any], clock: Clock) -> None:
 
 
 def their_views(flags: Mapping[str, Any], clock: Clock) -> None:
-    import pretrain_image_byol as script
     import torch
 
     torch.set_num_threads(1)
-    batches = _lightly_batches(script_options(script, flags), workers=0)
+    batches = _lightly_batches(_filled_options(flags), workers=0)
     for _ in clock.forever():
         next(batches)
 
@@ -107,17 +106,26 @@ def on_ready_views(options: Mapping[str, Any], clock: Clock) -> None:
 
 def their_training(flags: Mapping[str, Any], workers: int, clock: Clock) -> None:
     """With our network, views and sizes, and fused AdamW."""
-    import pretrain_image_byol as script
     import torch
     from lightly_peer import Learner
 
-    options = script_options(script, flags)
+    options = _filled_options(flags)
     sizes = options.head_hidden_size, options.projection_size
     learner = Learner(options.arch, options.image_size, *sizes)
     weights = [weight for weight in learner.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, options.learning_rate, fused=True)
     for _, views in zip(clock.forever(), _lightly_batches(options, workers), strict=False):
         learner.step(views, optimizer, options.ema_decay)
+
+
+def _filled_options(flags: Mapping[str, Any]) -> Any:
+    """As a run from random weights has them."""
+    import pretrain_image_byol as script
+
+    from byolkit.options import fill
+    from byolkit.vision import USUAL
+
+    return fill(script_options(script, flags), **USUAL, **script.RECIPES["scratch"])
 
 
 def _lightly_batches(options: Any, workers: int) -> Iterator[list[Any]]:

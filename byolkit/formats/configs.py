@@ -1,7 +1,10 @@
 """A stored run's config.yaml, as this release would have written it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from byolkit.formats.stamps import read_stamp
 
 CONFIG_VERSION = 3
 
@@ -35,7 +38,21 @@ def _text(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _image(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {"pixel_range": ["0", "0"], **values}
+    kept = {"pixel_range": ["0", "0"], "image_fit": "crop", "baseline": "same", **values}
+    if values.get("pretrained", "true" if values.get("init_from") else "false") == "false":
+        kept["recipe"] = "scratch"
+    gone = {"pretrained"}
+    # Options of a method that was not in use were passed over then, and are refused now.
+    teacher, neighbors = values.get("teacher"), values.get("num_neighbors", "0") != "0"
+    if teacher or neighbors:
+        gone |= {"head_hidden_size", "projection_size"}
+    gone |= {"ema_decay", "ema_schedule"} if teacher else {"teacher_image_size", "int8"}
+    gone.add("predictor_rate_factor" if neighbors else "neighbor_temperature")
+    if teacher:  # a run's folder meant its final model
+        best, final = (Path(teacher, name).expanduser() for name in ("best", "model"))
+        if read_stamp(best).get("step") != read_stamp(final).get("step"):
+            kept["teacher"] = f"{teacher}/model"
+    return {name: value for name, value in kept.items() if name not in gone}
 
 
 def _coil(values: Mapping[str, Any]) -> dict[str, Any]:

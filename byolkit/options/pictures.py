@@ -13,16 +13,13 @@ from byolkit.options.groups import OptionGroup
 class PixelOptions(OptionGroup):
     """From a picture to a square of 8-bit pixels. A model stores these."""
 
-    image_size: int = option(
-        224, "The side of a view. Default: the model's own, else 224.", at_least=8, inferred=True
-    )
-    image_fit: Literal["crop", "squash", "pad"] = option(
-        "crop", "crop sees only the central square. The others see all.", inferred=True
+    image_size: int = option(None, "A view's side. Default: the model's own, or 224.", at_least=8)
+    image_fit: Literal["squash", "pad", "crop"] = option(
+        None, "crop sees only the central square. Default: a run's own, or squash."
     )
     pixel_range: tuple[float, ...] = option(
-        (),
+        None,
         "Black and white in pictures of over 8 bits, as in 0 4095. Default: found for the set.",
-        before=(0.0, 0.0),
     )
 
     def check(self) -> None:
@@ -40,27 +37,17 @@ class ImageDataOptions(PixelOptions, DatasetOptions, CacheOptions):
         None, "A tree of pictures, flat or by class; or parquet or tar shards.", may_change=True
     )
     eval_dir: str | None = option(
-        None,
-        "The same for evaluation; classes give accuracies. Default: hold some out.",
-        may_change=True,
+        None, "The same; classes give accuracies. Default: hold some out.", may_change=True
     )
-    image_column: str | None = option(
-        None, "In shards and datasets. Default: image.", may_change=True
-    )
+    image_column: str | None = option(None, "In shards and datasets.", may_change=True)
     label_column: str | None = option(
         None, "In shards, datasets and --labels_file. Default: label.", may_change=True
     )
-    stored_size: int | None = option(
-        None,
-        "The side at which pictures are kept. Default: 1.5 x --image_size at most.",
-        at_least=8,
-    )
+    stored_size: int | None = option(None, "Pictures' side. Default: 1.5 views.", at_least=8)
     image_storage: Literal["auto", "device", "cache", "files"] = option(
         "auto", "Keep pixels on the device, in a cache on disk, or nowhere.", may_change=True
     )
-    max_probe_samples: int = option(
-        10_000, "Labelled training pictures for the kNN and linear probes.", at_least=2
-    )
+    max_probe_samples: int = option(10_000, "Training pictures to fit probes on.", at_least=2)
 
     @property
     def has_data(self) -> bool:

@@ -11,39 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit.base.console import warn
+from byolkit.pt import to_device
 from byolkit.vision.filters import filtered, gaussian_taps, group_size, resampling_taps
-
-__all__ = [
-    "blur",
-    "brightness",
-    "centre_crop",
-    "contrast",
-    "flip_horizontally",
-    "flip_vertically",
-    "grey",
-    "hue",
-    "normalize",
-    "quarter_turn",
-    "resized_crop",
-    "saturation",
-    "solarize",
-]
-
-
-MOSTLY_CROPPED = 2  # with a longer side of more than this many shorter ones
-
-
-def warn_of_cropping(pictures: str) -> None:
-    warn(
-        f"of {pictures}, most lies outside the central square, which is all that a vector shows. "
-        "To see it all, give --image_fit squash or pad."
-    )
 
 
 def on_device(values: object, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """From the host without waiting for the device."""
-    return torch.as_tensor(np.asarray(values), dtype=dtype).to(like.device, non_blocking=True)
+    return to_device(torch.as_tensor(np.asarray(values), dtype=dtype), like.device)
+
+
+def memory_format(device: torch.device) -> torch.memory_format:
+    """Convolutions are fastest with the channels last, but MPS then gets BatchNorm wrong."""
+    return torch.channels_last if device.type in ("cpu", "cuda") else torch.contiguous_format
 
 
 def resized_crop(pixels: Tensor, boxes: NDArray[np.float64], size: int) -> Tensor:
@@ -121,9 +99,9 @@ def solarize(images: Tensor, threshold: Tensor) -> Tensor:
 
 
 def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """The last step. It also lays the channels last in memory, where convolutions are fastest."""
+    """The last step. It also gives the images the device's `memory_format`."""
     centre, scale = on_device([mean, std], images).view(2, -1, 1, 1)
-    result = torch.empty_like(images, memory_format=torch.channels_last)
+    result = torch.empty_like(images, memory_format=memory_format(images.device))
     size = group_size(images)
     for start in range(0, len(images), size):
         part = slice(start, start + size)

@@ -1,6 +1,7 @@
 """Backbones: torchvision's classifiers without their last layer, and a small one for CPUs."""
 
 import inspect
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from byolkit.base.errors import UserError, first_line, suggestion
 from byolkit.evaluator import evaluation_mode
-from byolkit.formats.stamps import read_stamp
+from byolkit.formats.model_files import model_file
+from byolkit.formats.models import model_folder
 from byolkit.vision.libraries import timm_backbone
 
 _CLASSIFIERS = ("fc.", "classifier.", "head.", "heads.", "aux", "AuxLogits.")
@@ -72,15 +74,11 @@ def _torchvision_backbone(arch: str, image_size: int) -> tuple[nn.Module, list[s
         model = torchvision.models.get_model(arch, **settings)
     except (AssertionError, ValueError) as error:
         raise _wrong_size(image_size, error) from None
-    layers = [
-        name for name, part in model.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)
-    ]
-    model.set_submodule(layers[-1], nn.Identity())
+    *_, last = (n for n, part in model.named_modules() if isinstance(part, nn.Linear | nn.Conv2d))
+    model.set_submodule(last, nn.Identity())
     arguments = ", ".join(f"{name}={value}" for name, value in settings.items())
-    return model, [
-        f"model = torchvision.models.{arch}({arguments})",
-        f'model.set_submodule("{layers[-1]}", nn.Identity())',
-    ]
+    built = f"model = torchvision.models.{arch}({arguments})"
+    return model, [built, f'model.set_submodule("{last}", nn.Identity())']
 
 
 @torch.no_grad()
@@ -92,26 +90,28 @@ def feature_size(backbone: nn.Module, image_size: int) -> int:
         raise _wrong_size(image_size, error) from None
 
 
-def _wrong_size(image_size: int, error: Exception) -> UserError:
-    return UserError(
-        f"this --arch cannot take --image_size {image_size} ({first_line(error)}). Try 224."
-    )
+def _wrong_size(size: int, error: Exception) -> UserError:
+    return UserError(f"this --arch cannot take --image_size {size} ({first_line(error)}). Try 224.")
+
+
+def is_torchvisions(name: str) -> bool:
+    return bool(re.fullmatch(r"DEFAULT|IMAGENET1K_\w+", name.upper())) and not Path(name).exists()
 
 
 def load_backbone_weights(
     backbone: nn.Module, source: str | Path | None, arch: str, flag: str = "--init_from"
 ) -> None:
     """From a run or its model, a weights file, torchvision's weights by name, or the Hub."""
-    if source is None:
+    if not source:
         return
     try:
-        weights = _read_weights(str(source), arch)
+        weights = _read_weights(model_folder(str(source), flag, "train"), arch)
     except UserError:
         raise
     except Exception as error:  # torch, safetensors, urllib and the Hub share no class
         raise UserError(
-            f"{flag}: cannot load {source} ({first_line(error).partition('. ')[0]}). Name a run's "
-            "model/, a .safetensors or .pth file, torchvision's DEFAULT, or a Hub model."
+            f"{flag}: cannot load {source} ({first_line(error).partition('. ')[0]}). Name a run, "
+            "a .safetensors or .pth file, torchvision's DEFAULT, or a Hub model."
         ) from None
     own = backbone.state_dict()
     missing = [n for n in own if n not in weights and not n.endswith("num_batches_tracked")]
@@ -127,20 +127,11 @@ def load_backbone_weights(
 
 
 def _read_weights(source: str, arch: str) -> dict[str, Tensor]:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        folder = path / "model" if (path / "model").is_dir() else path
-        read_stamp(folder)  # refuses a newer format
-        return load_file(folder / "model.safetensors")
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    if path.exists():
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        saved = saved.get("state_dict", saved.get("model", saved))
-        return {name.removeprefix("module."): value for name, value in saved.items()}
-    if source.upper().startswith(("DEFAULT", "IMAGENET")):
+    if is_torchvisions(source):
         choices = torchvision.models.get_model_weights(arch)
         return dict(choices[source.upper()].get_state_dict(check_hash=True, weights_only=True))
-    from huggingface_hub import hf_hub_download
-
-    return load_file(hf_hub_download(source, "model.safetensors"))
+    if Path(source).is_file() and not source.endswith(".safetensors"):
+        saved = torch.load(source, map_location="cpu", weights_only=True)
+        saved = saved.get("state_dict", saved.get("model", saved))
+        return {name.removeprefix("module."): value for name, value in saved.items()}
+    return load_file(model_file(source, "model.safetensors") or source)

@@ -3,11 +3,13 @@
 import io
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from byolkit.base.console import warn
 from byolkit.base.errors import first_line
 from byolkit.formats.deep_pictures import scaled_by_itself
 from byolkit.vision.deep import EACH_BY_ITSELF, MAX_PIXELS, Encoded, deep_values, eight_bits
@@ -17,6 +19,7 @@ SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".tif", "
 SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic"}
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "PPM", "AVIF")  # none runs a program
 
+_warn_once = cache(warn)
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS refuses instead
 
 
@@ -25,7 +28,7 @@ class UnreadableImageError(Exception):
 
 
 def decode(
-    source: Encoded, at_least: int, pixel_range: Sequence[float] = EACH_BY_ITSELF
+    source: Encoded, at_least: int, pixel_range: Sequence[float]
 ) -> tuple[Image.Image, tuple[int, int]]:
     """The first frame, and its full height and width. A JPEG may shrink to `at_least` pixels.
 
@@ -39,10 +42,8 @@ def decode(
         width, height = image.size
         if width * height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if (
-            image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-            and image.format != "TIFF"
-        ):
+        is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        if is_turned and image.format != "TIFF":
             width, height = height, width
         image.draft(None, (at_least, at_least))
         ImageOps.exif_transpose(image, in_place=True)
@@ -80,3 +81,8 @@ def square(image: Image.Image, side: int, fit: str) -> Image.Image:
     inner = image.resize((width, height), Image.Resampling.BILINEAR)
     framed.paste(inner, ((side - width) // 2, (side - height) // 2))
     return framed
+
+
+def warn_of_cropping(size: Sequence[int]) -> None:
+    if max(size) > 2 * min(size):
+        _warn_once("--image_fit is crop, which sees under half of some pictures. Give it squash.")

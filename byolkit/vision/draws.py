@@ -34,9 +34,8 @@ class Draws:
 
     def boxes(self, sizes: NDArray[np.int64], min_area: float, max_ratio: float = 4 / 3) -> Values:
         """Boxes for `resized_crop`, drawn as RandomResizedCrop does for pictures of `sizes`."""
-        area = sizes.prod(1, keepdims=True) * (
-            min_area + (1 - min_area) * self._next(_CROP_ATTEMPTS)
-        )
+        shares = min_area + (1 - min_area) * self._next(_CROP_ATTEMPTS)
+        area = sizes.prod(1, keepdims=True) * shares
         ratio = max_ratio ** (2 * self._next(_CROP_ATTEMPTS) - 1)
         extents = np.sqrt(np.stack([area / ratio, area * ratio], 2)) / sizes[:, None]
         # An attempt that rounds to the picture's own size fits, as it does in whole pixels.

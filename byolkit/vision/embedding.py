@@ -1,67 +1,70 @@
-"""From picture files to a stored backbone's vectors."""
+"""From pictures to a backbone's vectors."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision import transforms
+from torchvision.transforms.functional import center_crop, resize, to_tensor
 
+from byolkit import pt
+from byolkit.base.errors import UserError
 from byolkit.readers.inputs import Input
-from byolkit.vision.augment import MOSTLY_CROPPED, normalize, warn_of_cropping
+from byolkit.vision.augment import centre_crop, memory_format, normalize
 from byolkit.vision.backbones import feature_size
-from byolkit.vision.decoding import UnreadableImageError, decode, square
-from byolkit.vision.sources import picture_files
-from byolkit.vision.starting import known_settings, load_backbone
+from byolkit.vision.decoding import UnreadableImageError, decode, square, warn_of_cropping
+from byolkit.vision.starting import USUAL, Settings, find_model
+from byolkit.vision.store import Pictures
 
 
 class PictureEncoder(nn.Module):
-    """From images of 0 to 1 to features. `changes` overrule the model's own settings."""
+    """From images of 0 to 1 to features. `changes` that are set overrule the model's settings."""
 
     def __init__(self, name: str, flag: str = "--model", **changes: Any) -> None:
         super().__init__()
-        source, own = known_settings(name, flag)
-        self.settings = own | changes
-        self.backbone = load_backbone(source, self.settings, flag)
+        found = find_model(name, flag)
+        if "arch" not in found.own:
+            raise UserError(
+                f"{flag}: {name} has a backbone of your own. Load it as its README.md shows."
+                if "small_stem" in found.own
+                else f"{flag}: cannot load {name}. Name an image run, or a timm or transformers "
+                "model in a folder or on the Hub, such as facebook/dinov2-small."
+            )
+        self.settings = USUAL | found.own | {key: new for key, new in changes.items() if new}
+        self.backbone = found.load(self.settings)
         self.size = feature_size(self.backbone, self.settings["image_size"])
-        self.eval().to(memory_format=torch.channels_last)
+        device = torch.accelerator.current_accelerator() or torch.device("cpu")  # it may go there
+        self.eval().to(memory_format=memory_format(device))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(
-            normalize(images, self.settings["image_mean"], self.settings["image_std"])
-        )
+        mean, std = self.settings["image_mean"], self.settings["image_std"]
+        return self.backbone(normalize(images, mean, std))
 
     @torch.no_grad()
     def embed(self, images: Sequence[Tensor]) -> Tensor:
         return self(torch.stack(list(images)).to(next(self.parameters()).device))
 
 
-def picture_inputs(paths: Iterable[Path], settings: dict[str, Any]) -> Iterator[Input]:
+def features_of(backbone: nn.Module, pictures: Pictures, settings: Settings) -> Tensor:
+    """Of a run's pictures as they are. Unless its fit is crop, their central square is all."""
+    images = centre_crop(pictures.pixels, pictures.sizes, settings["image_size"])
+    with pt.evaluation_mode(backbone):
+        return backbone(normalize(images, settings["image_mean"], settings["image_std"]))
+
+
+def picture_inputs(paths: Iterable[Path], settings: Settings) -> Iterator[Input]:
     """Each picture as the model wants it: a square of its size."""
-    size, fit, has_warned = settings["image_size"], settings["image_fit"], False
-    central = transforms.Compose([transforms.Resize(size), transforms.CenterCrop(size)])
+    size, fit = settings["image_size"], settings["image_fit"]
     for path in paths:
         try:
             image, _ = decode(path, 4 * size, settings["pixel_range"])
         except UnreadableImageError as error:
             yield Input(str(path), None, str(error))
             continue
-        stretch = max(image.size) / min(image.size)
-        if fit == "crop" and stretch > MOSTLY_CROPPED and not has_warned:
-            warn_of_cropping(f"{path} and any picture of its shape")
-            has_warned = True
-        if fit == "crop" and stretch > 10:  # resizing a thin strip whole could fill memory
-            image = transforms.CenterCrop(min(image.size))(image)
-        fitted = central(image) if fit == "crop" else square(image, size, fit)
-        yield Input(str(path), transforms.functional.to_tensor(fitted))
-
-
-def load_image_embedder(name: str, device: torch.device) -> Callable[[Sequence[Tensor]], Tensor]:
-    """A function from what `images_to_embed` yields to feature vectors."""
-    return PictureEncoder(name).to(device).embed
-
-
-def images_to_embed(pattern: str, model: str) -> Iterator[Input]:
-    """In path order."""
-    return picture_inputs(picture_files(pattern, "--input"), known_settings(model, "--model")[1])
+        if fit == "crop":
+            warn_of_cropping(image.size)
+            if max(image.size) > 10 * min(image.size):  # a thin strip, resized, could fill memory
+                image = center_crop(image, min(image.size))
+            image = center_crop(resize(image, size), size)
+        yield Input(str(path), to_tensor(square(image, size, fit)))

@@ -1,14 +1,18 @@
 """An image model's folder, which the backbone's own library loads without byolkit."""
 
+import json
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from safetensors.torch import save_file
 from torch import nn
 
+from byolkit.encoders.pretrained import quietly
 from byolkit.formats.cards import write_card
 from byolkit.formats.stamps import write_stamp
 from byolkit.runs import Run
-from byolkit.vision.libraries import save_backbone
+from byolkit.vision.libraries import TransformersBackbone, processor_config
+from byolkit.vision.starting import Settings
 
 _USAGE = """\
 import torchvision
@@ -32,43 +36,42 @@ _FITTING = {
     "squash": "transforms.Resize(({0}, {0}))",
     "pad": "lambda image: ImageOps.pad(image, ({0}, {0}), Image.Resampling.BILINEAR)",
 }
-_LOADING = {
-    None: '\nmodel.load_state_dict(load_file("model.safetensors"))\nmodel.eval()',
-    "timm": ".eval()",
-    "transformers": "",
-}
-_STORED = ("small_stem", "image_size", "image_fit", "image_mean", "image_std", "pixel_range")
-
-
-class _Settings(Protocol):
-    """And those of `_STORED`."""
-
-    arch: str
-    init_from: str | None
+Name = str | None
+_TIMMS_FITS = {"crop": "center", "squash": "squash", "pad": "border"}
 
 
 def export_image_model(
-    folder: Path, backbone: nn.Module, options: _Settings, run: Run | None = None
+    folder: Path, backbone: nn.Module, settings: Settings, run: Run, start: Name, teacher: Name
 ) -> None:
-    """With `run`, the card has its step and scores."""
-    recipe, named = getattr(backbone, "recipe", None), vars(options)
-    settings: dict[str, Any] = {
-        name: list(v) if isinstance(v := named[name], tuple) else v for name in _STORED
-    }
-    library = save_backbone(folder, backbone, settings)
-    loading = (recipe or "model = ...  # built as in the run's script") + _LOADING[library]
-    fitting = _FITTING[settings["image_fit"]].format(settings["image_size"])
-    results, scores = run.report() if run else ({}, {})
-    facts = {
-        "Architecture": recipe and options.arch,
-        "Started from": options.init_from or "random weights",
-        "Teacher": named.get("teacher"),
-        "Black and white in deep pictures": any(settings["pixel_range"])
-        and settings["pixel_range"],
-        **results,
-    }
+    """In the format of the library that the backbone came from."""
+    inner: Any = backbone.model if isinstance(backbone, TransformersBackbone) else backbone
+    weights = {name: value.cpu().contiguous() for name, value in inner.state_dict().items()}
+    recipe, size = getattr(backbone, "recipe", None), settings["image_size"]
+    loading = recipe or "model = ...  # built as in the run's script"
+    if inner is not backbone:
+        library = "transformers"
+        with quietly():
+            inner.save_pretrained(folder, state_dict=weights)
+        (folder / "preprocessor_config.json").write_text(processor_config(settings))
+    elif config := getattr(inner, "timm_config", None):
+        library, loading = "timm", f"{loading}.eval()"
+        save_file(weights, folder / "model.safetensors")
+        data = {"mean": settings["image_mean"], "std": settings["image_std"], "num_classes": 0}
+        data |= {"input_size": [3, size, size], "crop_pct": 1.0, "interpolation": "bilinear"}
+        data |= {"crop_mode": _TIMMS_FITS[settings["image_fit"]], **config["pretrained_cfg"]}
+        (folder / "config.json").write_text(json.dumps(config | {"pretrained_cfg": data}, indent=2))
+    else:
+        library = "torchvision"
+        loading += '\nmodel.load_state_dict(load_file("model.safetensors"))\nmodel.eval()'
+        save_file(weights, folder / "model.safetensors")
+
+    settings = settings | {"arch": recipe and settings["arch"]}
+    (results, scores), ends = run.report(), settings["pixel_range"]
+    facts = {"Architecture": settings["arch"], "Black and white, if deep": any(ends) and ends}
+    fitting = _FITTING[settings["image_fit"]].format(size)
     usage = _USAGE.format(loading=loading, fitting=fitting, **settings)
     title, tags = "An image backbone trained with BYOL", ["image-feature-extraction"]
-    library, start = library or "torchvision", options.init_from
+    is_local = teacher and Path(teacher).exists()
+    facts |= {"Teacher": "a local model" if is_local else teacher, **results}
     write_card(folder, title, facts, usage, tags, library=library, start=start, scores=scores)
-    write_stamp(folder, "image", arch=options.arch if recipe else None, **settings)
+    write_stamp(folder, "image", **settings)

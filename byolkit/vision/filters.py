@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from byolkit.evaluator import full_precision
+from byolkit.pt import full_precision
 
 _LARGEST_DENSE_SIDE = 64  # above it, a CPU is quicker if it skips a matrix's zeros
 _CACHED_VALUES = 200_000
@@ -56,15 +56,13 @@ def filtered(images: Tensor, rows: Taps, columns: Taps) -> Tensor:
     with full_precision(images.device):
         if not images.is_cpu or images.shape[3] <= _LARGEST_DENSE_SIDE:
             across = images.float().flatten(1, 2) @ _matrices(columns, images.shape[3]).mT
-            return _matrices(rows, images.shape[2])[:, None] @ across.unflatten(
-                1, images.shape[1:3]
-            )
+            planes = across.unflatten(1, images.shape[1:3])
+            return _matrices(rows, images.shape[2])[:, None] @ planes
         result = torch.empty(*images.shape[:2], rows.sources.shape[1], columns.sources.shape[1])
         for number, image in enumerate(images):
             down = _summed_rows(image.float(), rows.sources[number], rows.weights[number])
-            result[number] = _summed_rows(
-                down.mT, columns.sources[number], columns.weights[number]
-            ).mT
+            across = _summed_rows(down.mT, columns.sources[number], columns.weights[number])
+            result[number] = across.mT
         return result
 
 

@@ -4,47 +4,40 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from byolkit.base.console import listing, warn
 from byolkit.base.paths import find_files
-from byolkit.data.cache import digest, hash_sample
-from byolkit.data.examples import Examples, Selection, at_most, indices_in_whole, split_examples
+from byolkit.data.cache import digest
+from byolkit.data.examples import Examples, Selection, at_most, hold_out, indices_in_whole
 from byolkit.encoders.proof import Proof
-from byolkit.options import ImageDataOptions, ProofOptions
-from byolkit.options.stored import options_for_resuming
+from byolkit.options import ImageDataOptions
 from byolkit.readers.columns import Column
-from byolkit.readers.labels import usable_rows
-from byolkit.readers.sources import find_sources, named_source
+from byolkit.readers.labels import rows_to_score
+from byolkit.readers.sources import dataset_sources, file_source
 from byolkit.vision import sources
-from byolkit.vision.augment import MOSTLY_CROPPED, warn_of_cropping
 from byolkit.vision.decoding import UnreadableImageError, decode
 from byolkit.vision.deep import find_pixel_range
-from byolkit.vision.labelled import find_metadata, labelled_pictures
-from byolkit.vision.sources import PictureSet
+from byolkit.vision.labelled import picture_labels
+from byolkit.vision.sources import PictureSet, count_copies
 from byolkit.vision.store import ImageStore, Look, Pictures
 
-__all__ = ["Pictures", "load_images"]
-
-_WHERE = {
-    "device": "on the device",
-    "cache": "in a memory-mapped cache",
-    "files": "decoded as needed",
-}
+_IMAGES = ("image", "img", "jpg", "jpeg", "png", "webp")
+_LABELS = ("label", "labels", "fine_label", "cls", "class")
+_WHERE = {"device": "on the device", "cache": "in a cache on disk", "files": "decoded as needed"}
 
 
 @dataclass
 class ImageData:
     train: Examples
     evaluation: Examples
-    has_labels: bool  # enough of them in the evaluation data to score a classifier
-    probe: Examples | None  # labelled training pictures; without them, probes cross-validate
+    pixel_range: tuple[float, ...]
     summary: dict[str, str]
+    has_labels: bool = False  # enough of them in the evaluation data to score a classifier
+    probe: Examples | None = None  # labelled training pictures, or else probes cross-validate
     labelled: Examples | None = None  # of --labels_file
     proof: Proof | None = None
 
@@ -53,17 +46,27 @@ class ImageData:
         """Of all that is evaluated."""
         return self.evaluation.fingerprint + (self.labelled.fingerprint if self.labelled else "")
 
+    @property
+    def metric(self) -> str | None:
+        """For `best/`. Without labels nothing tells which model is the better."""
+        return "eval_map" if self.proof else "eval_knn_accuracy" if self.has_labels else None
 
-class NumberedPictures(NamedTuple):
-    pixels: Tensor
-    sizes: NDArray[np.int64]
-    labels: Tensor
-    rows: Tensor
+    def seen_with(self, settings: dict[str, Any]) -> "ImageData":
+        """For a model of another size or fit. Enlarging the stored pixels would be unfair to it."""
+        fit = settings["image_fit"]
+
+        def anew(part: Any) -> Any:
+            if isinstance(part, ImageStore):
+                return part.seen_as(settings["image_size"] * (2 if fit == "crop" else 1), fit)
+            return part and replace(part, whole=anew(part.whole))
+
+        evaluation, probe, labelled = map(anew, (self.evaluation, self.probe, self.labelled))
+        return replace(self, evaluation=evaluation, probe=probe, labelled=labelled)
 
 
 @dataclass
-class Numbered:
-    """Pictures that know their rows, to look up what a bank holds for them."""
+class _Numbered:
+    """Pictures whose `rows` count from 0, whatever they are a part of."""
 
     whole: Examples
 
@@ -74,126 +77,112 @@ class Numbered:
     def __len__(self) -> int:
         return len(self.whole)
 
-    def take(self, indices: Sequence[int]) -> NumberedPictures:
-        return NumberedPictures(*self.whole.take(indices), rows=torch.tensor(list(indices)))  # type: ignore[misc]
+    def take(self, indices: Sequence[int]) -> Pictures:
+        return self.whole.take(indices)._replace(rows=torch.tensor(list(indices)))
 
 
 def load_images(
-    options: ImageDataOptions, device: torch.device, largest_view: int = 0
+    options: ImageDataOptions,
+    device: torch.device,
+    labels_file: str | None = None,
+    largest_view: int = 0,
 ) -> ImageData:
-    """With no data named, the demo's shapes. It settles `pixel_range`, and any `labels_file`."""
-    labelled, about_labels = _labelled_set(options)
+    """With no data named, the demo's shapes."""
+    labelled, about_labels = (
+        _labelled_set(labels_file, False, options) if labels_file else (None, "")
+    )
     training, evaluation = _sets(options, labelled)
     given = [source for source in (training, evaluation) if source]
-    named = {label for source in given for label in source.labels if label}
-    classes = {name: number for number, name in enumerate(sorted(named))}
-    if not options.pixel_range:
-        options.pixel_range = find_pixel_range(map(training.encoded, _spread(training, 256)))
+    named = sorted({label for source in given for label in source.labels if label})
+    classes = {name: number for number, name in enumerate(named)}
+    ends = options.pixel_range or find_pixel_range(map(training.encoded, _spread(training, 256)))
 
     def stored(source: PictureSet) -> ImageStore:
-        side = options.stored_size or _stored_size(source, options, largest_view)
-        look = Look(side, options.image_fit, tuple(options.pixel_range))
+        side = options.stored_size or _stored_size(source, options.image_size, largest_view, ends)
+        look = Look(side, options.image_fit, ends)
         return ImageStore(source, classes, look, options.image_storage, options.cache_dir, device)
 
-    train_store = eval_store = stored(training)
-    if evaluation is not None and evaluation is not training:
+    store = eval_store = stored(training)
+    store.details = digest([source.labels for source in given])
+    if evaluation and evaluation is not training:
         eval_store = stored(evaluation)
-        if copies := sources.count_copies(evaluation, training):
+        if copies := count_copies(evaluation.paths, training.paths):
             warn(f"{copies:,} evaluation pictures are copies of training ones, so scores flatter.")
-    train, held_out = split_examples(train_store, eval_store if evaluation else None, options)
-    about = f"{len(held_out):,} pictures held out from the training data"
+    limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
+    train, held_out = hold_out(store, eval_store if evaluation else None, **limits)
+    summary = {"data": _describe(training.name, len(train), store)}
+    summary["evaluation"] = f"{len(held_out):,} pictures held out from the training data"
     if evaluation:
-        about = _describe(evaluation.name, len(held_out), eval_store)
-    train_store.details = digest([source.labels for source in given])
-    sizes = train_store.sizes
-    if (cropped := int((sizes.max(1) > MOSTLY_CROPPED * sizes.min(1)).sum())) > len(sizes) / 20:
-        warn_of_cropping(f"{cropped:,} pictures")
-
-    eval_labels = eval_store.labels[indices_in_whole(held_out)]
-    eval_classes = set(eval_labels[eval_labels >= 0].tolist())
-    train_rows = indices_in_whole(train)
-    known_rows = train_rows[train_store.labels[train_rows] >= 0]
-    can_fit = evaluation is not training and eval_classes <= set(train_store.labels[known_rows])
-    probe = None
-    if len(eval_classes) < 2:
-        about += "; no classes, so no accuracy" * (labelled is None)
-    elif can_fit and labelled is None:
-        probe = at_most(Selection(train_store, known_rows), options.max_probe_samples)
-        about += f"; {len(eval_classes)} classes, probes fitted on {len(probe):,} training pictures"
-    else:
-        about += f"; {len(eval_classes)} classes, probes cross-validated"
-    summary = {"data": _describe(training.name, len(train), train_store), "evaluation": about}
-    if any(options.pixel_range):
-        summary["pixels"] = "{:g} is black and {:g} white (--pixel_range)".format(
-            *options.pixel_range
-        )
+        summary["evaluation"] = _describe(evaluation.name, len(held_out), eval_store)
+    if any(ends):
+        summary["pixels"] = f"{ends[0]:g} is black and {ends[1]:g} white (--pixel_range)"
     if classes:
-        summary["classes"] = listing(list(classes))
-    data = ImageData(train, held_out, len(eval_classes) >= 2, probe, summary)
+        summary["classes"] = listing(named)
+    data, rows = ImageData(_Numbered(train), held_out, ends, summary), indices_in_whole(train)
+
+    asked = set(eval_store.labels[indices_in_whole(held_out)].tolist()) - {-1}
+    if len(asked) >= 2:
+        data.has_labels, probes = True, "cross-validated"
+        if evaluation is not training and not labelled and asked <= set(store.labels[rows]):
+            known = Selection(store, rows[store.labels[rows] >= 0])
+            data.probe = at_most(known, options.max_probe_samples)
+            probes = f"fitted on {len(data.probe):,} training pictures"
+        summary["evaluation"] += f"; {len(asked)} classes, probes {probes}"
+    elif not labelled:
+        summary["evaluation"] += "; no classes, so no accuracy"
+
     if labelled:
-        store = data.labelled = stored(labelled)
-        shared = 0
-        if options.do_train and training.names:
-            trained_on = [training.names[number] for number in train_store.numbers[train_rows]]
-            shared = sources.count_copies(labelled, replace(training, names=trained_on))
-        labels = [labelled.labels[number] or "" for number in store.numbers]
-        store.fingerprint += digest(labels)
+        data.labelled = scored = stored(labelled)
+        labels = [labelled.labels[number] or "" for number in scored.numbers]
+        scored.fingerprint += digest(labels)
+        seen = store.numbers[rows] if options.do_train and training.paths else ()
+        shared = count_copies(labelled.paths, [training.paths[number] for number in seen])
         data.proof = Proof(labels, shared, "pictures")
         summary["labels"] = about_labels + f"; {data.proof.describe()}" * options.do_train
     return data
 
 
-def _labelled_set(options: ImageDataOptions) -> tuple[PictureSet | None, str]:
-    if not isinstance(options, ProofOptions):
-        return None, ""
-    began = options_for_resuming(options) if options.do_train else {}
-    if not options.labels_file and began.get("labels_file", not began):
-        options.labels_file = find_metadata(options.eval_dir, options.train_dir)
-    if not (name := options.labels_file):
-        return None, ""
-    cells = labelled_pictures(name, options.label_column, (options.eval_dir, options.train_dir))
-    rows, about = usable_rows(cells, name, "pictures")
+def _labelled_set(name: str, exact: bool, options: ImageDataOptions) -> tuple[PictureSet, str]:
+    folders = options.eval_dir, options.train_dir
+    inputs = picture_labels(name, options.label_column, folders, exact=exact)
+    rows, about = rows_to_score(inputs, name, "pictures")
     paths, labels = [Path(path) for path, _ in rows], [label for _, label in rows]
-    return PictureSet(name, hash_sample(paths), labels, paths.__getitem__, paths), about
+    return PictureSet(name, sources.files_key(paths), labels, paths.__getitem__, paths), about
 
 
 def _sets(
     options: ImageDataOptions, labelled: PictureSet | None
 ) -> tuple[PictureSet, PictureSet | None]:
-    images = ("image", "img", "jpg", "jpeg", "png", "webp")
-    labels = ("label", "labels", "fine_label", "cls", "class")
-    columns = (
-        Column(images, "--image_column", options.image_column),
-        Column(labels, "--label_column", options.label_column),
-    )
-    if pair := sources.torchvision_sets(options.dataset_name, options.cache_dir):
-        own = named_source(options, "eval_dir", find_files)
-        return pair[0], sources.picture_set(own, "--eval_dir", columns) if own else pair[1]
-    found = find_sources(options, "train_dir", "eval_dir", find_files)
+    image = Column(_IMAGES, "--image_column", options.image_column)
+    columns = image, Column(_LABELS, "--label_column", options.label_column)
+    flags = {"--train_dir": options.train_dir, "--eval_dir": options.eval_dir}
     training, evaluation = (
-        sources.picture_set(source, flag, columns) if source else None
-        for source, flag in zip(found, ("--train_dir", "--eval_dir"), strict=True)
+        sources.picture_set(file_source(name, flag, find_files), flag, columns)
+        for flag, name in flags.items()
     )
+    if name := options.dataset_name:
+        training, own = sources.torchvision_sets(name, options.cache_dir) or (
+            sources.picture_set(split, "--dataset_name", columns)
+            for split in dataset_sources(name, options.dataset_config_name)
+        )
+        evaluation = evaluation or own
     if training is None:
-        evaluation = evaluation or labelled
-        return evaluation or sources.demo(), evaluation
+        return evaluation or labelled or sources.demo(), evaluation or labelled
     # The same pictures on both sides would let each one vote for itself.
-    return (
-        training,
-        training if evaluation and evaluation.content == training.content else evaluation,
-    )
+    is_same = evaluation and evaluation.content == training.content
+    return training, training if is_same else evaluation
 
 
 def _spread(source: PictureSet, count: int) -> list[int]:
     return np.unique(np.linspace(0, len(source.labels) - 1, count).astype(int)).tolist()
 
 
-def _stored_size(source: PictureSet, options: ImageDataOptions, largest_view: int) -> int:
+def _stored_size(source: PictureSet, view: int, largest_view: int, ends: Sequence[float]) -> int:
     """Half as much again as a view, so that crops stay sharp, unless the pictures are smaller."""
-    wanted, largest = max(round(1.5 * options.image_size), largest_view), options.image_size
+    wanted, largest = max(round(1.5 * view), largest_view), view
     for number in _spread(source, 32):
         with suppress(UnreadableImageError):
-            largest = max(largest, *decode(source.encoded(number), wanted, options.pixel_range)[1])
+            largest = max(largest, *decode(source.encoded(number), wanted, ends)[1])
         if largest >= wanted:
             return wanted
     return largest

@@ -6,49 +6,53 @@ from pathlib import Path
 
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
-from byolkit.base.paths import find_files
-from byolkit.readers.columns import Column
-from byolkit.readers.labels import LABEL_NAMES
-from byolkit.readers.sources import Source
-from byolkit.readers.tables import read_rows, sample_rows
-from byolkit.vision.sources import METADATA, picture_set
+from byolkit.readers.columns import LABEL, Column
+from byolkit.readers.inputs import Input
+from byolkit.readers.labels import read_labels, unify_labels
+from byolkit.readers.tables import sample_rows
+from byolkit.vision.sources import METADATA, class_folders, picture_files
 
 _PATH = Column(("path", "file_name", "file", "image", "image_path", "file_path", "picture", "name"))
 
 
 def find_metadata(*folders: str | None) -> str | None:
-    """The first metadata.csv that has labels. It may hold captions instead."""
-    for path in (Path(folder).expanduser() / METADATA for folder in folders if folder):
-        if path.is_file() and sample_rows(path, (_PATH, Column(LABEL_NAMES)), by_position=False):
-            return str(path)
-    return None
+    """The first metadata.csv whose header names labels. It may hold captions instead."""
+    columns = _PATH, Column((*LABEL.usual, *LABEL.likely))
+    tables = filter(Path.is_file, (Path(folder, METADATA) for folder in folders if folder))
+    return next((str(t) for t in tables if sample_rows(t, columns, by_position=False)), None)
 
 
-def labelled_pictures(
-    name: str, label_column: str | None, folders: Sequence[str | None] = ()
-) -> list[tuple[str, str]]:
-    """Paths and labels. A path counts from its table, from here, or from one of `folders`."""
-    table, label = Path(name).expanduser(), Column(LABEL_NAMES, "--label_column", label_column)
-    if table.is_dir() and not (table / METADATA).is_file():
-        tree = picture_set(
-            Source(name, find_files(name, "--labels_file")), "--labels_file", (_PATH, label)
-        )
-        return [
-            (str(path), own or "") for path, own in zip(tree.names or (), tree.labels, strict=True)
-        ]
-    table = table / METADATA if table.is_dir() else table
-    bases = [table.parent, Path(), *(Path(folder).expanduser() for folder in folders if folder)]
-    rows = [row.values for row in read_rows([table], (_PATH, label), by_position=True)]
-    written = [Path(path.replace("\\", "/")) for path, _ in rows]
+def picture_labels(
+    name: str,
+    label_column: str | None,
+    folders: Sequence[str | None] = (),
+    *,
+    exact: bool = False,
+    known: Sequence[str] = (),
+) -> list[Input]:
+    """As `read_labels`. A path counts from its table, from here, or from one of `folders`."""
+    table = Path(name, METADATA) if Path(name).is_dir() else Path(name)
+    if Path(name).is_dir() and not table.is_file():
+        paths = picture_files(name, "--labels_file")
+        cells = [(name, top or "") for top in class_folders([p.as_posix() for p in paths])]
+        labels = unify_labels(cells, exact=exact, known=known)
+        return [Input(str(path), path, label=own) for path, own in zip(paths, labels, strict=True)]
+    rows = read_labels(
+        str(table), label_column=label_column, exact=exact, known=known, content=_PATH
+    )
+    written = [(row.content or "").replace("\\", "/") for row in rows]
+    bases = [table.parent, Path(), *map(Path, filter(None, folders))]
     # One base for all, so that no name is taken for its namesake elsewhere.
     base = max(bases, key=lambda base: sum(os.path.isfile(base / path) for path in written))
-    found = [(base / path, own) for path, (_, own) in zip(written, rows, strict=True)]
-    missing = [path for path, _ in found if not os.path.isfile(path)]
-    if rows and len(missing) == len(rows):
-        raise UserError(
-            f"--labels_file: none of the pictures in {name} is there, such as {missing[0]}. "
-            "Write each path from the table's own folder."
-        )
-    if missing:
-        warn(f"{name} names {len(missing):,} pictures that are not there, such as {missing[0]}.")
-    return [(str(path), own) for path, own in found if os.path.isfile(path)]
+    paths = [base / path for path in written]
+    rows = [row._replace(name=str(p), content=p) for row, p in zip(rows, paths, strict=True)]
+    if missing := [row.name for row in rows if row.label and not os.path.isfile(row.name)]:
+        fault = f"{name} names {len(missing):,} pictures that are not there, such as {missing[0]}."
+        if not any(map(os.path.isfile, paths)):
+            raise UserError(f"--labels_file: {fault} Write each path from the table's own folder.")
+        warn(fault)
+    return [row for row in rows if os.path.isfile(row.name)]
+
+
+def labelled_pictures(name: str, label_column: str | None) -> list[tuple[str, str]]:
+    return [(row.name, row.label) for row in picture_labels(name, label_column)]

@@ -6,36 +6,60 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError, first_line, suggestion
-from byolkit.encoders.pretrained import load_with_report, model_json, quietly
+from byolkit.encoders.pretrained import load_weights, loading
+from byolkit.formats.model_files import model_json
 
-_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 
 
-def library_settings(name: str) -> dict[str, Any]:
+def library_settings(name: str, flag: str) -> dict[str, Any]:
     """What a timm or transformers model's configs say of it; nothing for any other."""
     config = model_json(name, "config.json")
     if "architecture" in config:
         data = config.get("pretrained_cfg", config)
         settings = {"arch": f"timm/{config['architecture']}"}
         settings["image_size"] = data.get("input_size", [224])[-1]
-        return settings | {key: tuple(data.get(key[6:], own)) for key, own in _IMAGENET.items()}
+        return settings | {key: tuple(data.get(key[6:], own)) for key, own in IMAGENET.items()}
     if "model_type" not in config:
         return {}
-    data, vision = model_json(name, "preprocessor_config.json"), config.get("vision_config", config)
-    if not (data.keys() & {"size", "image_mean"} or vision.keys() & {"num_channels", "image_size"}):
+    arch, vision = f"transformers/{config['model_type']}", config.get("vision_config", config)
+    if not vision.keys() & {"num_channels", "image_size"} and not _processor_json(name):
         raise UserError(f"{name} is a {config['model_type']} model, which takes no pictures.")
-    size = data.get("do_center_crop") and data.get("crop_size")
-    size = size or data.get("size") or vision.get("image_size", 224)
-    settings = {"arch": f"transformers/{config['model_type']}"}
-    settings["image_size"] = min(filter(None, size.values())) if isinstance(size, dict) else size
-    if not data.get("do_normalize", True):
-        data |= {"image_mean": (0.0,) * 3, "image_std": (1.0,) * 3}
-    return settings | {key: tuple(data.get(key) or own) for key, own in _IMAGENET.items()}
+    if _processor_json(name):
+        return {"arch": arch, **_processor_settings(name, flag)}
+    warn(f"{name} has no image processor, so its mean and deviation are taken to be ImageNet's.")
+    return {"arch": arch, "image_size": vision.get("image_size", 224), **IMAGENET}
+
+
+def _processor_json(name: str) -> dict[str, Any]:
+    nested = model_json(name, "processor_config.json").get("image_processor")
+    return nested or model_json(name, "preprocessor_config.json")
+
+
+def _processor_settings(name: str, flag: str) -> dict[str, Any]:
+    """Processors have defaults and switches of their own, so see what it does to plain colours."""
+    from transformers import AutoImageProcessor
+
+    with loading(name, flag):
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        plain = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")]
+        images = processor(plain, return_tensors="pt")["pixel_values"]
+        black, white = images[:, :, images.shape[2] // 2, images.shape[3] // 2]
+    settings = {"image_size": min(images.shape[2:])}
+    for key, seen in {
+        "image_mean": black / (black - white),
+        "image_std": 1 / (white - black),
+    }.items():
+        stated = _processor_json(name).get(key)  # has the digits that stored classifiers hashed
+        is_true = isinstance(stated, list) and torch.tensor(stated).sub(seen).abs().max() < 1e-5
+        settings[key] = tuple(stated if is_true else [round(v, 6) + 0.0 for v in seen.tolist()])
+    return settings
 
 
 def timm_backbone(arch: str, image_size: int, source: str | None = None) -> nn.Module:
@@ -46,12 +70,9 @@ def timm_backbone(arch: str, image_size: int, source: str | None = None) -> nn.M
     if not timm.is_model(name):
         hint = suggestion(name, timm.list_models(), "timm/") or " timm.list_models() has the names."
         raise UserError(f"--arch: timm has no model {name!r}.{hint}")
-    config: dict[str, Any] = (
-        model_json(source, "config.json") if source else {"architecture": name.partition(".")[0]}
-    )
-    own = config.get("pretrained_cfg") or vars(
-        timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    )
+    config = model_json(source, "config.json") if source else {"architecture": name.split(".")[0]}
+    usual = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    own = config.get("pretrained_cfg") or vars(usual)
     sized: dict[str, Any] = {"img_size": image_size} if own.get("fixed_input_size") else {}
     if source:
         name = f"local-dir:{source}" if Path(source).is_dir() else f"hf-hub:{source}"
@@ -62,7 +83,7 @@ def timm_backbone(arch: str, image_size: int, source: str | None = None) -> nn.M
     except Exception as error:  # timm, the Hub and safetensors share no class
         raise UserError(
             f"cannot build {source or arch} at --image_size {image_size} ({first_line(error)}). "
-            "Check the name, and try the model's own size."
+            "Check the connection, and try the model's own size."
         ) from None
     model.timm_config = {
         **{key: config[key] for key in ("architecture", "global_pool") if key in config},
@@ -83,26 +104,23 @@ class TransformersBackbone(nn.Module):
         from transformers import AutoModel
 
         super().__init__()
-        model, missing = load_with_report(AutoModel, name, flag)
-        if missing:
-            warn(
-                f"{name} lacks {len(missing)} weights, such as {missing[0]}. They start at random."
-            )
+        model = load_weights(AutoModel, name, flag)
+        if _processor_json(name).get("do_flip_channel_order"):  # it wants BGR, and gets RGB
+            first = next(part for part in model.modules() if isinstance(part, nn.Conv2d))
+            first.weight.data = first.weight.data.flip(1)
         if hasattr(getattr(model, "vision_model", None), "save_pretrained"):  # CLIP and its kin
             model = model.vision_model
         if isinstance(getattr(getattr(model, "pooler", None), "dense", None), nn.Linear):
             model.pooler = None  # which a ViT's files lack
-        if hasattr(model.config, "mask_ratio"):
+        if is_masked := hasattr(model.config, "mask_ratio"):
             model.config.mask_ratio = 0.0
-        can_stretch = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        known = inspect.signature(model.forward).parameters.keys()
         self.model, self._settings = (
             model,
-            {"interpolate_pos_encoding": True} if can_stretch else {},
+            dict.fromkeys(known & {"interpolate_pos_encoding"}, True),
         )
-        arguments = "".join(f", {name}={value}" for name, value in self._settings.items())
-        is_pooled = getattr(model, "pooler", True) is not None and not hasattr(
-            model.config, "mask_ratio"
-        )
+        arguments = "".join(f", {name}=True" for name in self._settings)
+        is_pooled = getattr(model, "pooler", True) is not None and not is_masked
         features = "pooler_output.flatten(1)" if is_pooled else "last_hidden_state[:, 0]"
         self.recipe = (
             'from transformers import AutoModel\n\nnetwork = AutoModel.from_pretrained(".")\n'
@@ -117,38 +135,10 @@ class TransformersBackbone(nn.Module):
         return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
 
 
-def save_backbone(folder: Path, backbone: nn.Module, settings: Mapping[str, Any]) -> str | None:
-    """In the format of the library that it came from, whose name is returned."""
-    inner: Any = backbone.model if isinstance(backbone, TransformersBackbone) else backbone
-    weights = {name: value.cpu().contiguous() for name, value in inner.state_dict().items()}
-    size, is_cropped = settings["image_size"], settings["image_fit"] == "crop"
-    if inner is not backbone:
-        with quietly():
-            inner.save_pretrained(folder, state_dict=weights)
-        (folder / "preprocessor_config.json").write_text(processor_config(settings))
-        return "transformers"
-    save_file(weights, folder / "model.safetensors")
-    if not hasattr(inner, "timm_config"):
-        return None
-    data = {
-        "input_size": [3, size, size],
-        "mean": settings["image_mean"],
-        "std": settings["image_std"],
-    }
-    data |= {"crop_pct": 1.0, "interpolation": "bilinear", "num_classes": 0}
-    data["crop_mode"] = (
-        "center" if is_cropped else {"pad": "border"}.get(settings["image_fit"], "squash")
-    )
-    own: Any = inner.timm_config
-    config = own | {"pretrained_cfg": own["pretrained_cfg"] | data}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    return "timm"
-
-
 def processor_config(settings: Mapping[str, Any]) -> str:
     """For AutoImageProcessor, which cannot pad: pad such a picture to a square first."""
     size, is_cropped = settings["image_size"], settings["image_fit"] == "crop"
     both_sides = {"height": size, "width": size}
     config = {"image_processor_type": "BitImageProcessor", "resample": 2, "crop_size": both_sides}
     config |= {"size": {"shortest_edge": size} if is_cropped else both_sides}
-    return json.dumps(config | {name: settings[name] for name in _IMAGENET}, indent=2)
+    return json.dumps(config | {name: settings[name] for name in IMAGENET}, indent=2)

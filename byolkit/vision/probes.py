@@ -1,5 +1,7 @@
 """How well frozen features tell classes apart."""
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -35,21 +37,17 @@ def nearest_neighbour_classes(known: Tensor, labels: Tensor, queries: Tensor) ->
     return torch.from_numpy(vote(known.numpy(), labels.numpy(), queries.numpy()))
 
 
-@torch.enable_grad()
 def linear_classes(known: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     """Logistic regression on standardised features. It is convex, so there is nothing to tune."""
+    from sklearn.linear_model import LogisticRegression
+
+    if (classes := len(labels.unique())) == 1:
+        return labels[0].expand(len(queries))
     std, mean = torch.std_mean(known, 0, correction=0)
-    known, queries = ((features - mean) / std.clamp(min=1e-6) for features in (known, queries))
-    weight = torch.zeros(known.shape[1], int(labels.max()) + 1, requires_grad=True)
-    bias = torch.zeros(weight.shape[1], requires_grad=True)
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
-
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        loss = functional.cross_entropy(known @ weight + bias, labels)
-        loss = loss + _PENALTY / 2 * weight.square().sum()
-        loss.backward()
-        return loss
-
-    optimizer.step(objective)
-    return (queries @ weight + bias).argmax(1)
+    known, queries = (((x - mean) / std.clamp(min=1e-6)).nan_to_num() for x in (known, queries))
+    # For two classes scikit-learn fits one row of weights, where a softmax would split it in two.
+    strength = (2 if classes == 2 else 1) / (_PENALTY * len(known))
+    model = LogisticRegression(C=strength, max_iter=200, tol=1e-6)
+    with warnings.catch_warnings(action="ignore"):  # of many classes, or of the last digits
+        model.fit(known.numpy(), labels.numpy())
+    return torch.from_numpy(model.predict(queries.numpy()))

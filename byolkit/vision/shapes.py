@@ -27,9 +27,7 @@ def draw_shapes(count: int) -> tuple[NDArray[np.uint8], list[str]]:
         label = list(shapes)[number % len(shapes)]
         dark, light = rng.uniform(0, 120, 3), rng.uniform(135, 255, 3)
         ink, paper = (dark, light) if rng.rand() < 0.5 else (light, dark)
-        picture = np.where(shapes[label][..., None], ink, paper) + rng.normal(
-            0, 6, (_SIDE, _SIDE, 3)
-        )
-        pictures.append(picture.clip(0, 255).astype(np.uint8))
+        picture = np.where(shapes[label][..., None], ink, paper)
+        pictures.append((picture + rng.normal(0, 6, picture.shape)).clip(0, 255).astype(np.uint8))
         labels.append(label)
     return np.stack(pictures), labels

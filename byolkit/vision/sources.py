@@ -6,13 +6,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
+
+import torchvision
 
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError, first_line
 from byolkit.base.paths import data_suffix, find_files
-from byolkit.data.cache import cache_root, digest, hash_sample
+from byolkit.data.cache import cache_root, digest, hash_files
 from byolkit.readers.columns import Column
 from byolkit.readers.hub import load_shards, split_files
 from byolkit.readers.sources import Source
@@ -24,37 +26,44 @@ _SHARDS = {".parquet": "parquet", ".tar": "webdataset", ".tgz": "webdataset"}
 _TORCHVISION = ("cifar10", "cifar100", "stl10")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "unlabeled"}
 _FILES_COMPARED = 50_000
+_BYTES_HASHED = 2_000_000_000
 METADATA = "metadata.csv"
 
 
 @dataclass
 class PictureSet:
     name: str
-    content: str  # a hash
+    content: str  # the cache's key
     labels: Sequence[str | None]  # a class name for each picture
     encoded: Callable[[int], Encoded]
-    names: Sequence[object] | None = None
+    paths: Sequence[Path] = ()  # if each picture is a file
 
     def name_of(self, index: int) -> str:
-        return str(self.names[index]) if self.names else f"{self.name}, row {index + 1}"
+        return str(self.paths[index]) if self.paths else f"{self.name}, row {index + 1}"
+
+
+def files_key(files: Sequence[Path]) -> str:
+    """Any edit changes it. A set too large to read at every launch is known by its files' times."""
+    states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
+    if sum(size for size, *_ in states) > _BYTES_HASHED:
+        return digest(states)
+    return digest([hash_files([file]) if os.access(file, os.R_OK) else "" for file in files])
 
 
 def picture_files(pattern: str, flag: str, found: Sequence[Path] = ()) -> list[Path]:
     files = [file for file in found or find_files(pattern, flag) if file.name != METADATA]
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not pictures:
-        raise UserError(
-            f"{flag}: {pattern} holds no pictures, such as .jpg or .png. Check the path."
-        )
+        raise UserError(f"{flag}: {pattern} holds no pictures, such as .jpg. Check the path.")
     if strays := [file for file in files if file.suffix.lower() not in SUFFIXES]:
-        warn(
-            f"{flag}: passed over {len(strays):,} files that are no pictures, such as {strays[0]}."
-        )
+        warn(f"{flag}: passed over {len(strays):,} files that are no pictures, like {strays[0]}.")
     return pictures
 
 
-def picture_set(source: Source, flag: str, columns: tuple[Column, Column]) -> PictureSet:
+def picture_set(source: Source | None, flag: str, columns: Sequence[Column]) -> PictureSet | None:
     """A split; a tree of pictures, whose top folders are classes; or parquet or tar shards."""
+    if source is None:
+        return None
     if source.split is not None:
         return _from_split(source.split, source.name, columns)
     shards = [file for file in source.files if data_suffix(file) in _SHARDS]
@@ -62,25 +71,14 @@ def picture_set(source: Source, flag: str, columns: tuple[Column, Column]) -> Pi
         split = load_shards(_SHARDS[data_suffix(shards[0])], shards, flag)
         return _from_split(split, source.name, columns)
     pictures = picture_files(source.name, flag, source.files)
-    names = _relative_names([file.as_posix() for file in pictures])
-    content = digest(names, hash_sample(pictures))
-    return PictureSet(source.name, content, _top_folders(names), pictures.__getitem__, pictures)
-
-
-def torchvision_sets(
-    name: str | None, cache_dir: str | None
-) -> tuple[PictureSet, PictureSet] | None:
-    plain = (name or "").lower().replace("-", "")
-    if plain not in _TORCHVISION or Path(name or "").exists():
-        return None
-    return _from_torchvision(plain, cache_root(cache_dir) / "torchvision")
+    paths = [file.as_posix() for file in pictures]
+    content = digest(_relative_names(paths), files_key(pictures))
+    return PictureSet(source.name, content, class_folders(paths), pictures.__getitem__, pictures)
 
 
 def demo() -> PictureSet:
-    pixels, labels = draw_shapes(4000)
-    return _from_array(
-        "a demo on generated shapes (give --train_dir to use your own pictures)", pixels, labels
-    )
+    name = "a demo on generated shapes (give --train_dir to use your own pictures)"
+    return _from_array(name, *draw_shapes(4000))
 
 
 def _from_array(name: str, pixels: Any, labels: Sequence[str | None]) -> PictureSet:
@@ -90,11 +88,12 @@ def _from_array(name: str, pixels: Any, labels: Sequence[str | None]) -> Picture
     return PictureSet(name, content.hexdigest(), labels, pixels.__getitem__)
 
 
-def _from_torchvision(name: str, root: Path) -> tuple[PictureSet, PictureSet]:
-    """torchvision checks each download against its published checksum before it opens it."""
-    from torchvision import datasets
-
-    load = partial(getattr(datasets, name.upper()), root, download=True)
+def torchvision_sets(given: str, cache_dir: str | None) -> list[PictureSet]:
+    """The training and test sets, if torchvision has them. It opens only what has its checksum."""
+    name, root = given.lower().replace("-", ""), cache_root(cache_dir) / "torchvision"
+    if name not in _TORCHVISION or Path(given).exists():
+        return []
+    load = partial(getattr(torchvision.datasets, name.upper()), root, download=True)
     try:
         if name == "stl10":
             splits = [load(split="train+unlabeled"), load(split="test")]
@@ -107,14 +106,13 @@ def _from_torchvision(name: str, root: Path) -> tuple[PictureSet, PictureSet]:
             f"--dataset_name: cannot download {name} ({first_line(error)}). Check the connection, "
             f"or put its archive in {root}."
         ) from None
-    training, test = (
+    return [
         _from_array(title, pixels, [str(label) if label >= 0 else None for label in labels])
         for title, (pixels, labels) in zip((name, f"{name} (test)"), arrays, strict=True)
-    )
-    return training, test
+    ]
 
 
-def _from_split(split: Any, name: str, columns: tuple[Column, Column]) -> PictureSet:
+def _from_split(split: Any, name: str, columns: Sequence[Column]) -> PictureSet:
     import datasets
 
     image, label = columns
@@ -134,9 +132,9 @@ def _from_split(split: Any, name: str, columns: tuple[Column, Column]) -> Pictur
     elif label.given:
         raise label.missing(name, names)
     elif "__key__" in names:  # a tar file of class folders
-        labels = _top_folders(_relative_names(split.data.column("__key__").to_pylist()))
+        labels = class_folders(split.data.column("__key__").to_pylist())
     cells = split.select_columns([image_column]).with_format("arrow")
-    content = digest(hash_sample(split_files(split)), image_column)
+    content = digest(files_key(split_files(split)), image_column)
     return PictureSet(name, content, labels, partial(_cell_content, cells))
 
 
@@ -153,25 +151,22 @@ def _relative_names(paths: Sequence[str]) -> list[str]:
     return [os.path.normpath(path).removeprefix(f"{shared}/") for path in paths]
 
 
-def _top_folders(names: Sequence[str]) -> list[str | None]:
-    tops = [PurePosixPath(name).parts[0] if "/" in name else None for name in names]
-    found = sorted({top for top in tops if top})
-    if found and {top.lower() for top in found} <= _SPLITS:
+def class_folders(paths: Sequence[str]) -> list[str | None]:
+    """Each picture's top folder, or the one below a split's."""
+    folders = [name.split("/")[:-1] for name in _relative_names(paths)]
+    tops = sorted({own[0] for own in folders if own})
+    if tops and {top.lower() for top in tops} <= _SPLITS:
         warn(
-            f"the folders {', '.join(found)} are splits and no classes, and all of them are used "
+            f"the folders {', '.join(tops)} are splits and no classes, and all of them are used "
             "together. To keep them apart, give one to --train_dir and another to --eval_dir."
         )
-        inner = (PurePosixPath(name).parts[1:] for name in names)
-        return [parts[0] if len(parts) > 1 else None for parts in inner]
-    return tops
+        folders = [own[1:] for own in folders]
+    return [own[0] if own else None for own in folders]
 
 
-def count_copies(evaluation: PictureSet, training: PictureSet) -> int:
+def count_copies(evaluation: Sequence[Path], training: Sequence[Path]) -> int:
     """How many evaluation files have the bytes of a training file. Only equal sizes are read."""
-    ours, theirs = (
-        {path: path.stat().st_size for path in source.names or () if isinstance(path, Path)}
-        for source in (evaluation, training)
-    )
+    ours, theirs = ({path: path.stat().st_size for path in p} for p in (evaluation, training))
     sizes = set(ours.values()) & set(theirs.values())
 
     def contents(files: dict[Path, int]) -> Iterator[tuple[int, bytes]]:

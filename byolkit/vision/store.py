@@ -5,6 +5,7 @@ Every picture is decoded once before training, which settles for all processes w
 All three ways then give the same pixels.
 """
 
+import copy
 import hashlib
 import itertools
 import json
@@ -28,7 +29,7 @@ from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.data.cache import cache_folder
 from byolkit.vision.augment import on_device
-from byolkit.vision.decoding import UnreadableImageError, decode, square
+from byolkit.vision.decoding import UnreadableImageError, decode, square, warn_of_cropping
 from byolkit.vision.sources import PictureSet
 
 _NAMED_IN_FULL = 20
@@ -36,8 +37,9 @@ _NAMED_IN_FULL = 20
 
 class Pictures(NamedTuple):
     pixels: Tensor  # uint8, (batch, 3, stored size, stored size)
-    sizes: NDArray[np.int64]  # (batch, 2): the original height and width
+    sizes: NDArray[np.int64]  # (batch, 2): the height and width that views take it to have
     labels: Tensor  # -1 where there is none
+    rows: Tensor  # to look up what a bank or a teacher has for each
 
 
 class Look(NamedTuple):
@@ -70,22 +72,20 @@ class ImageStore:
         self._report_unreadable()
         if not len(self):
             raise UserError(f"none of the pictures in {source.name} can be read. Check the files.")
-        self.labels = np.array([classes.get(source.labels[i] or "", -1) for i in self._index[:, 0]])
-        self._pixels = self._on_device(device) if self.storage == "device" else None
+        self.numbers = self._index[:, 0]  # of the usable pictures, in their source
+        self.labels = np.array([classes.get(source.labels[i] or "", -1) for i in self.numbers])
+        self._fit(look.fit)
         self._mapped: Any = None
+        self.is_on_device = self.storage == "device"
+        if self.is_on_device:  # on a CPU, all processes share the pages
+            self._pixels = torch.from_numpy(self._map()).to(device)
 
-    @property
-    def is_on_device(self) -> bool:
-        return self._pixels is not None
-
-    @property
-    def numbers(self) -> NDArray[np.int64]:
-        """Of the usable pictures, in their source."""
-        return self._index[:, 0]
-
-    @property
-    def sizes(self) -> NDArray[np.int64]:
-        return self._index[:, 1:]
+    def seen_as(self, side: int, fit: str) -> "ImageStore":
+        """The same pictures, decoded anew for another model."""
+        other = copy.copy(self)
+        other._look, other.storage = self._look._replace(side=side, fit=fit), "files"
+        other._fit(fit)
+        return other
 
     def __len__(self) -> int:
         return len(self._index)
@@ -95,25 +95,33 @@ class ImageStore:
 
     def take(self, indices: Sequence[int]) -> Pictures:
         rows = np.asarray(indices)
-        if self._pixels is not None:
+        if self.storage == "device":
             pixels = self._pixels.index_select(0, on_device(rows, self._pixels, torch.int64))
         elif self.storage == "cache":
             self._mapped = self._map() if self._mapped is None else self._mapped
             pixels = torch.from_numpy(np.array(self._mapped[rows]))
         else:
-            pixels = torch.from_numpy(
-                np.stack([self._decode_again(i) for i in self._index[rows, 0]])
-            )
-        return Pictures(pixels, self._index[rows, 1:], torch.from_numpy(self.labels[rows]))
+            pixels = torch.from_numpy(np.stack([self._decode_again(n) for n in self.numbers[rows]]))
+        return Pictures(
+            pixels, self._sizes[rows], torch.tensor(self.labels[rows]), torch.tensor(rows)
+        )
 
-    def _open(self) -> dict[str, Any] | None:
+    def _fit(self, fit: str) -> None:
+        """Squashed or padded, a picture is a square for good. A set of squares needs neither."""
+        self._sizes = sizes = self._index[:, 1:]
+        if fit == "crop":
+            warn_of_cropping(sizes[(sizes.max(1) / sizes.min(1)).argmax()].tolist())
+        elif (sizes[:, 0] != sizes[:, 1]).any():
+            self._sizes = np.full_like(sizes, self._look.side)
+
+    def _open(self) -> dict[str, Any]:
         try:
             about = json.loads((self._folder / "about.json").read_text())
             self._index = np.load(self._folder / "index.npy")  # source index, height, width
             is_whole = (self._folder / "pixels.u8").stat().st_size == about["bytes"]
         except (OSError, ValueError, KeyError, EOFError):
-            return None
-        return about if is_whole else None
+            return {}
+        return about if is_whole else {}
 
     def _prepare(self, keeps_pixels: bool) -> dict[str, Any]:
         index, unreadable, content = [], {}, hashlib.sha256()
@@ -125,9 +133,7 @@ class ImageStore:
         ):
             chunks = (numbers[start : start + 256] for start in numbers[::256])
             decoded = itertools.chain.from_iterable(pool.map(load, chunk) for chunk in chunks)
-            progress = tqdm(
-                decoded, "decoding", len(numbers), leave=False, file=sys.stdout, disable=None
-            )
+            progress = tqdm(decoded, "decoding", len(numbers), False, sys.stdout, disable=None)
             with (staging / "pixels.u8").open("wb") as file:
                 for number, picture in enumerate(progress):
                     if isinstance(picture, str):
@@ -138,36 +144,24 @@ class ImageStore:
                     content.update(pixels.tobytes())
                     if keeps_pixels:
                         file.write(pixels.tobytes())
-                about = {
-                    "fingerprint": content.hexdigest()[:24],
-                    "unreadable": unreadable,
-                    "bytes": file.tell(),
-                }
+                about = {"unreadable": unreadable, "bytes": file.tell()}
+            about["fingerprint"] = content.hexdigest()[:24]
             np.save(staging / "index.npy", np.array(index, dtype=np.int64).reshape(-1, 3))
             (staging / "about.json").write_text(json.dumps(about))
-        opened = self._open()
-        assert opened is not None
-        return opened
+        return self._open()
 
     def _report_unreadable(self) -> None:
-        faults = [
-            f"{self._source.name_of(int(n))}: {cause}" for n, cause in self.unreadable.items()
-        ]
+        faults = [f"{self._source.name_of(int(n))}: {why}" for n, why in self.unreadable.items()]
         for fault in faults[:_NAMED_IN_FULL]:
             warn(f"skipped {fault}.")
         if len(faults) > _NAMED_IN_FULL:
             listing = self._folder / "unreadable.txt"
-            listing.write_text(
-                "\n".join(faults) + "\n", encoding="utf-8", errors="backslashreplace"
-            )
+            listing.write_text("\n".join(faults) + "\n", "utf-8", "backslashreplace")
             warn(f"skipped {len(faults) - _NAMED_IN_FULL:,} more pictures; {listing} names all.")
 
     def _map(self) -> NDArray[np.uint8]:
         shape = (len(self), 3, self._look.side, self._look.side)
         return np.memmap(self._folder / "pixels.u8", np.uint8, "c", shape=shape)
-
-    def _on_device(self, device: torch.device) -> Tensor:
-        return torch.from_numpy(self._map()).to(device)  # on a CPU, all processes share the pages
 
     def _decode_again(self, number: int) -> NDArray[np.uint8]:
         picture = _stretched(self._source, self._look, int(number))
@@ -187,8 +181,7 @@ def _stretched(
         image, size = decode(source.encoded(number), look.side, look.pixel_range)
     except UnreadableImageError as error:
         return str(error)
-    pixels = np.asarray(square(image, look.side, look.fit)).transpose(2, 0, 1)
-    return pixels, size if look.fit == "crop" else (look.side, look.side)
+    return np.asarray(square(image, look.side, look.fit)).transpose(2, 0, 1), size
 
 
 def _choose_storage(size: int, cache: Path, device: torch.device) -> str:

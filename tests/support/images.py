@@ -16,7 +16,18 @@ def save_shapes(folder, count=48, by_class=True, skip=0):
     return folder
 
 
+def filled_options(**given):
+    """The script's options, as a run from random weights has them."""
+    from byolkit.options import fill
+    from byolkit.vision import USUAL
+    from support.scripts import IMAGE, import_script
+
+    script = import_script(IMAGE)
+    return fill(script.Options(**given), **USUAL, **script.RECIPES["scratch"], learning_rate=0.45)
+
+
 def toy_options(pictures, **changes):
+    has_heads = not (changes.get("teacher") or changes.get("num_neighbors"))
     return {
         "train_dir": pictures,
         "output_dir": "run",
@@ -25,8 +36,8 @@ def toy_options(pictures, **changes):
         "max_steps": 4,
         "max_eval_samples": 8,
         "per_device_train_batch_size": 6,
-        "head_hidden_size": 16,
-        "projection_size": 8,
+        "head_hidden_size": 16 if has_heads else None,
+        "projection_size": 8 if has_heads else None,
         "logging_steps": 1,
         "num_threads": 1,
         "report_to": "none",

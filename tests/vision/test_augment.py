@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from support.images import filled_options
 from support.scripts import IMAGE, import_script
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as reference
@@ -106,10 +107,10 @@ def test_boxes_are_distributed_as_random_resized_crops(size):
 
 def views(count, view, seeds=None, device="cpu", **settings):
     pictures = Pictures(
-        PIXELS[:1].expand(count, -1, -1, -1).to(device), np.full((count, 2), 48), None
+        PIXELS[:1].expand(count, -1, -1, -1).to(device), np.full((count, 2), 48), None, None
     )
     batch = script.Batch(pictures, mix(np.arange(count)) if seeds is None else seeds)
-    return script.random_view(batch, view, script.Options(image_size=48, **settings))
+    return script.random_view(batch, view, filled_options(image_size=48, **settings))
 
 
 def test_copies_of_one_image_all_get_different_views():
@@ -156,8 +157,9 @@ def test_each_image_gets_every_jitter_once_in_its_own_order():
 def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices():
     from byolkit import update_ema, vision
 
-    options = script.Options(image_size=48, head_hidden_size=8)
-    online = script.Online(vision.build_backbone("small_cnn", 48), options).to("meta")
+    options = filled_options(image_size=48, head_hidden_size=8)
+    heads = script.TwoViews(options, None).heads(512)
+    online = script.Online(vision.build_backbone("small_cnn", 48), *heads).to("meta")
     target, optimizer = script.Target(online), script.build_optimizer(online, options)
     settings = {"device": "meta", "vertical_flip_probability": 0.5, "quarter_turn_probability": 0.5}
     both = [augment.normalize(views(32, view, **settings), [0] * 3, [1] * 3) for view in (0, 1)]
@@ -166,6 +168,10 @@ def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices():
     optimizer.step()
     update_ema(target, online, decay=0.9)
     assert loss.is_meta
+    # Only a CPU and CUDA get the channels last: MPS's BatchNorm would give wrong gradients.
+    assert both[0].is_contiguous()
+    assert augment.memory_format(torch.device("mps")) == torch.contiguous_format
+    assert not augment.normalize(IMAGES, [0] * 3, [1] * 3).is_contiguous()
 
 
 def test_a_torchvision_transform_gets_a_draw_for_each_image_from_its_seed():

@@ -1,5 +1,7 @@
 import io
+import os
 import pickle
+import shutil
 import struct
 import tarfile
 import zlib
@@ -11,18 +13,15 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from support.images import save_shapes
-from support.scripts import IMAGE, import_script, real_data
+from support.images import filled_options, save_shapes
+from support.scripts import real_data
 
-from byolkit.vision import load_images, probe_metrics
+from byolkit.vision import load_images
 from byolkit.vision.decoding import UnreadableImageError, decode
-from byolkit.vision.probes import linear_classes, nearest_neighbour_classes
+from byolkit.vision.deep import find_pixel_range
+from byolkit.vision.probes import linear_classes, nearest_neighbour_classes, probe_metrics
 
-Options = import_script(IMAGE).Options
 RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 COLOURS = np.stack([RAMP, RAMP[::-1], RAMP[:, ::-1]], axis=2)
 
@@ -33,8 +32,8 @@ def encoded(image, kind, **settings):
     return buffer.getvalue()
 
 
-def pixels(content):
-    return np.asarray(decode(content, 1000)[0]).astype(int)
+def pixels(content, pixel_range=()):
+    return np.asarray(decode(content, 1000, pixel_range)[0]).astype(int)
 
 
 def png(width, height, depth, rows):
@@ -50,7 +49,7 @@ def png(width, height, depth, rows):
 
 def load(**options):
     return load_images(
-        Options(**{"image_size": 32, "cache_dir": "cache"} | options), torch.device("cpu")
+        filled_options(**{"image_size": 32, "cache_dir": "cache"} | options), torch.device("cpu")
     )
 
 
@@ -77,22 +76,25 @@ def test_exif_rotation_is_applied_to_pixels_and_size(kind):
     exif[274] = 6
     content = encoded(Image.fromarray(np.rot90(COLOURS)), kind, exif=exif, lossless=True)
     assert (pixels(content) == COLOURS).all()
-    assert decode(content, 1)[1] == (4, 6)
+    assert decode(content, 1, ())[1] == (4, 6)
 
 
 @pytest.mark.parametrize("bits", [12, 16])
-def test_deep_pictures_keep_their_contrast(bits):
+@pytest.mark.parametrize("is_format_1", [False, True])
+def test_deep_pictures_keep_their_contrast(bits, is_format_1):
     deep = (COLOURS / 255 * (2**bits - 1)).round().astype(np.uint16)
-    for kind in ("PNG", "TIFF"):
-        assert (pixels(encoded(Image.fromarray(deep[..., 0]), kind)) == RAMP[..., None]).all()
+    greys = [encoded(Image.fromarray(deep[..., 0]), kind) for kind in ("PNG", "TIFF")]
+    ends = (0, 0) if is_format_1 else find_pixel_range(greys)
+    for grey in greys:
+        assert (pixels(grey, ends) == RAMP[..., None]).all()
     colour = png(6, 4, 16, [row.astype(">u2").tobytes() for row in deep])
-    assert np.abs(pixels(colour) - COLOURS).max() <= 1
+    assert np.abs(pixels(colour, ends) - COLOURS).max() <= 1
 
 
 @pytest.mark.parametrize("side", [13_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(UnreadableImageError, match="more than 150,000,000 pixels"):
-        decode(png(side, side, 8, []), 32)
+        decode(png(side, side, 8, []), 32, ())
 
 
 def test_unreadable_pictures_are_named_and_every_storage_gives_the_same_rest(capsys):
@@ -103,7 +105,8 @@ def test_unreadable_pictures_are_named_and_every_storage_gives_the_same_rest(cap
     Path("d/ring/text.png").write_text("text")
     Path("d/Thumbs.db").write_text("stray")
     loaded = [
-        load(train_dir="d", eval_dir="d", image_storage=way) for way in ("device", "cache", "files")
+        load(train_dir="d", eval_dir="d", image_storage=way, image_fit="crop")
+        for way in ("device", "cache", "files")
     ]
     warnings = capsys.readouterr().err
     assert all(name in warnings for name in ("cut.jpg", "empty.png", "text.png", "Thumbs.db"))
@@ -114,6 +117,22 @@ def test_unreadable_pictures_are_named_and_every_storage_gives_the_same_rest(cap
     for other in loaded[1:]:
         assert other.train.fingerprint == loaded[0].train.fingerprint
         assert torch.equal(everything(other.train).pixels, first.pixels)
+
+
+@pytest.mark.parametrize("bytes_hashed", [0, 10**9])
+def test_the_cache_notices_any_repainted_picture_of_the_same_size(bytes_hashed, monkeypatch):
+    monkeypatch.setattr("byolkit.vision.sources._BYTES_HASHED", bytes_hashed)
+    Path("d").mkdir()
+    for number in range(4):
+        Image.new("RGB", (32, 32)).save(f"d/{number}.bmp")
+    first = load(train_dir="d", eval_dir="d").train.fingerprint
+    shutil.copytree("d", "moved")
+    assert load(train_dir="moved", eval_dir="moved").train.fingerprint == first  # so it resumes
+    before = Path("d/1.bmp").stat()
+    Image.new("RGB", (32, 32), "white").save("d/1.bmp")
+    os.utime("d/1.bmp", ns=(before.st_atime_ns, before.st_mtime_ns))
+    repainted = everything(load(train_dir="d", eval_dir="d").train)
+    assert repainted.pixels.amin((1, 2, 3)).tolist() == [0, 255, 0, 0]
 
 
 def test_shards_and_datasets_give_what_the_folder_gives(pictures):
@@ -158,23 +177,34 @@ def test_every_odd_image_and_photo_is_read_and_all_orientations_agree():
         with tarfile.open(real_data(name)) as archive:
             archive.extractall("d", filter="data")
     assert len(load(train_dir="d", eval_dir="d").train) == 8 + 161 + 18 + 241
-    upright = everything(load(train_dir="d/exif", eval_dir="d/exif").train)
+    upright = everything(load(train_dir="d/exif", eval_dir="d/exif", image_fit="crop").train)
     assert (upright.sizes == upright.sizes[0]).all()
     assert (upright.pixels.float() - upright.pixels[0]).abs().mean((1, 2, 3)).max() < 3
 
 
-def test_the_probes_equal_scikit_learns():
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_probes_equal_a_weighted_vote_and_a_penalised_softmax(classes):
     generator = torch.manual_seed(0)
-    labels = torch.randint(0, 4, (500,), generator=generator)
+    labels = torch.randint(0, classes, (500,), generator=generator)
     features = torch.randn(500, 10, generator=generator) + torch.eye(4, 10)[labels] * 1.5
-    known, queries = features.split(300)
-    knn = KNeighborsClassifier(
-        20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07)
-    )
-    linear = make_pipeline(StandardScaler(), LogisticRegression(C=1 / (1e-3 * 300), tol=1e-8))
-    for ours, theirs in ((nearest_neighbour_classes, knn), (linear_classes, linear)):
-        expected = theirs.fit(known.numpy(), labels[:300].numpy()).predict(queries.numpy())
-        assert ours(known, labels[:300], queries).tolist() == expected.tolist()
+    (known, queries), labels = features.split(300), labels[:300]
+    knn = KNeighborsClassifier(20, metric="cosine", weights=lambda far: np.exp((1 - far) / 0.07))
+    expected = knn.fit(known, labels).predict(queries)
+    assert nearest_neighbour_classes(known, labels, queries).tolist() == expected.tolist()
+
+    scaled = (features - known.mean(0)) / known.std(0, correction=0)
+    layer = torch.nn.Linear(10, classes)
+    optimizer = torch.optim.LBFGS(layer.parameters(), max_iter=200, line_search_fn="strong_wolfe")
+
+    def objective():
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(layer(scaled[:300]), labels)
+        (loss := loss + 1e-3 / 2 * layer.weight.square().sum()).backward()
+        return loss
+
+    optimizer.step(objective)
+    assert torch.equal(linear_classes(known, labels, queries), layer(scaled[300:]).argmax(1))
+    assert linear_classes(known, labels * 0 + 1, queries).unique().tolist() == [1]
 
 
 def test_cross_validation_never_lets_a_picture_vote_for_itself():

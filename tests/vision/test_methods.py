@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,9 +17,11 @@ from support.images import save_shapes, toy_options
 from support.scripts import (
     EMBED,
     IMAGE,
+    assert_close_logs,
     assert_resumes_exactly,
     edited_copy,
     logged,
+    read_log,
     refusal,
     results,
     run_here,
@@ -27,15 +30,38 @@ from support.scripts import (
     weights,
 )
 
+from byolkit.vision import decoding
+from byolkit.vision.libraries import TransformersBackbone
+
 
 @pytest.fixture
 def toy(pictures):
-    return lambda **changes: toy_options(pictures) | changes
+    return lambda **changes: toy_options(pictures, **changes)
 
 
 def embedded(model, source, **options):
     assert run_here(EMBED, model=model, input=source, output="v.npy", **options) == 0
     return np.load("v.npy")
+
+
+def mean_average_precision(vectors, labels):
+    cosines, same = normalize(vectors) @ normalize(vectors).T, labels[:, None] == labels
+    others = ~np.eye(len(labels), dtype=bool)
+    rows = zip(same, cosines, others, strict=True)
+    return np.mean([average_precision_score(right[o], near[o]) for right, near, o in rows])
+
+
+@pytest.fixture(scope="module")
+def methods(pictures, tmp_path_factory):
+    """The options of a finished run of each method."""
+    root = tmp_path_factory.mktemp("acme")
+    start = save_vision_model(root / "acme-start", "dinov2")
+    common = {"init_from": start, "arch": None, "image_size": 32, "max_steps": 2}
+    own = {"TwoViews": {}, "Teacher": {"teacher": start}, "Neighbors": {"num_neighbors": 3}}
+    own["Neighbors"] |= {"backbone_rate_factor": 10, "max_steps": 4}  # so that the bank moves
+    runs = {n: toy_options(pictures, **common | own[n], output_dir=root / n) for n in own}
+    assert [run_here(IMAGE, **options) for options in runs.values()] == [0, 0, 0]
+    return runs
 
 
 def config(folder="run"):
@@ -56,7 +82,7 @@ def test_a_start_brings_its_settings_and_its_export_loads_in_its_library(
         config()[name] for name in ("image_size", "image_std", "optimizer", "backbone_rate_factor")
     ]
     assert learned == [32, [0.3] * 3, "adamw", 0.03 if "resnet" in kind else 0.003]
-    [trained], [untouched] = embedded("run", picture), embedded("start", picture)
+    [trained], [untouched] = embedded("run/model", picture), embedded("start", picture)
     assert not np.array_equal(trained, untouched)
     np.testing.assert_allclose(
         trained, features_in_its_own_library("run/model", kind, picture), atol=1e-4
@@ -73,7 +99,7 @@ def test_a_start_brings_its_settings_and_its_export_loads_in_its_library(
 
 def test_timms_architectures_start_from_random_weights(toy, capsys):
     assert run_here(IMAGE, **toy(arch="timm/test_vit", image_size=32, max_steps=1)) == 0
-    assert (config()["pretrained"], config()["optimizer"]) == (False, "lars")
+    assert (config()["recipe"], config()["optimizer"]) == ("scratch", "lars")
     assert "Did you mean timm/resnet18?" in refusal(
         capsys, IMAGE, **toy(arch="timm/resnet18x", output_dir="x")
     )
@@ -81,7 +107,7 @@ def test_timms_architectures_start_from_random_weights(toy, capsys):
 
 def test_trained_weights_that_an_edit_loads_get_the_gentle_defaults(toy):
     assert run_here(IMAGE, **toy(output_dir="start")) == 0
-    line = "    suit_the_start(options, backbone, run"
+    line = "    options = with_recipes("
     loading = '    vision.load_backbone_weights(backbone, "start", "")\n'
     assert run_here(edited_copy(IMAGE, Path("mine"), (line, loading + line)), **toy()) == 0
     assert (config()["optimizer"], config()["freeze_batch_norm"]) == ("adamw", True)
@@ -93,10 +119,9 @@ def test_the_teacher_runs_once_and_the_loss_is_its_centred_cosine(toy, pictures,
     assert_resumes_exactly(IMAGE, options, stops=[2])
     assert capsys.readouterr().out.count("The teacher is embedding 48 pictures") == 1
 
-    line = "    return byol_loss(predictions, bank.vectors[rows]"
-    spy = edited_copy(
-        IMAGE, Path("mine"), (line, f"    torch.save([predictions, rows], 'seen')\n{line}")
-    )
+    line = "            yield byol_loss("
+    saving = "            torch.save([predictions, batch.pictures.rows], 'seen')\n"
+    spy = edited_copy(IMAGE, Path("mine"), (line, saving + line))
     assert run_here(spy, **options | {"output_dir": "spied", "max_steps": 1}) == 0
     predictions, rows = torch.load("seen", weights_only=True)
     vectors = normalize(
@@ -113,7 +138,9 @@ def test_neighbours_resume_exactly_and_two_processes_stay_equal_on_a_vit(toy):
     assert_resumes_exactly(IMAGE, toy(num_neighbors=3, max_steps=6), stops=[2])
     save_vision_model("start", "dinov2")  # whose mask token gets no gradient
     options = toy(init_from="start", arch=None, num_neighbors=3, output_dir="two")
-    run_on_two_processes(IMAGE, options | {"per_device_train_batch_size": 3}, "model, target, bank")
+    run_on_two_processes(
+        IMAGE, options | {"per_device_train_batch_size": 3}, "model, target, method.bank"
+    )
     assert run_here(IMAGE, **options | {"max_steps": 5}) == 0
 
 
@@ -125,17 +152,9 @@ def test_labels_give_the_proof_and_a_metadata_file_is_found(toy, capsys):
     assert_resumes_exactly(IMAGE, options, stops=[2])
     assert re.search(r"[78] of the 30 rows are also training pictures", capsys.readouterr().out)
     assert {"verdict", "eval_5shot_accuracy"} & results("run").keys() == {"verdict"}
-    vectors, labels = (
-        normalize(embedded("run", "labelled")),
-        np.array([f.parent.name for f in files]),
-    )
-    precisions = [
-        average_precision_score(
-            np.delete(labels == labels[n], n), np.delete(vectors @ vectors[n], n)
-        )
-        for n in range(30)
-    ]
-    assert results("run")["eval_map"] == pytest.approx(np.mean(precisions), abs=0.01)
+    labels = np.array([f.parent.name for f in files])
+    expected = mean_average_precision(embedded("run/model", "labelled"), labels)
+    assert results("run")["eval_map"] == pytest.approx(expected, abs=0.01)
 
     save_shapes("flat", 12, by_class=False)
     Path("flat/metadata.csv").write_text(
@@ -166,17 +185,88 @@ def test_a_run_whose_score_falls_says_so_and_points_to_best(toy, capsys):
     )
 
 
-@pytest.mark.parametrize("fit", ["crop", "squash", "pad"])
-def test_a_defect_off_centre_is_seen_unless_cropping_was_warned_of(toy, fit, capsys):
+@pytest.mark.parametrize("fit", [None, "crop", "pad"])
+def test_a_defect_off_centre_is_seen_unless_cropping_was_asked_for(toy, fit, capsys):
     Path("strips").mkdir()
     for number in range(6):
         strip = Image.new("RGB", (1600, 256), "grey")
         strip.paste("white", (100, 50, 100 + 60 * number, 200))
         strip.save(f"strips/{number}.png")
+    decoding._warn_once.cache_clear()
     assert run_here(IMAGE, **toy(train_dir="strips", image_fit=fit, max_steps=1)) == 0
-    clean, *_, damaged = embedded("run", "strips")
+    decoding._warn_once.cache_clear()
+    clean, *_, damaged = embedded("run/model", "strips")
     assert np.array_equal(clean, damaged) == (fit == "crop")
-    assert capsys.readouterr().err.count("--image_fit squash or pad") == 2 * (fit == "crop")
+    assert capsys.readouterr().err.count("sees under half") == 2 * (fit == "crop")
+
+
+@pytest.mark.parametrize("deleted", ["TwoViews", "Teacher", "Neighbors"])
+def test_without_one_methods_block_the_others_give_the_same_numbers(deleted, methods):
+    block = re.search(rf"\nclass {deleted}\(.*?\n\n\n", IMAGE.read_text(), re.S)[0]
+    shortened = edited_copy(IMAGE, Path("mine"), (block, "\n"))
+    for name in methods.keys() - {deleted}:
+        assert run_here(shortened, **methods[name] | {"output_dir": name}) == 0
+        assert read_log(name) == read_log(methods[name]["output_dir"])
+
+
+def test_accumulating_changes_nothing_for_neighbours(methods):
+    halves = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    assert run_here(IMAGE, **methods["Neighbors"] | halves | {"output_dir": "run"}) == 0
+    assert_close_logs("run", methods["Neighbors"]["output_dir"], rel=1e-4)
+
+
+def test_no_file_of_a_model_names_a_path(methods):
+    for path in Path(methods["Teacher"]["output_dir"], "model").iterdir():
+        assert b"acme" not in path.read_bytes(), path.name
+
+
+def test_before_is_the_start_at_its_own_size_which_stays_best_as_it_is(toy):
+    for number in range(12):  # stripes across or down, too fine for the run's 16 pixels
+        signs = np.indices((32, 32))[number % 2] % 2 * 2 - 1
+        stripes = 100 + 100 * signs * np.outer(np.hanning(32), np.hanning(32))
+        noise = np.random.default_rng(number).integers(0, 50, (32, 32))
+        Path(f"fine/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray((stripes + noise).astype("u1")).save(f"fine/{number % 2}/{number}.png")
+    save_vision_model("start", "timm/test_vit")
+    options = toy(init_from="start", arch=None, labels_file="fine", max_steps=1)
+    assert run_here(IMAGE, **options) == 0
+    untouched, labels = embedded("start", "fine"), np.arange(12) // 6
+    scores = logged("run", "eval_map")
+    assert scores[0] == pytest.approx(mean_average_precision(untouched, labels), abs=1e-3)
+    assert scores[0] > scores[1]
+    np.testing.assert_allclose(embedded("run", "fine"), untouched, atol=1e-5)
+
+    assert run_here(IMAGE, **toy(init_from="run", arch=None, image_size=None, output_dir="b")) == 0
+    assert config("b")["image_size"] == 32
+    assert run_here(IMAGE, **options | {"baseline": "same", "output_dir": "same"}) == 0
+    assert logged("same", "eval_map")[0] < scores[0]
+
+
+def test_a_teacher_that_overflows_runs_in_fp32_and_a_broken_one_is_refused(toy, capsys):
+    def forward(self, images):
+        is_lost = is_broken or torch.is_autocast_enabled("cpu")
+        return sound(self, images) * (torch.inf if is_lost else 1)
+
+    save_vision_model("teacher", "dinov2")
+    sound, options = TransformersBackbone.forward, toy(teacher="teacher", max_steps=1)
+    with mock.patch.object(TransformersBackbone, "forward", forward):
+        is_broken = True
+        assert "vectors are not finite" in refusal(capsys, IMAGE, **options, cache_dir="half")
+        assert not list(Path("half").glob("teacher*"))
+        is_broken, half = False, {"ACCELERATE_MIXED_PRECISION": "bf16"}
+        assert run_here(IMAGE, **options, cache_dir="half", env=half) == 0
+    assert run_here(IMAGE, **options | {"output_dir": "other"}, cache_dir="full") == 0
+    found, wanted = (np.load(next(Path(f).glob("teacher*/*.npy"))) for f in ("half", "full"))
+    np.testing.assert_array_equal(found, wanted)
+
+
+def test_a_teachers_cached_vectors_belong_to_one_fit(toy, capsys):
+    save_vision_model("teacher", "dinov2")
+    Image.effect_noise((90, 30), 99).save(Path(save_shapes("d", 9), "disc/wide.png"))
+    for fit in ("crop", "squash"):
+        options = toy(train_dir="d", teacher="teacher", max_steps=1, image_fit=fit, output_dir=fit)
+        assert run_here(IMAGE, **options) == 0
+        assert "The teacher is embedding" in capsys.readouterr().out
 
 
 def test_a_resume_notices_a_picture_in_another_class(toy, capsys):

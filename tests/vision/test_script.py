@@ -138,12 +138,12 @@ def test_any_family_of_torchvision_loses_only_its_classifier(arch, size, feature
 
 def test_a_pretrained_backbone_keeps_its_statistics_and_moves_slowly(toy):
     assert run_here(IMAGE, **toy(output_dir="start")) == 0
-    assert run_here(IMAGE, **toy(init_from="start", output_dir="step", max_steps=1)) == 0
+    assert run_here(IMAGE, **toy(init_from="start/model", output_dir="step", max_steps=1)) == 0
     before, after = weights("start/model"), weights("step/model")
     # Adam's first step is as long as its rate.
     assert np.abs(after["0.weight"] - before["0.weight"]).max() == pytest.approx(3e-5, rel=0.01)
 
-    assert_resumes_exactly(IMAGE, toy(init_from="start", eval_steps=1), stops=[2])
+    assert_resumes_exactly(IMAGE, toy(init_from="start/model", eval_steps=1), stops=[2])
     target = torch.load("run/checkpoint-4/training_state.pt", weights_only=True)["target"]
     for kept in (weights("run/model")["1.running_var"], target["backbone.1.running_var"]):
         np.testing.assert_array_equal(kept, before["1.running_var"])
@@ -156,11 +156,14 @@ def test_a_pretrained_backbone_keeps_its_statistics_and_moves_slowly(toy):
         ("--optimizer sgd", "sgd", 0.1),
         ("--init_from DEFAULT", "adamw", 1e-3),
         ("--init_from DEFAULT --optimizer lars", "lars", 0.45),
+        ("--init_from DEFAULT --recipe scratch", "lars", 0.45),
+        ("--recipe pretrained", "adamw", 1e-3),
     ],
 )
-def test_the_default_rate_follows_the_optimizer(flags, optimizer, rate, pictures):
-    words = ["--train_dir", str(pictures), *flags.split()]
-    options = parse_options(import_script(IMAGE).Options, words)
+def test_the_default_rate_follows_the_recipe_and_the_optimizer(flags, optimizer, rate, pictures):
+    script, words = import_script(IMAGE), ["--train_dir", str(pictures), "--arch", "small_cnn"]
+    options = parse_options(script.Options, [*words, *flags.split()])
+    options = script.with_recipes(options, build_backbone("small_cnn", 16), is_demo=False)
     assert (options.optimizer, options.learning_rate) == (optimizer, rate)
 
 
@@ -191,6 +194,8 @@ class Trap:
         ({"train_dir": "broken"}, "none of the pictures in broken can be read"),
         ({"blur_probability": 0.5}, "takes 2 numbers"),
         ({"per_device_train_batch_size": 1}, "cannot normalise one example"),
+        ({"int8": True}, "--int8 does nothing when the method is two views"),
+        ({"num_neighbors": 3, "projection_size": 8}, "Leave it out, or give it 256"),
         ({"init_from": "trap.pth"}, "cannot load trap.pth"),
     ],
 )

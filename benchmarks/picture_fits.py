@@ -1,0 +1,56 @@
+"""Which way of making a picture square costs an ImageNet classifier least.
+
+    python benchmarks/picture_fits.py --photos photos
+
+The photos are ImageNet's, and each file's name starts with its class, as in n01440764_tench.JPEG.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import timm
+import torch
+from PIL import Image
+from timm.data import ImageNetInfo
+
+from byolkit.base.console import format_table
+from byolkit.base.errors import plain_errors
+from byolkit.options import option, parse_options
+from byolkit.runs.hardware import keep_freed_memory
+from byolkit.vision.augment import normalize
+from byolkit.vision.embedding import picture_inputs
+
+
+@dataclass(frozen=True)
+class Options:
+    """The data."""
+
+    photos: Path = option(..., "A folder.")
+    models: tuple[str, ...] = option(("resnet18.a1_in1k", "resnet50.a1_in1k"), "Of timm's.")
+
+
+@torch.no_grad()
+def main(options: Options) -> None:
+    keep_freed_memory()
+    paths, classes = sorted(options.photos.iterdir()), ImageNetInfo().label_names()
+    truth = torch.tensor([classes.index(path.name.partition("_")[0]) for path in paths])
+    sizes = [Image.open(path).size for path in paths]
+    is_long = torch.tensor([max(size) >= 1.45 * min(size) for size in sizes])
+    rows = [["model", "fit", "top-1", "the class's chance", f"in {is_long.sum()} long photos"]]
+    for name in options.models:
+        model = timm.create_model(name, pretrained=True).eval()
+        own = timm.data.resolve_model_data_config(model)
+        for fit in ("crop", "squash", "pad"):
+            settings = {"image_size": own["input_size"][-1], "image_fit": fit, "pixel_range": ()}
+            images = torch.stack([item.content for item in picture_inputs(paths, settings)])
+            batches = normalize(images, own["mean"], own["std"]).split(8)
+            chances = torch.cat([model(batch) for batch in batches]).softmax(1)
+            right = chances[range(len(paths)), truth]
+            figures = (chances.argmax(1) == truth).float(), right, right[is_long]
+            rows.append([name, fit, *(f"{figure.mean():.3f}" for figure in figures)])
+    print(format_table(rows))
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main(parse_options(Options, description=__doc__))

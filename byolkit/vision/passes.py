@@ -1,0 +1,135 @@
+"""A backbone's features of whole sets of pictures: for a bank, from a teacher, and to score."""
+
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torchvision.utils import make_grid
+from tqdm import tqdm
+
+from byolkit import Evaluator, pt
+from byolkit.base.atomic import whole_folder
+from byolkit.base.console import say
+from byolkit.base.errors import UserError
+from byolkit.data.cache import cache_folder
+from byolkit.data.examples import Examples
+from byolkit.encoders.inference import for_inference
+from byolkit.encoders.pretrained import weights_digest
+from byolkit.metrics.embeddings import collapse_metrics
+from byolkit.runs import Run
+from byolkit.vision.augment import centre_crop
+from byolkit.vision.embedding import PictureEncoder, features_of
+from byolkit.vision.images import ImageData
+from byolkit.vision.probes import probe_metrics
+from byolkit.vision.starting import Settings
+
+_QUERIES = _NEIGHBOURS = 8  # on the sheet
+
+
+@dataclass
+class Passes:
+    """All processes call each method together, and get the same answer."""
+
+    accelerator: Accelerator
+    run: Run
+    batch_size: int
+    workers: int
+
+    def loader(self, pictures: Examples, make_batch: Any) -> Any:
+        sizes = {"batch_size": self.batch_size, "workers": self.workers}
+        return pt.evaluation_loader(pictures, make_batch, self.accelerator, **sizes)
+
+    def outputs(
+        self, backbone: nn.Module, settings: Settings, pictures: Examples
+    ) -> dict[str, Tensor]:
+        """`features`, `labels` and `rows`, on the CPU."""
+        loader, device = self.loader(pictures, _as_they_are), self.accelerator.device
+        quiet = not self.accelerator.is_main_process or None
+        with tqdm(total=len(loader), file=sys.stdout, leave=False, disable=quiet) as bar:
+
+            def predict(backbone: nn.Module, some: Any) -> dict[str, Tensor]:
+                bar.update()
+                features = features_of(backbone, some, settings)
+                if not features.isfinite().all():  # it may have overflowed in fp16
+                    with pt.full_precision(device):
+                        features = features_of(backbone, some, settings)
+                return {"features": features, "labels": some.labels, "rows": some.rows}
+
+            evaluator = Evaluator(loader, accelerator=self.accelerator)
+            return evaluator.outputs(backbone.to(device), predict)
+
+    def targets(
+        self, who: str, backbone: nn.Module, settings: Settings, pictures: Examples
+    ) -> dict[str, Tensor]:
+        """The same, to learn from."""
+        say(f"The {who} is embedding {len(pictures):,} pictures.")
+        began, outputs = time.monotonic(), self.outputs(backbone, settings, pictures)
+        if not outputs["features"].isfinite().all():
+            raise UserError(f"the {who}'s vectors are not finite, even in fp32. Use another model.")
+        say(f"That took {time.monotonic() - began:.0f} s.")
+        return outputs
+
+    def teacher_vectors(
+        self, teacher: PictureEncoder, pictures: Examples, int8: bool, cache_dir: str | None
+    ) -> Tensor:
+        """The teacher runs once. Its vectors go to the cache, where any later launch finds them."""
+        key = weights_digest(teacher), teacher.settings, pictures.fingerprint, int8
+        path, vectors = cache_folder(cache_dir, "teacher-vectors", *key) / "vectors.npy", None
+        with suppress(OSError, ValueError, EOFError):
+            vectors = torch.from_numpy(np.load(path))
+        if not all(self.run.processes.gather(vectors is not None)) or vectors is None:
+            for_inference(teacher.to(self.accelerator.device), int8=int8)
+            outputs = self.targets("teacher", teacher.backbone, teacher.settings, pictures)
+            vectors = outputs["features"]
+            with whole_folder(path.parent, shared=True) as staging:
+                np.save(staging / path.name, vectors.numpy())
+        return vectors.to(self.accelerator.device)
+
+    def scores(
+        self, backbone: nn.Module, settings: Settings, data: ImageData, step: int
+    ) -> dict[str, float]:
+        """The probes, the collapse monitor and the proof. It also logs a sheet of neighbours."""
+        embed = partial(self.outputs, backbone, settings)
+        held_out, fitting = embed(data.evaluation), embed(data.probe) if data.probe else None
+        sheet = _neighbour_sheet(data.evaluation, held_out["features"], settings["image_size"])
+        self.run.log_image(step, "nearest_neighbours", sheet)
+
+        def measure() -> dict[str, float]:
+            probes = probe_metrics(held_out, fitting) if data.has_labels else {}
+            return probes | {
+                f"eval_{name}": value
+                for name, value in collapse_metrics(held_out["features"]).items()
+            }
+
+        metrics = self.run.processes.on_main(measure)  # a last digit could split them over best/
+        if data.proof and data.labelled:
+            metrics |= data.proof.score(embed(data.labelled)["features"], step)
+        return metrics
+
+
+def contact_sheet(rows: list[Tensor]) -> Any:
+    """Batches of images from 0 to 1, one batch a row, as uint8 of shape (height, width, 3)."""
+    grid = make_grid(torch.cat(rows).float().cpu(), nrow=len(rows[0]), pad_value=1)
+    return grid.mul(255).round().clamp(0, 255).byte().permute(1, 2, 0).numpy()
+
+
+def _neighbour_sheet(examples: Examples, features: Tensor, size: int) -> Any:
+    """Each row is one picture, then those whose features are nearest to its own."""
+    features = nn.functional.normalize(features.float())
+    queries = torch.linspace(0, len(features) - 1, min(_QUERIES, len(features))).long()
+    similarity = (features[queries] @ features.T).nan_to_num()
+    similarity[torch.arange(len(queries)), queries] = torch.inf
+    nearest = similarity.topk(min(1 + _NEIGHBOURS, len(features))).indices
+    rows = (examples.take(indices) for indices in nearest.tolist())
+    return contact_sheet([centre_crop(row.pixels, row.sizes, min(size, 96)) for row in rows])
+
+
+def _as_they_are(pictures: Any, seeds: Any) -> Any:
+    return pictures
