@@ -9,8 +9,8 @@ in vectors.names.txt beside it. An unusable input is named in a warning, and its
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from byolkit.base.console import warn
 from byolkit.options import EmbeddingOptions, UserError, check_files, option, parse_options
 
 
@@ -20,7 +20,7 @@ class Options(EmbeddingOptions):
 
     input: str = option(..., "A file, folder or glob of texts or of images.")
     output: str = option(..., "The .npy file to write.")
-    text_column: str | None = option(None, "In a table: by name or number. Default: a usual name.")
+    text_column: str | None = option(None, "By name or number. Default: the one that can be it.")
     batch_size: int = option(64, "The most inputs in one forward.", at_least=1)
     normalize: bool = option(False, "Scale each vector to length 1.")
 
@@ -37,17 +37,21 @@ if __name__ == "__main__":  # before the slow imports, so that --help and mistak
 import torch
 
 from byolkit import pt, serving
+from byolkit.serving.neighbors import unit
 
 
 def embed(options: Options, device: torch.device) -> None:
     embedder = serving.load_embedder(options, device, "embed")
-
-    def vectors_of(batch: list[Any]) -> torch.Tensor:
-        vectors = embedder.embed(batch)
-        return (torch.nn.functional.normalize(vectors) if options.normalize else vectors).cpu()
-
-    inputs = embedder.inputs(options.input, options.text_column)
-    serving.write_vectors(Path(options.output), inputs, vectors_of, options.batch_size)
+    embedder.batch_size = options.batch_size
+    batches = embedder.batches(embedder.inputs(options.input, "--input", options.text_column))
+    if options.normalize:
+        batches = ((items, unit(vectors)) for items, vectors in batches)
+    serving.write_vectors(Path(options.output).expanduser(), batches)
+    if embedder.cut_texts:
+        warn(
+            f"{embedder.cut_texts:,} of the texts are longer than the model reads, and were cut as "
+            "sentence-transformers cuts them. classify.py and explore.py read whole texts."
+        )
 
 
 if __name__ == "__main__":

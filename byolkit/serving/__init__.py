@@ -1,16 +1,24 @@
-"""From a stored encoder, of texts or of pictures, to vectors, labels and deployment."""
+"""From a stored encoder, of texts or of pictures, to vectors, groups, labels and deployment."""
 
-from byolkit.serving.classifier import Classifier, write_labels
-from byolkit.serving.embedders import load_embedder
+from byolkit.serving.classifier import Classifier, one_hot
+from byolkit.serving.copies import first_copies
+from byolkit.serving.embedders import Embedder, load_embedder, load_labelled, load_models
+from byolkit.serving.findings import Findings, write_findings
 from byolkit.serving.hub import push_to_hub
 from byolkit.serving.onnx_export import export_onnx
 from byolkit.serving.vectors import write_vectors
 
 __all__ = [
     "Classifier",
+    "Embedder",
+    "Findings",
     "export_onnx",
+    "first_copies",
     "load_embedder",
+    "load_labelled",
+    "load_models",
+    "one_hot",
     "push_to_hub",
-    "write_labels",
+    "write_findings",
     "write_vectors",
 ]

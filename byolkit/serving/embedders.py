@@ -1,125 +1,217 @@
 """Texts and pictures behind one interface. Each loads its own libraries only when it is chosen."""
 
-import itertools
+import hashlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.nn.functional import interpolate, normalize
 from tqdm import tqdm
 
 from byolkit.base.console import warn
-from byolkit.base.paths import find_data_files
-from byolkit.data.cache import digest
+from byolkit.base.errors import UserError
+from byolkit.data.cache import cache_folder, digest
+from byolkit.data.languages import check_reads
+from byolkit.encoders import encode
 from byolkit.encoders.inference import for_inference
-from byolkit.encoders.pretrained import model_json, weights_digest
+from byolkit.encoders.pretrained import weights_digest
+from byolkit.formats.classifiers import encoder_of_format_1
+from byolkit.formats.model_files import is_static, model_json
 from byolkit.formats.models import model_folder
 from byolkit.formats.stamps import read_stamp
-from byolkit.options import EmbeddingOptions
-from byolkit.readers.columns import Column
-from byolkit.readers.inputs import Input
-from byolkit.readers.labels import ID, TEXT_NAMES, class_name, labelled_columns
-from byolkit.readers.tables import read_rows
+from byolkit.options.embedding import EmbeddingOptions, PileOptions
+from byolkit.options.fields import fill
+from byolkit.readers.inputs import Input, read_texts
+from byolkit.serving.cache import VectorCache
+from byolkit.serving.classifier import Classifier
+from byolkit.serving.neighbors import Floats, unit
+from byolkit.serving.sheets import labelled_paths, labelled_texts
+
+_PROBE = "Où est ma CARTE, Zoë? 東京 3.5%"  # its tokens show the prompt, lower-casing and so on
+_IN_THE_FORWARD = ("hidden_act", "activation", "num_attention_heads", "n_heads", "layer_norm_eps")
 
 
 class Embedder:
+    """An input's content is a text, or a picture's path."""
+
+    name: str  # the model's folder, or its name on the Hub
+    encoder: Any
     network: nn.Module
-    embed: Callable[[list[Any]], Tensor]
+    embed: Callable[[list[Any]], Tensor]  # of texts or pixels, as the model's own library does
+    size: int
     fingerprint: str  # equal for two that give the same vectors
+    old_fingerprint = ""  # what a classifier of format 1 holds
+    column, batch_size, reads_whole, cut_texts = "text", 64, False, 0
+    cache = VectorCache(None)
+    inputs = staticmethod(read_texts)
+    labelled = staticmethod(labelled_texts)
 
-    def inputs(
-        self, pattern: str, text_column: str | None, id_column: str | None = None
-    ) -> Iterator[Input]:
-        raise NotImplementedError
+    def key(self, item: Input) -> bytes:
+        """Equal for equal contents."""
+        return hashlib.sha256((item.content or "").encode(errors="replace")).digest()
 
-    def labelled(
-        self, name: str, text_column: str | None, label_column: str | None
-    ) -> Iterator[Input]:
-        raise NotImplementedError
+    def batches(self, inputs: Iterable[Input]) -> Iterator[tuple[list[Input], Floats]]:
+        """All inputs in order, with their vectors. An unusable one is named, and has NaN."""
+        source = iter(inputs)
+        opening = list(source if isinstance(inputs, list) else islice(source, 5000))
+        self._check([item.content for item in opening if item.content])
+        bar = tqdm(chain(opening, source), unit=" rows", file=sys.stdout, disable=None, leave=False)
+        source = iter(bar)
+        while batch := list(islice(source, self.batch_size)):
+            keys = [self.key(item) for item in batch]
+            found = self.cache.get(keys)
+            new = {k: self._prepared(i) for k, i in zip(keys, batch, strict=True) if k not in found}
+            if usable := {key: own.content for key, own in new.items() if own.content is not None}:
+                vectors = self._vectors(list(usable.values())).cpu().numpy()
+                pairs = zip(usable, vectors, strict=True)
+                fresh = {key: vector for key, vector in pairs if 0 < abs(vector).sum() < np.inf}
+                self.cache.put(fresh)
+                found |= fresh
+            for key, item in zip(keys, batch, strict=True):
+                if key not in found:
+                    fault = "the model makes nothing of it" if key in usable else new[key].fault
+                    warn(f"{item.name}: {fault}, so it has no vector.")
+            nothing = np.full(self.size, np.nan, np.float32)
+            yield batch, np.stack([found.get(key, nothing) for key in keys])
 
-    def vectors(
-        self, inputs: Iterable[Input], batch_size: int
-    ) -> Iterator[tuple[Input, NDArray[np.float32] | None]]:
-        """Each input with its vector, or with None and a warning."""
-        source = iter(tqdm(inputs, unit=" inputs", file=sys.stdout, disable=None, leave=False))
-        while batch := list(itertools.islice(source, batch_size)):
-            usable = [item.content for item in batch if item.content is not None]
-            vectors = iter(self.embed(usable).cpu().numpy() if usable else ())
-            for item in batch:
-                if item.content is None:
-                    warn(f"{item.name}: {item.fault}, so it has no vector and no label.")
-                yield item, None if item.content is None else next(vectors)
+    def encode(self, inputs: Sequence[Input]) -> tuple[list[Input], Floats]:
+        """The usable inputs, and their unit vectors."""
+        items, blocks = [], [np.zeros((0, self.size), np.float32)]
+        for batch, vectors in self.batches(list(inputs)):
+            is_usable = ~np.isnan(vectors[:, 0])
+            items += [item for item, is_it in zip(batch, is_usable, strict=True) if is_it]
+            blocks.append(unit(vectors[is_usable]))
+        return items, np.concatenate(blocks)
+
+    def strangers(self) -> Floats:
+        """The unit vectors of inputs that are unlikely to be of any user's class."""
+        texts = Path(__file__).with_name("everyday.txt").read_text().splitlines()
+        return unit(self.embed(texts).cpu().numpy())
+
+    def _check(self, contents: list[str]) -> None:
+        """Refuse what the model cannot read."""
+
+    def _prepared(self, item: Input) -> Input:
+        return item
+
+    def _vectors(self, contents: list[Any]) -> Tensor:
+        return self.embed(contents)
 
 
 class TextEmbedder(Embedder):
-    def __init__(self, name: str, options: EmbeddingOptions, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, prompt: str | None) -> None:
         from byolkit.text.encoder import load_for_embedding
 
-        prompt = options.prompt if "prompt" in options.settled else None
-        self.encoder = load_for_embedding(name, device, prompt)
-        self.network, self.embed, own = (
-            self.encoder.encoder,
-            self.encoder.embed,
-            self.encoder.modules,
-        )
+        self.name, self.encoder = name, load_for_embedding(name, device, prompt)
+        self.network, self.embed = self.encoder.encoder, self.encoder.embed
+        own, pooler, tokenize = self.encoder.modules, self.encoder.pooler, self.encoder.tokenize
+        self.size, config = self.embed(["a"]).shape[1], self.network.config.to_dict()
         weights = (w for part, w in self.network.named_parameters() if "pooler" not in part)
-        self.fingerprint = digest(weights_digest(nn.ParameterList(weights)), own.modes, own.prompt)
-
-    def inputs(
-        self, pattern: str, text_column: str | None, id_column: str | None = None
-    ) -> Iterator[Input]:
-        """An input's id is its table's, or else its row's number."""
-        text = Column(TEXT_NAMES, "--text_column", text_column)
-        ids = Column(ID.usual, "--id_column", id_column, kind="any", required=False)
-        rows = read_rows(find_data_files(pattern, "--input"), [text, ids])
-        for number, (place, (content, own)) in enumerate(rows, 1):
-            yield Input(place, content or None, "blank", str(number if own is None else own))
-
-    def labelled(
-        self, name: str, text_column: str | None, label_column: str | None
-    ) -> Iterator[Input]:
-        files, columns = (
-            find_data_files(name, "--labels_file"),
-            labelled_columns(text_column, label_column),
+        self.old_fingerprint = digest(
+            weights_digest(nn.ParameterList(weights)), own.modes, own.prompt
         )
-        for place, (text, label) in read_rows(files, columns, by_position=True):
-            yield Input(place, text or None, "blank", label=class_name(label))
+        self.fingerprint = digest(
+            [self.old_fingerprint, *map(config.get, _IN_THE_FORWARD)],
+            [self.encoder.tokenizer.get_vocab(), tokenize.words([_PROBE]), tokenize.max_length],
+            [own.lower_case, own.include_prompt, own.layer_kinds, self.size],
+            [weights_digest(pooler), [type(part).__name__ for part in pooler.layers.modules()]],
+        )
+
+    def _check(self, contents: list[str]) -> None:
+        if self.fingerprint != self.old_fingerprint:  # an old classifier answers as it did
+            check_reads(self.encoder.tokenizer.backend_tokenizer, contents, self.name, "--model")
+
+    @torch.no_grad()
+    def _vectors(self, contents: list[str]) -> Tensor:
+        """A whole text's is the mean of its windows' unit vectors, weighted by their tokens."""
+        own, room = self.encoder, self.encoder.tokenize.room
+        if not self.reads_whole:
+            heads = [text[: 50 * room] for text in contents]
+            self.cut_texts += sum(len(ids) > room for ids in own.tokenize.words(heads))
+            return self.embed(contents)
+        windows = [
+            (row, ids[start : start + room])
+            for row, ids in enumerate(own.tokenize.words(contents))
+            for start in range(0, len(ids), room)
+        ]
+        sums = torch.zeros(len(contents), self.size)
+        for start in range(0, len(windows), self.batch_size):
+            rows, pieces = zip(*windows[start : start + self.batch_size], strict=True)
+            packed = own.packer([own.tokenize.cut(piece) for piece in pieces])
+            packed = send_to_device(packed, self.network.device)
+            vectors = own.pooler.finished(own.pooler(encode(self.network, packed), packed)).cpu()
+            lengths = torch.tensor([len(piece) for piece in pieces])
+            sums.index_add_(0, torch.tensor(rows), lengths[:, None] * normalize(vectors))
+        return normalize(sums)
+
+
+class StaticEmbedder(Embedder):
+    def __init__(self, name: str, prompt: str | None) -> None:
+        from byolkit.encoders.static import StaticEncoder
+
+        if prompt:
+            raise UserError(f"--prompt: {name} is a static model, which takes none. Leave it out.")
+        self.name, self.batch_size = name, 4096
+        self.network = self.encoder = StaticEncoder(name)
+        self.embed, self.fingerprint = self.encoder.embed, self.encoder.fingerprint
+        self.size = self.encoder.table.embedding_dim
+
+    def _check(self, contents: list[str]) -> None:
+        check_reads(self.encoder.tokenizer, contents, self.name, "--model")
 
 
 class PictureEmbedder(Embedder):
-    def __init__(self, name: str, options: EmbeddingOptions, device: torch.device) -> None:
+    column = "path"
+    labelled = staticmethod(labelled_paths)
+
+    def __init__(self, name: str, device: torch.device, **changes: Any) -> None:
         from byolkit.vision.embedding import PictureEncoder
 
-        named = options.settled & {"image_size", "image_fit", "pixel_range"}
-        self.network = self.encoder = PictureEncoder(
-            name, **{n: getattr(options, n) for n in named}
-        )
+        self.name = name
+        self.network = self.encoder = PictureEncoder(name, **changes)
         self.fingerprint = digest(weights_digest(self.encoder), self.encoder.settings)
+        self.old_fingerprint, self.size = self.fingerprint, self.encoder.size
         self.embed = self.encoder.to(device).embed
 
+    @staticmethod
     def inputs(
-        self, pattern: str, text_column: str | None, id_column: str | None = None
+        pattern: str, flag: str, text_column: str | None = None, id_column: str | None = None
     ) -> Iterator[Input]:
-        """An input's id is its path."""
-        from byolkit.vision.embedding import picture_inputs
         from byolkit.vision.sources import picture_files
 
-        return picture_inputs(picture_files(pattern, "--input"), self.encoder.settings)
+        return (Input(path, path, id=path) for path in map(str, picture_files(pattern, flag)))
 
-    def labelled(
-        self, name: str, text_column: str | None, label_column: str | None
-    ) -> Iterator[Input]:
+    def key(self, item: Input) -> bytes:
+        with suppress(OSError), open(item.content, "rb") as file:  # decoding names the fault
+            return hashlib.file_digest(file, "sha256").digest()
+        return b""
+
+    def strangers(self) -> Floats:
+        """Noise, from coarse to fine."""
+        seed, side = torch.Generator().manual_seed(0), self.encoder.settings["image_size"]
+        noise = [torch.rand(4, 3, n, n, generator=seed) for n in (3, 6, 12, 24)]
+        pictures = torch.cat([interpolate(some, side) for some in noise])
+        return unit(self.embed(list(pictures)).cpu().numpy())
+
+    def small(self, path: str) -> Any:
+        """A usable picture for Pillow, quickly: perhaps not much over a thumbnail's size."""
+        from byolkit.vision.decoding import decode
+
+        return decode(Path(path), 96, self.encoder.settings["pixel_range"])[0]
+
+    def _prepared(self, item: Input) -> Input:
         from byolkit.vision.embedding import picture_inputs
-        from byolkit.vision.labelled import labelled_pictures
 
-        rows = [row for row in labelled_pictures(name, label_column) if row[1]]
-        inputs = picture_inputs((Path(path) for path, _ in rows), self.encoder.settings)
-        return (i._replace(label=class_name(own)) for i, (_, own) in zip(inputs, rows, strict=True))
+        return next(picture_inputs([Path(item.content)], self.encoder.settings))
 
 
 def load_embedder(options: EmbeddingOptions, device: torch.device, job: str) -> Embedder:
@@ -128,8 +220,47 @@ def load_embedder(options: EmbeddingOptions, device: torch.device, job: str) -> 
     with suppress(ValueError):  # no name of a folder or of a Hub model
         config = model_json(name, "config.json")
     sees = config.keys() & {"architecture", "num_channels", "image_size", "vision_config"}
-    is_for_pictures = sees or read_stamp(Path(name)).get("kind") == "image"
-    embedder = (PictureEmbedder if is_for_pictures else TextEmbedder)(name, options, device)
+    if sees or read_stamp(Path(name)).get("kind") == "image":
+        fit = {"image_size": options.image_size, "image_fit": options.image_fit}
+        embedder: Embedder = PictureEmbedder(name, device, pixel_range=options.pixel_range, **fit)
+    elif is_static(name):
+        return StaticEmbedder(name, options.prompt)
+    else:
+        embedder = TextEmbedder(name, device, options.prompt)
     if job != "export":
         for_inference(embedder.network, int8=options.int8)
     return embedder
+
+
+def load_models(
+    options: EmbeddingOptions, device: torch.device, job: str, stored: str | None
+) -> tuple[Embedder, Classifier | None]:
+    """The embedder for labels and groups, and any stored classifier, which must belong to it."""
+    classifier = Classifier.load(Path(stored).expanduser()) if stored else None
+    is_old = classifier is not None and classifier.version == 1
+    if is_old:
+        model, fit = encoder_of_format_1(options.model)
+        options = fill(replace(options, model=model), image_fit=fit)
+    embedder = load_embedder(options, device, job)
+    embedder.reads_whole = not is_old
+    if isinstance(options, PileOptions) and not isinstance(embedder, StaticEmbedder):
+        entry = cache_folder(
+            options.cache_dir, "vectors", embedder.fingerprint, options.int8, is_old
+        )
+        embedder.cache = VectorCache(entry.with_suffix(".sqlite"))
+        embedder.batch_size = options.batch_size
+    if is_old:
+        embedder.fingerprint = embedder.old_fingerprint
+    if classifier is not None and classifier.encoder != embedder.fingerprint:
+        raise UserError(
+            f"--classifier: {stored} was fitted on another model's vectors, or with another "
+            "--prompt or picture setting. Give those, or fit it again with --labels_file."
+        )
+    return embedder, classifier
+
+
+def load_labelled(options: PileOptions, embedder: Embedder) -> tuple[list[Input], Floats]:
+    """The usable rows of any `--labels_file` that are filled in, and their unit vectors."""
+    columns = {"text_column": options.text_column, "label_column": options.label_column}
+    read = partial(embedder.labelled, exact=options.exact_labels, id_column=options.id_column)
+    return embedder.encode(read(options.labels_file, **columns) if options.labels_file else [])

@@ -1,0 +1,67 @@
+"""Near-copies. Vectors also bring the merely similar together, so the surface has the last word."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from byolkit.readers.inputs import Input
+from byolkit.serving.embedders import Embedder, PictureEmbedder
+from byolkit.serving.neighbors import Floats, Rows, neighbors, sample, unit
+
+Test = Callable[[int, int], bool]
+
+
+def first_copies(embedder: Embedder, items: Sequence[Input], vectors: Floats) -> Rows:
+    """For each row, the number of the first of its near-copies, which may be its own."""
+    seen: dict[bytes, int] = {}
+    firsts = np.array([seen.setdefault(embedder.key(item), n) for n, item in enumerate(items)])
+    distinct = np.unique(firsts)
+    contents = [items[row].content for row in distinct]
+    if isinstance(embedder, PictureEmbedder):
+        vectors, are_copies = _pixels([embedder.small(path).resize((12, 12)) for path in contents])
+    else:
+        vectors, are_copies = vectors[distinct], _letters(contents)
+    for row, near in enumerate(np.sort(neighbors(vectors, min(8, len(vectors))))):
+        near = near[(near < row) & (vectors[near] @ vectors[row] > 0.7)]
+        other = next((other for other in near if are_copies(row, other)), row)
+        firsts[distinct[row]] = firsts[distinct[other]]
+    return firsts[firsts]
+
+
+def _letters(texts: Sequence[str]) -> Test:
+    """Most runs of letters are shared, apart from those of a signature that many texts have."""
+
+    def plain(row: int) -> str:
+        return re.sub(r"[\s.,;:!?'\"]+", " ", f" {texts[row].casefold()} ")
+
+    def runs(text: str) -> set[str]:
+        length = 3 if len(text) < 1000 else 6  # long texts share most short runs
+        return {text[at : at + length] for at in range(len(text) - length + 1)}
+
+    some = sample(len(texts), 500)
+    counts = Counter(run for row in some for run in runs(plain(row)))
+    common = {run for run, count in counts.items() if count > max(10, len(some) / 2)}
+    own = lru_cache(2000)(lambda row: runs(plain(row)) - common)
+
+    def are_copies(a: int, b: int) -> bool:
+        if 2 * len(own(a) & own(b)) <= 0.84 * (len(own(a)) + len(own(b))):
+            return False
+        # In a short text, the same words in another order are a paraphrase.
+        return len(texts[a]) > 190 or SequenceMatcher(None, plain(a), plain(b)).ratio() > 0.91
+
+    return are_copies
+
+
+def _pixels(tiny: Sequence[Any]) -> tuple[Floats, Test]:
+    """Tiny copies correlate, in grey and in colour."""
+    pixels = np.array(tiny, np.float32).reshape(len(tiny), -1, 3)
+    grey, colour = (
+        unit(values - values.mean(1, keepdims=True))
+        for values in (pixels.mean(2), pixels.reshape(len(tiny), -1))
+    )
+    return grey, lambda a, b: grey[a] @ grey[b] > 0.96 and colour[a] @ colour[b] > 0.9
