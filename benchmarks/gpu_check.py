@@ -19,11 +19,11 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -44,6 +44,13 @@ _MINILM |= {"intermediate_size": 1536, "vocab_size": 30522}
 _HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None  # it is an extra
 
 Job = tuple[Path, dict[str, Any]]
+Check = Literal["text", "image", "coil", "tf", "serving", "text_speed", "coil_speed", "tf_speed"]
+Precision = Literal["no", "bf16", "fp16"]
+_CONTESTS = {
+    "text_speed": "text_contests.sentences",
+    "coil_speed": "coil_contests.training",
+    "tf_speed": "tf_contests.training",
+}
 
 
 @dataclass
@@ -51,6 +58,8 @@ class Options:
     """The check."""
 
     report: Path = option(Path("gpu-check.md"), "The file to write.")
+    checks: tuple[Check, ...] = option(get_args(Check), "serving needs text, image and coil.")
+    precisions: tuple[Precision, ...] = option(get_args(Precision), "serving needs no (fp32).")
 
 
 def started(work: Callable[[], Any]) -> Any:
@@ -132,16 +141,18 @@ def training_jobs(is_full: bool) -> dict[str, Job]:
         if is_full:  # fp16 may skip 16 steps while it finds its loss scale
             options |= larger[name] | {"per_device_train_batch_size": 16, "num_threads": None}
             options |= {"max_steps": 40, "save_steps": 20}
-    return {name: job for name, job in jobs.items() if _HAS_TENSORFLOW or name != "tf"}
+    return jobs
 
 
-def check_training(name: str, job: Job, has_gpu: bool) -> Iterator[list[str]]:
+def check_training(
+    name: str, job: Job, precisions: Sequence[str], has_gpu: bool
+) -> Iterator[list[str]]:
     script, options = job
     finish(
         launch(script, precision=None, **options | {"output_dir": f"{name}-cpu", "max_steps": 1})
     )
     expected = scripts.logged(f"{name}-cpu", "loss")[1]
-    for precision, tolerance in _TOLERANCES.items():
+    for precision in precisions:
         folder = Path(f"{name}-{precision}")
         start = partial(launch, script, precision=precision, **options | {"output_dir": folder})
         process = start()
@@ -160,7 +171,7 @@ def check_training(name: str, job: Job, has_gpu: bool) -> Iterator[list[str]]:
         faults = ["it did not resume"] * (not was_resumed)
         faults += ["it ran on the CPU"] * (has_gpu and " CPU" in about["devices"])
         faults += ["its loss is not the CPU's"] * (
-            loss is not None and abs(loss / expected - 1) > tolerance
+            loss is not None and abs(loss / expected - 1) > _TOLERANCES[precision]
         )
         seconds = statistics.median(scripts.logged(folder, "step_seconds").values())
         first = "skipped" if loss is None else f"{loss:.4g}"
@@ -173,7 +184,7 @@ def check_training(name: str, job: Job, has_gpu: bool) -> Iterator[list[str]]:
         shutil.rmtree(next(folder.glob("checkpoint-*")))
 
 
-def check_serving() -> Iterator[list[str]]:
+def check_serving(precisions: Sequence[str]) -> Iterator[list[str]]:
     for model, source in {"text-no": "texts.csv", "image-no": "pictures/ring"}.items():
         for precision in (None, "no"):
             files = {"model": model, "input": source, "output": f"{precision}.npy"}
@@ -188,7 +199,7 @@ def check_serving() -> Iterator[list[str]]:
     files = {"labels_file": "texts.csv", "input": "texts.csv", "output": "labels.csv"}
     finish(launch(scripts.SCRIPTS / "classify.py", model="text-no", **files))
     finish(launch(scripts.SCRIPTS / "export.py", model="bert", output_dir="onnx"))
-    for precision in _TOLERANCES:
+    for precision in precisions:
         index = {"index_dir": f"index-{precision}", "precision": precision}
         finish(
             launch(
@@ -221,17 +232,20 @@ def main(options: Options) -> int:
         [sys.executable, "-c", probe], capture_output=True, text=True
     ).stdout.strip()
     has_gpu, rows, faults = gpu not in ("False", ""), [], []
-    for module in ("datasets", "byolkit.text", "byolkit.vision", "byolkit.retrieval"):
+    jobs, precisions = training_jobs(has_gpu), options.precisions
+    checks = {name: check_training(name, job, precisions, has_gpu) for name, job in jobs.items()}
+    checks["serving"] = check_serving(precisions)
+    checks |= {name: check_speed(contest, has_gpu) for name, contest in _CONTESTS.items()}
+    checks = {name: check for name, check in checks.items() if name in options.checks}
+    modules = ["byolkit.text", "byolkit.vision", "byolkit.coil"]
+    if checks.keys() & {"tf", "tf_speed"}:
+        if _HAS_TENSORFLOW:
+            modules.append("byolkit.tf")
+        else:
+            checks = {name: check for name, check in checks.items() if not name.startswith("tf")}
+            rows.append(["tf", "skipped", "TensorFlow is not installed"])
+    for module in modules:  # once, for all forks
         importlib.import_module(module)
-    checks = {n: check_training(n, job, has_gpu) for n, job in training_jobs(has_gpu).items()}
-    checks["serving"] = check_serving()
-    for contest in ("text_contests.sentences", "coil_contests.training"):
-        checks[contest] = check_speed(contest, has_gpu)
-    if _HAS_TENSORFLOW:
-        importlib.import_module("byolkit.tf")
-        checks["tf_contests.training"] = check_speed("tf_contests.training", has_gpu)
-    else:
-        rows.append(["tf", "skipped", "TensorFlow is not installed"])
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["XDG_CACHE_HOME"] = scratch
         finish(started(partial(make_models_and_data, has_gpu)))

@@ -147,8 +147,8 @@ def index_campaign(name: str, kills: int, rng: random.Random) -> int:
 
 
 def import_frameworks() -> None:
-    ours = ("byolkit.text", "byolkit.vision", "byolkit.retrieval")
-    for module in ("datasets", "bm25s", "transformers.models.bert.modeling_bert", *ours):
+    ours = ("byolkit.text", "byolkit.vision", "byolkit.coil", "byolkit.retrieval.index")
+    for module in ("bm25s", "transformers.models.bert.modeling_bert", *ours):
         importlib.import_module(module)
 
 

@@ -132,10 +132,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["XDG_CACHE_HOME"] = scratch
         for module in (
-            "datasets",
             "byolkit.text",
             "byolkit.vision",
-            "byolkit.retrieval",
+            "byolkit.coil",
             "byolkit.tf",
         ):
             importlib.import_module(module)

@@ -34,7 +34,7 @@ class RunFolder:
     """Held by the main process. Nothing that is in the folder changes before `begin`."""
 
     def __init__(self, script: Path) -> None:
-        self._script, self.progress = script, Progress()
+        self._script, self._progress = script, Progress()
         self._checkpoint: Path | None = None
         self._lock: FolderLock | None = None
         self._outdated: list[Path] = []
@@ -57,15 +57,15 @@ class RunFolder:
                 raise
         elif named:
             self._take(named_checkpoint(named))
-        return self.path, self._checkpoint, self.progress
+        return self.path, self._checkpoint, self._progress
 
     def has_finished(self, options: RunOptions, total_steps: int) -> bool:
         """Raises if it has, and is asked for other work."""
         resumable = self._checkpoint is not None
-        has_steps_left = self._rewinding_to or (resumable and self.progress.step < total_steps)
+        has_steps_left = self._rewinding_to or (resumable and self._progress.step < total_steps)
         if has_steps_left or not (self.path / "results.json").exists():
             return False
-        resuming.check_finished(self.path, options, self.progress.data, resumable=resumable)
+        resuming.check_finished(self.path, options, self._progress.data, resumable=resumable)
         return True
 
     def begin(
@@ -96,7 +96,7 @@ class RunFolder:
 
     def save_checkpoint(self, step: int, writers: Sequence[Writer], options: RunOptions) -> None:
         path = self.path / f"checkpoint-{step}"
-        checkpoints.write_checkpoint(path, self.progress, _config(options), writers)
+        checkpoints.write_checkpoint(path, self._progress, _config(options), writers)
         if keep := options.save_total_limit:
             spared = [
                 old for old in list_checkpoints(self.path) if not checkpoints.is_only_ours(old)
@@ -108,7 +108,7 @@ class RunFolder:
         with whole_folder(path) as staging:
             for write in writers:
                 write(staging)
-            stamp = {"kind": "model", **read_stamp(staging), "step": self.progress.step}
+            stamp = {"kind": "model", **read_stamp(staging), "step": self._progress.step}
             write_stamp(staging, **stamp, **facts)
             if files_in(path) - files_in(staging) or _was_edited(path):
                 self._set_aside([path])
@@ -117,7 +117,7 @@ class RunFolder:
         self, writers: Sequence[Writer], results: Mapping[str, Any], options: RunOptions
     ) -> None:
         """The model notes what the run read, for a later launch that finds no checkpoint."""
-        inputs = self.progress.data | resuming.scored_files(options)
+        inputs = self._progress.data | resuming.scored_files(options)
         self.save_model("model", writers, inputs=inputs)
         write_whole(self.path / "results.json", strict_json(results, 2))
 
@@ -141,7 +141,7 @@ class RunFolder:
         self._lock = None
 
     def _take(self, checkpoint: Path) -> None:
-        self.progress, self._checkpoint = read_progress(checkpoint), checkpoint
+        self._progress, self._checkpoint = read_progress(checkpoint), checkpoint
 
     def _find_checkpoint(self, named: str | None) -> None:
         with disk_errors(self.path):
@@ -165,7 +165,7 @@ class RunFolder:
     def _rewind(self, checkpoint: Path) -> None:
         self._take(checkpoint)
         is_own = checkpoint.resolve().parent == self.path.resolve()
-        kept_until = self.progress.step if is_own else -1
+        kept_until = self._progress.step if is_own else -1
         self._outdated = [c for c in list_checkpoints(self.path) if checkpoint_step(c) > kept_until]
         if best_stamp(self.path).get("step", -1) > kept_until:
             self._outdated.append(self.path / "best")

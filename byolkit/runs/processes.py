@@ -20,8 +20,9 @@ class Processes:
         return {}
 
     def broadcast(self, value: Any) -> Any:
-        """The main process's value, on all."""
-        return self.gather(value if self.rank == 0 else None)[0]
+        """The main process's value, on all. It keeps its own, and the others get copies."""
+        copy = self.gather(value if self.rank == 0 else None)[0]
+        return value if self.rank == 0 else copy
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in rank order, on all. It travels between the hosts."""

@@ -52,7 +52,6 @@ class Run:
         self._files = RunFolder(script)  # only the main process opens it
         opened = processes.on_main(lambda: self._files.open(options))
         self.folder, self.checkpoint, self._progress = opened
-        self._files.progress = self._progress  # what was broadcast is a copy, even for its sender
         if self.checkpoint and not self.checkpoint.is_dir():
             raise UserError(f"this machine cannot see {self.checkpoint}. All must share it.")
         self.total_steps = self._resumed_at = self._agreed_at = self._evaluated_at = self.step

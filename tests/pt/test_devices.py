@@ -1,6 +1,7 @@
 """What GPUs and clusters need, as far as CPUs can show it."""
 
 import copy
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -137,6 +138,10 @@ def test_a_batch_norm_that_does_more_is_left_alone_and_named(capsys):
 
 
 def test_the_gpu_check_passes_at_toy_size():
-    run_process([sys.executable, ROOT / "benchmarks/gpu_check.py"], timeout=600)
+    """Without TensorFlow and the other precisions, which would triple its time."""
+    chosen = ["--checks", "text,image,coil,serving,text_speed", "--precisions", "no"]
+    run_process([sys.executable, ROOT / "benchmarks/gpu_check.py", *chosen], timeout=600)
     report = Path("gpu-check.md").read_text()
-    assert (report.count("passed"), "matmul alone" in report) == (15, True)
+    assert (report.count("passed"), "matmul alone" in report) == (6, True)
+    losses = re.findall(r"first loss (\S+) \(CPU (\S+)\)", report)
+    assert [here == on_cpu for here, on_cpu in losses] == [True] * 3 or torch.cuda.is_available()

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import signal
-from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -15,8 +14,8 @@ from support.scripts import (
     assert_same_run,
     edited_copy,
     flags,
+    forked,
     free_port,
-    kill_tree,
     launcher,
     logged,
     read_log,
@@ -24,7 +23,6 @@ from support.scripts import (
     run_forked,
     run_here,
     run_on_two_processes,
-    run_process,
     started,
     wait_for,
 )
@@ -68,22 +66,25 @@ def test_two_machines_are_killed_and_end_in_the_unbroken_run(toy):
     options = toy(max_steps=30, save_steps=1, save_total_limit=1, eval_steps=9, head_norm="batch")
     run_on_two_processes(TEXT, options | {"output_dir": "unbroken"}, "model, target")
 
-    def machines(stack):
-        shared = ["--num_machines", 2, "--main_process_port", free_port()]
-        commands = [launcher(2, *shared, "--machine_rank", rank) for rank in (0, 1)]
-        return [
-            stack.enter_context(started([*command, TEXT, *flags(options)])) for command in commands
-        ]
-
-    with ExitStack() as stack:
-        first, second = machines(stack)
+    pair = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    pair |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with (
+        forked(TEXT, env=pair | {"RANK": "0"}, **options) as first,
+        forked(TEXT, env=pair | {"RANK": "1"}, **options) as second,
+    ):
         wait_for(reached(4), first)
-        kill_tree(second)
-        assert first.wait(60) != 0
+        second.kill()
+        assert first.wait(60) == 2
         assert "another process of this run has ended" in first.log.read_text()
     assert not Path("run/results.json").exists()
-    with ExitStack() as stack:
-        assert [machine.wait(240) for machine in machines(stack)] == [0, 0]
+
+    shared = ["--num_machines", 2, "--main_process_port", free_port()]
+    with (
+        started([*launcher(2, *shared, "--machine_rank", 0), TEXT, *flags(options)]) as first,
+        started([*launcher(2, *shared, "--machine_rank", 1), TEXT, *flags(options)]) as second,
+    ):
+        assert (first.wait(240), second.wait(240)) == (0, 0), first.log.read_text()
+    assert "resuming from" in first.log.read_text()
     assert_same_run("run", "unbroken")
 
 
@@ -105,9 +106,7 @@ def test_one_process_skips_a_step_or_stops_for_all(toy):
 
 def test_bad_data_gives_one_message_on_two_processes(toy):
     Path("a.jsonl").write_text('{"text": "w1"}\n{oops\n')
-    output = run_process(
-        [*launcher(2, "--quiet"), TEXT, *flags(toy(train_file="a.jsonl"))], status=1
-    )
+    output = run_forked(TEXT, processes=2, status=2, **toy(train_file="a.jsonl"))
     assert output.count("a.jsonl, line 2") == 1
     assert "Traceback" not in output
 
