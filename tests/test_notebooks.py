@@ -12,6 +12,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from support import images, text
 from support.encoders import save_vision_model
+from support.routing import write_table
 from support.scripts import IMAGE, ROOT, TEXT, flags, results, run_here, signal_at
 
 RUN = "My Drive/run"
@@ -25,34 +26,32 @@ def _with_this_environment(monkeypatch, tmp_path):
 
 
 def execute(name, **settings):
-    """What it printed, and how many figures it drew."""
+    """What it printed, and the pages that it showed."""
     notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
     [parameters] = [cell for cell in notebook.cells if cell.metadata.get("tags") == ["parameters"]]
     parameters.source += "".join(f"\n{name} = {value!r}" for name, value in settings.items())
     NotebookClient(notebook, timeout=300).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
-    return printed, sum("image/png" in output.get("data", ()) for output in outputs)
+    return printed, "".join(output.get("data", {}).get("text/html", "") for output in outputs)
 
 
 def resume_in(name, script, options, **settings):
-    options |= {"output_dir": RUN, "labels_file": settings["LABELS"]}
+    options |= {"output_dir": RUN, "labels_file": settings.get("LABELS")}
     with signal_at(2):
         assert run_here(script, **options) == 143
-    printed, figures = execute(name, RUN=RUN, FLAGS=shlex.join(flags(options)), **settings)
+    printed, page = execute(name, RUN=RUN, FLAGS=shlex.join(flags(options)), **settings)
     assert f"resuming from {RUN}/checkpoint-2" in printed
-    assert ("verdict" in results(RUN), "id,label,score" in printed) == (True, True)
+    assert ("What is in the pile" in page, "<script" in page) == (True, False)  # in a frame
     assert Path("model.zip").exists()
-    return printed, figures
+    return printed
 
 
 def test_the_text_notebook(tiny_model, corpus):
     Path("labels.csv").write_text(text.table_of(text.topical_rows(12)))
     settings = {"TEXTS": str(corpus), "LABELS": "labels.csv", "START": str(tiny_model())}
-    printed, figures = resume_in(
-        "text.ipynb", TEXT, text.neighbor_options(tiny_model(), corpus), **settings
-    )
-    assert ("Topic 12" in printed, figures) == (True, 1)
+    printed = resume_in("text.ipynb", TEXT, text.neighbor_options(tiny_model(), corpus), **settings)
+    assert ("verdict" in results(RUN), "id,label,score" in printed) == (True, True)
 
 
 def test_a_refused_run_stops_the_notebook():
@@ -66,9 +65,12 @@ def test_the_image_notebook_passes_a_damaged_picture(pictures):
     options = images.toy_options(
         "mine", init_from=save_vision_model("start", "timm/test_resnet"), arch=None
     )
-    settings = {"PICTURES": "mine", "LABELS": str(pictures), "START": "start", "SIZE": 16}
-    printed, figures = resume_in("images.ipynb", IMAGE, options, **settings)
-    assert ("mine/ring/cut.jpg" in printed, figures) == (True, 2)
+    rows = [(path, path.parent.name) for path in sorted(Path("mine").glob("*/*.png"))[::4]]
+    Path(f"{RUN}-seen").mkdir(parents=True)
+    write_table(f"{RUN}-seen/to_label.csv", "path,label", rows)  # as filled in before a disconnect
+    settings = {"PICTURES": "mine", "START": "start", "SIZE": 16}
+    printed = resume_in("images.ipynb", IMAGE, options, **settings)
+    assert ("mine/ring/cut.jpg" in printed, "id,label,score" in printed) == (True, True)
 
 
 def test_the_search_notebook(tiny_model):

@@ -8,7 +8,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 from support.encoders import save_vision_model
-from support.routing import CLASSIFY, EXPLORE, off_topic, read_table, write_table
+from support.routing import CLASSIFY, EXPLORE, fill_in, off_topic, read_table, write_table
 from support.scripts import import_script, refusal, run_here
 from support.text import topical_rows
 
@@ -22,12 +22,6 @@ ODD = [PILE[3][0].upper().replace("W", "w") + " !", "", f"={PILE[8][0]} é", MAR
 def explored(model, folder="seen", **options):
     assert run_here(EXPLORE, model=model, **{"input": "pile.csv"} | options, output_dir=folder) == 0
     return [read_table(f"{folder}/{name}.csv") for name in ("rows", "groups", "to_label")]
-
-
-def filled(name, label_of):
-    rows = [row | {"label": label_of(row)} for row in read_table(name)]
-    write_table(name, ",".join(rows[0]), [row.values() for row in rows])
-    return rows
 
 
 @pytest.fixture(scope="module")
@@ -88,12 +82,12 @@ def test_it_repeats_and_never_overwrites_someones_work(here, topical, capsys):
     def label_of(row):
         return dict(PILE).get(row["text"], "") * (row["purpose"] == "fit")
 
-    first = filled("seen/to_label.csv", label_of)
+    first = fill_in("seen/to_label.csv", label_of)
     Path("seen/groups.csv").write_text("my own notes")
     explored(topical, labels_file="seen/to_label.csv", num_to_label=6, num_to_check=0)
     assert read_table("seen/to_label.csv") == first
     assert Path("seen/groups.csv").read_text() == "my own notes"
-    second = filled("seen/to_label-2.csv", label_of)
+    second = fill_in("seen/to_label-2.csv", label_of)
     assert len({row["id"] for row in second} - {row["id"] for row in first if row["label"]}) == 6
     files = {"labels_file": "seen/to_label*.csv", "input": "pile.csv", "output": "out.csv"}
     assert run_here(CLASSIFY, model=topical, **files) == 0
@@ -164,7 +158,7 @@ def test_pictures_have_copies_thumbnails_and_a_sheet(pictures, request):
     rows, groups, sheet = explored("start", input="pile", num_groups=3, num_to_label=20)
     copies = {row["path"]: row["duplicate_of"] for row in rows if row["duplicate_of"]}
     assert (copies, len(groups)) == ({"pile/smaller.jpg": str(original)}, 3)
-    sheet = filled("seen/to_label.csv", lambda row: Path(row["path"]).parent.name)
+    sheet = fill_in("seen/to_label.csv", lambda row: Path(row["path"]).parent.name)
     files = {"labels_file": "seen/to_*.csv", "input": "pile", "output": "out.csv"}
     assert run_here(CLASSIFY, model="start", **files) == 0
     labels = {row["path"]: row["label"] for row in read_table()}

@@ -40,3 +40,10 @@ def write_table(name, header, rows):
     with open(name, "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header.split(","), *rows])
     return name
+
+
+def fill_in(name, label_of=lambda row: f"class {len(str(row)) % 3}"):
+    """A sheet of explore.py, as its user would. Returns the rows."""
+    rows = [row | {"label": label_of(row)} for row in read_table(name)]
+    write_table(name, ",".join(rows[0]), [row.values() for row in rows])
+    return rows
