@@ -4,12 +4,15 @@
     python scripts/export.py --model runs/a/best --push_to_hub my-name/my-encoder
 
 model.onnx holds the pooling, the normalisation and any classifier, and takes any batch size and
-length. It is checked in onnxruntime before it counts. A model of train_tf.py becomes a SavedModel.
+length. It is checked in onnxruntime before it counts, on --input if you give one. A model of
+train_tf.py becomes a SavedModel. An earlier export in --output_dir is replaced; your files stay.
 """
 
 import importlib.util
+import itertools
 import os
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from byolkit.base.console import say
@@ -25,22 +28,23 @@ class Options(EmbeddingOptions):
     output_dir: str | None = option(None, "The folder to write.")
     classifier: str | None = option(None, "One of classify.py's, to put inside.")
     normalize: bool = option(False, "Scale each vector to length 1, if the model does not.")
+    input: str | None = option(None, "Texts or pictures of yours to check on. None is exported.")
+    text_column: str | None = option(None, "In --input. Default: the one that can be it.")
     push_to_hub: str | None = option(None, "Upload the model, and any export, under this name.")
     public: bool = option(False, "Let everyone see it there.")
 
     def check(self) -> None:
         super().check()
-        check_files(self, "classifier")
+        check_files(self, "classifier", "input")
         if not (self.output_dir or self.push_to_hub):
             raise UserError("give --output_dir, --push_to_hub, or both.")
         if not self.output_dir:
+            if self.classifier or self.int8 or self.normalize or self.input:
+                raise UserError("without --output_dir, the model is uploaded as it is. Add it.")
             return
         folder = Path(self.output_dir)
         is_ours = read_stamp(folder).get("kind") in ("onnx", "saved-model")
-        holds_input = self.classifier and Path(self.classifier).resolve().is_relative_to(
-            folder.resolve()
-        )
-        if folder.is_file() or holds_input or (any(folder.glob("*")) and not is_ours):
+        if folder.is_file() or (any(folder.glob("*")) and not is_ours):
             raise UserError(f"--output_dir: {folder} holds other files. Choose a new folder.")
 
 
@@ -50,17 +54,24 @@ if __name__ == "__main__":  # before the slow imports, so that --help and mistak
 import torch
 
 from byolkit import pt, serving
+from byolkit.serving.hub import replacing_export
+
+CHECKED = 200  # inputs, drawn from the first 20,000
 
 
-def write_onnx(folder: Path, options: Options) -> None:
+def write_onnx(folder: Path, options: Options) -> Path:
+    """Returns the folder of the model that it took."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("ONNX is not installed. Run: pip install onnx onnxruntime onnxscript")
-    embedder, classifier = serving.load_embedder(options, torch.device("cpu"), "export"), None
-    if options.classifier:
-        classifier = serving.Classifier.load(Path(options.classifier), embedder.fingerprint)
+    cpu = torch.device("cpu")
+    embedder, classifier = serving.load_models(options, cpu, "export", options.classifier)
+    rows = embedder.inputs(options.input, "--input", options.text_column) if options.input else []
+    first = list(itertools.islice(rows, 100 * CHECKED))
+    sample = random.Random(0).sample(first, min(len(first), CHECKED))
     serving.export_onnx(
-        folder, embedder, classifier, normalized=options.normalize, int8=options.int8
+        folder, embedder, classifier, sample, normalized=options.normalize, int8=options.int8
     )
+    return Path(embedder.name)
 
 
 def write_saved_model(folder: Path, model: Path, options: Options) -> None:
@@ -73,21 +84,20 @@ def write_saved_model(folder: Path, model: Path, options: Options) -> None:
 
 
 def export(options: Options) -> None:
-    model = Path(
-        model_folder(options.model, "--model", "export" if options.output_dir else "embed")
-    )
-    is_fine_tuned = read_stamp(model).get("kind") in TASKS
+    if not options.classifier:  # which itself tells which of a run's models it was fitted on
+        job = "export" if options.output_dir else "embed"
+        options = replace(options, model=model_folder(options.model, "--model", job))
+    model = Path(options.model)
     folder = Path(options.output_dir).resolve() if options.output_dir else None
     if folder:
-        with serving.hub.replacing_export(folder) as staging:
-            if is_fine_tuned:
+        with replacing_export(folder) as staging:
+            if read_stamp(model).get("kind") in TASKS:
                 write_saved_model(staging, model, options)
             else:
-                write_onnx(staging, options)
+                model = write_onnx(staging, options)
         say(f"The export is in {options.output_dir}")
     if options.push_to_hub:
-        onnx = None if is_fine_tuned else folder
-        serving.push_to_hub(model, onnx, options.push_to_hub, public=options.public)
+        serving.push_to_hub(model, folder, options.push_to_hub, public=options.public)
 
 
 if __name__ == "__main__":

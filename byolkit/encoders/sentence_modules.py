@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, normalizers
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -141,25 +142,27 @@ class SentenceModules:
         """A whole sentence encoder. Its tokenizer cuts where ours does."""
         with quietly():
             model.save_pretrained(folder)
-        self.save_tokenizer(folder, tokenizer)
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.model_max_length, tokenizer.truncation_side = self.max_seq_length, "right"
+        tokenizer.init_kwargs.pop("max_length", None)
+        tokenizer.backend_tokenizer.no_padding()
+        tokenizer.backend_tokenizer.enable_truncation(self.max_seq_length)
+        tokenizer.save_pretrained(folder)
         encoder, arguments = model.base_model, {}
         can_pool = "add_pooling_layer" in inspect.signature(type(encoder)).parameters
         if can_pool and getattr(encoder, "pooler", None) is None:  # or it is reported as missing
             arguments = {"model_args": {"add_pooling_layer": False}}
         self._save(folder, model.config.hidden_size, arguments)
 
-    def save_tokenizer(self, folder: Path, tokenizer: Any, *, pads: bool = False) -> None:
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.model_max_length, tokenizer.truncation_side = self.max_seq_length, "right"
-        tokenizer.init_kwargs.pop("max_length", None)
-        tokenizer.backend_tokenizer.no_padding()
-        tokenizer.backend_tokenizer.enable_truncation(self.max_seq_length)
-        if pads:
-            tokenizer.padding_side, token = "right", tokenizer.pad_token
-            tokenizer.backend_tokenizer.enable_padding(
-                pad_id=tokenizer.pad_token_id, pad_token=token
-            )
-        tokenizer.save_pretrained(folder)
+    def plain_tokenizer(self, tokenizer: Any) -> Tokenizer:
+        """For use without transformers. It lower-cases by itself, and neither cuts nor pads."""
+        plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        plain.no_padding()
+        plain.no_truncation()
+        if self.lower_case:
+            later = [] if plain.normalizer is None else [plain.normalizer]
+            plain.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
+        return plain
 
     def _save(self, folder: Path, hidden_size: int, arguments: dict[str, Any]) -> None:
         """In the older layout, which every version of sentence-transformers reads."""

@@ -1,6 +1,5 @@
 """Static models: a text's vector is the mean of a table's rows, one for each of its tokens."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -57,8 +56,5 @@ class StaticEncoder(nn.Module):
 def save_static(folder: Path, rows: Tensor, tokenizer: Tokenizer) -> None:
     """In 16 bits, for model2vec and sentence-transformers. Its vectors have length 1."""
     config = {"model_type": "model2vec", "hidden_dim": rows.shape[1]}
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.no_padding()
-    tokenizer.post_processor = None  # no special tokens frame a text
     table = rows.detach().cpu().half().numpy()
     StaticModel(table, tokenizer, config, normalize=True, max_length=None).save_pretrained(folder)

@@ -3,85 +3,160 @@
 import json
 import logging
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer, normalizers
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import interpolate, normalize
 
 from byolkit.base.console import format_bytes, say
 from byolkit.base.errors import UserError, first_line
+from byolkit.data import python_reference
 from byolkit.formats.stamps import write_stamp
-from byolkit.metrics.embeddings import unit_length
+from byolkit.readers.inputs import Input
 from byolkit.serving.classifier import Classifier
-from byolkit.serving.embedders import Embedder, PictureEmbedder, TextEmbedder
+from byolkit.serving.embedders import Embedder, PictureEmbedder, StaticEmbedder
+from byolkit.serving.onnx_graphs import Graph, use_eight_bits
 
 Feed = dict[str, Tensor]
-Trial = tuple[Feed, Tensor]  # inputs, and the vectors that embed.py gives for them
+Trial = tuple[list[Any], Callable[[list[Any]], Feed], dict[str, Any]]  # inputs, their feed, facts
 
-_TEXTS = [
-    "How do I reset my password?",
-    "The parcel arrived on Tuesday, two days late, and one of the cups in it was broken.",
-    "Thanks",
-    "A vaccine shows the immune system a harmless part of a virus. " * 60,
-]
 _LARGEST_ERROR, _LOWEST_INT8_COSINE = 1e-3, 0.9
 
 
-class _Graph(nn.Module):
-    def __init__(
-        self, embedder: Embedder, names: list[str], classifier: Classifier | None, is_unit: bool
-    ) -> None:
-        super().__init__()
-        self._names, self._is_unit, self.head = names, is_unit, None
-        if isinstance(embedder, TextEmbedder):
-            self.network, self.pooler = embedder.network, embedder.encoder.pooler
-        elif isinstance(embedder, PictureEmbedder):
-            own, self.network = embedder.encoder.settings, embedder.encoder.backbone
-            self.mean, self.std = (
-                torch.tensor(own[n]).view(3, 1, 1) for n in ("image_mean", "image_std")
-            )
-            self.network.to(memory_format=torch.contiguous_format)
-        if classifier:
-            self.head = [
-                torch.tensor(a, dtype=torch.float32) for a in (classifier.weight, classifier.bias)
-            ]
-
-    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        feed = dict(zip(self._names, inputs, strict=True))
-        if "pixel_values" in feed:
-            vectors = self.network((feed["pixel_values"] - self.mean) / self.std)
-        else:
-            states, lengths = self.network(**feed)[0], feed["attention_mask"].sum(1)
-            vectors = self.pooler.finished(self.pooler.padded(states, lengths))
-        outputs = [normalize(vectors) if self._is_unit else vectors]
-        if self.head:
-            outputs.append((normalize(vectors) @ self.head[0].T + self.head[1]).softmax(1))
-        return outputs
-
-
 def export_onnx(
-    folder: Path, embedder: Embedder, classifier: Classifier | None, *, normalized: bool, int8: bool
+    folder: Path,
+    embedder: Embedder,
+    classifier: Classifier | None,
+    sample: Sequence[Input],
+    *,
+    normalized: bool,
+    int8: bool,
 ) -> None:
-    """`model.onnx` gives `embedding`, and with a classifier `scores` in the order of its labels."""
-    path = folder / "model.onnx"
-    if isinstance(embedder, TextEmbedder):
-        trials, facts = _text_trials(folder, embedder)
+    """`model.onnx` gives `embedding`, and with a classifier `scores` in the order of its labels.
+
+    It is checked on the user's `sample`, or without one on inputs of our own.
+    """
+    if isinstance(embedder, PictureEmbedder):
+        inputs, feed, facts = _pictures(folder, embedder, sample)
     else:
-        assert isinstance(embedder, PictureEmbedder)
-        trials, facts = _picture_trials(folder, embedder)
-    example = trials[0][0]
-    graph = _Graph(embedder, list(example), classifier, normalized).eval()
+        is_cut = not (classifier and embedder.reads_whole)
+        inputs, feed, facts = _texts(folder, embedder, sample, is_cut=is_cut)
+    if not inputs:
+        raise UserError("--input holds nothing that the model can use. Check the path.")
+    vectors = torch.cat([embedder.embed(some) for some in _batches(inputs)])
+    expected = {"embedding": normalize(vectors) if normalized else vectors}
+    if classifier:
+        if not isinstance(embedder, PictureEmbedder):  # as classify.py reads a text
+            vectors = torch.from_numpy(embedder.encode([Input("", text) for text in inputs])[1])
+        expected["scores"] = classifier(vectors)
+        facts |= {"labels": classifier.labels, "threshold": classifier.threshold}
+    if int8:
+        use_eight_bits(embedder.network)
+    path = folder / "model.onnx"
+    _save(path, Graph(embedder, classifier, normalized), feed((inputs * 3)[:3]), list(expected))
+    found = _run(path, list(map(feed, _batches(inputs))))
+    outcome = _check(
+        found, expected, int8=int8, threshold=facts.get("threshold") if sample else None
+    )
+    files = sorted(folder.glob("model.onnx*"))  # above 1.5 GiB, the weights get a file of their own
+    size = format_bytes(sum(file.stat().st_size for file in files))
+    whose = "your" if sample else "our own"
+    say(f"{' and '.join(file.name for file in files)}: {size}.")
+    say(f"In onnxruntime beside torch, on {len(inputs)} of {whose} inputs: {outcome}.")
+    if int8 and classifier and not sample:
+        say("To see how many labels 8 bits change, give some of your data to --input.")
+    write_stamp(folder, "onnx", **facts, outputs=list(expected))
+
+
+def _batches(inputs: list[Any]) -> list[list[Any]]:
+    return [inputs[:1], *(inputs[start : start + 7] for start in range(1, len(inputs), 7))]
+
+
+def _texts(folder: Path, embedder: Embedder, sample: Sequence[Input], *, is_cut: bool) -> Trial:
+    """Writes a tokenizer that prepares texts as the model needs, and then uses that file."""
+    own, prompt, length = embedder.encoder, "", None
+    texts = [item.content for item in sample if item.content]
+    if not sample:
+        texts = list(python_reference.sentence_sections())[::80]
+        texts += [own.tokenizer.decode(list(range(start, start + 9))) for start in (20, 40)]
+        texts += ["My  Card Is LOST", " ".join(texts)]
+    if isinstance(embedder, StaticEmbedder):
+        tokenizer, pad_id = Tokenizer.from_str(own.tokenizer.to_str()), 0
+        texts = [text for text, vector in zip(texts, own.embed(texts), strict=True) if vector.any()]
+        tokenizer.post_processor = None
+        tokenizer.no_truncation()
+    else:
+        own.model.set_attn_implementation("eager")
+        tokenizer, pad_id = own.modules.plain_tokenizer(own.tokenizer), own.tokenizer.pad_token_id
+        texts = [text for text, ids in zip(texts, own.tokenize.words(texts), strict=True) if ids]
+        length, prompt = own.modules.max_seq_length, own.modules.prompt
+        tokenizer.enable_truncation(length)
+        if prompt and _joins_prompt(tokenizer, prompt, texts):
+            prompt = ""
+        elif prompt:
+            say(f"Put {prompt!r} before each text that you tokenize.")
+        if not is_cut:  # the graph reads a long text window by window
+            tokenizer.no_truncation()
+    pad = {"pad_token": tokenizer.id_to_token(pad_id)}
+    tokenizer.enable_padding(pad_id=pad_id, **pad)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    # As a plain class, since transformers' others build their own normalizer.
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **pad}
+    config |= {"model_input_names": ["input_ids", "attention_mask"]}
+    config |= {"model_max_length": length} if is_cut and length else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def feed(texts: list[str]) -> Feed:
+        rows = saved.encode_batch([prompt + text for text in texts])
+        ids, masks = [row.ids for row in rows], [row.attention_mask for row in rows]
+        return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(masks)}
+
+    return texts, feed, {"prompt": prompt, "max_seq_length": length}
+
+
+def _joins_prompt(tokenizer: Tokenizer, prompt: str, texts: list[str]) -> bool:
+    """Make the tokenizer put it first, unless that gives other tokens than joining the strings."""
+    wanted, usual = [tokenizer.encode(prompt + text).ids for text in texts], tokenizer.normalizer
+    later = [] if usual is None else [usual]
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(prompt), *later])
+    is_same = [tokenizer.encode(text).ids for text in texts] == wanted
+    if not is_same:
+        tokenizer.normalizer = usual
+    return is_same
+
+
+def _pictures(folder: Path, embedder: Embedder, sample: Sequence[Input]) -> Trial:
+    """The graph takes RGB from 0 to 1, and subtracts the mean itself."""
+    from byolkit.vision.embedding import picture_inputs
+    from byolkit.vision.libraries import processor_config
+    from byolkit.vision.shapes import draw_shapes
+
+    own = embedder.encoder.settings
+    config = json.loads(processor_config(own)) | {"do_normalize": False}
+    (folder / "preprocessor_config.json").write_text(json.dumps(config, indent=2))
+    read = picture_inputs((Path(item.content) for item in sample), own)
+    images = [item.content for item in read if item.content is not None]
+    if not sample:
+        shapes = torch.from_numpy(draw_shapes(6)[0]).permute(0, 3, 1, 2) / 255
+        images = list(interpolate(shapes, own["image_size"], mode="bilinear"))
+    facts = {name: own[name] for name in ("image_size", "image_fit", "pixel_range")}
+    return images, lambda some: {"pixel_values": torch.stack(some).contiguous()}, facts
+
+
+def _save(path: Path, graph: nn.Module, example: Feed, outputs: list[str]) -> None:
     batch, length = torch.export.Dim("batch"), torch.export.Dim("length")
     axes = [{0: batch} if value.ndim == 4 else {0: batch, 1: length} for value in example.values()]
-    outputs = ["embedding", "scores"][: 1 + bool(classifier)]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists operators that it lacks
     try:
         with warnings.catch_warnings(action="ignore"):  # on its own internals; the check follows
             program: Any = torch.onnx.export(
-                graph,
+                graph.eval(),
                 (list(example.values()),),
                 input_names=list(example),
                 output_names=outputs,
@@ -94,93 +169,43 @@ def export_onnx(
         raise UserError(
             f"torch.onnx cannot export this model ({cause}). Serve it in torch."
         ) from None
-    for value in (value for node in program.model.graph for value in node.outputs):
-        if value.name in outputs and not value.is_graph_output():  # torch names a look-up so too
-            value.name = f"inner_{value.name}"
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+        for value in node.outputs:
+            if value.name in outputs and not value.is_graph_output():  # torch names a look-up so
+                value.name = f"inner_{value.name}"
     program.save(path)
-    if int8:
-        _quantize(path)
-    _check(path, trials, classifier, normalized=normalized, int8=int8)
-    write_stamp(folder, "onnx", **facts, outputs=outputs, labels=classifier and classifier.labels)
 
 
-def _text_trials(folder: Path, embedder: TextEmbedder) -> tuple[list[Trial], dict[str, Any]]:
-    """Writes the tokenizer, which pads and cuts as the model needs, and then uses that file."""
-    from transformers import AutoTokenizer
-
-    own = embedder.encoder
-    own.modules.save_tokenizer(folder, own.tokenizer, pads=True)
-    own.model.set_attn_implementation("eager")
-    tokenizer, trials = AutoTokenizer.from_pretrained(folder), []
-    for texts in (_TEXTS[:2], _TEXTS[2:3], _TEXTS):
-        prompted = [own.modules.prompt + text for text in texts]
-        prompted = [text.lower() for text in prompted] if own.modules.lower_case else prompted
-        feed = tokenizer(prompted, padding=True, truncation=True, return_tensors="pt")
-        trials.append((dict(feed), own.embed(texts)))
-    if own.modules.prompt:
-        say(f"Put {own.modules.prompt!r} before each text that you tokenize.")
-    facts = {"prompt": own.modules.prompt, "lower_case": own.modules.lower_case}
-    return trials, facts | {"max_seq_length": own.modules.max_seq_length}
-
-
-def _picture_trials(folder: Path, embedder: PictureEmbedder) -> tuple[list[Trial], dict[str, Any]]:
-    """The graph takes RGB from 0 to 1, and subtracts the mean itself."""
-    from byolkit.vision.libraries import processor_config
-    from byolkit.vision.shapes import draw_shapes
-
-    own = embedder.encoder.settings
-    config = json.loads(processor_config(own)) | {"do_normalize": False}
-    (folder / "preprocessor_config.json").write_text(json.dumps(config, indent=2))
-    shapes = torch.from_numpy(draw_shapes(6)[0]).permute(0, 3, 1, 2) / 255
-    images = nn.functional.interpolate(shapes, own["image_size"], mode="bilinear").contiguous()
-    trials = [
-        ({"pixel_values": some}, embedder.embed(list(some))) for some in images.split([2, 1, 3])
-    ]
-    return trials, {name: own[name] for name in ("image_size", "image_fit", "pixel_range")}
-
-
-def _quantize(path: Path) -> None:
-    import onnx
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    model = onnx.load(path)
-    del model.graph.value_info[:]  # the quantizer infers its own, and refuses any that differ
-    has_convolutions = sum(node.op_type == "Conv" for node in model.graph.node) > 1
-    # Without VNNI, sums of 8-bit products overflow unless the weights keep to 7 bits.
-    settings: dict[str, Any] = {"per_channel": True, "reduce_range": True}
-    settings["op_types_to_quantize"] = ["MatMul", "Gather"]
-    if has_convolutions:
-        settings = {"weight_type": QuantType.QUInt8}
-    logging.disable(logging.WARNING)  # it advises a preparation that the exporter has done
-    try:
-        quantize_dynamic(model, path, **settings)
-    finally:
-        logging.disable(logging.NOTSET)
-
-
-def _check(
-    path: Path, trials: list[Trial], classifier: Classifier | None, *, normalized: bool, int8: bool
-) -> None:
+def _run(path: Path, feeds: list[Feed]) -> list[Tensor]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    runs = [session.run(None, {n: v.numpy() for n, v in feed.items()}) for feed, _ in trials]
-    found, *scores = map(np.concatenate, zip(*runs, strict=True))
-    vectors = torch.cat([vectors for _, vectors in trials])
-    expected = (normalize(vectors) if normalized else vectors).numpy()
-    error = abs(found - expected).max()
-    cosine = (unit_length(found) * unit_length(expected)).sum(1).min()
+    runs = [session.run(None, {name: v.numpy() for name, v in feed.items()}) for feed in feeds]
+    return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*runs, strict=True)]
+
+
+def _check(found: list[Tensor], expected: Feed, *, int8: bool, threshold: float | None) -> str:
+    """Labels are compared only with a `threshold`: on inputs of no class, they say nothing."""
+    vectors = expected["embedding"]
+    error, cosine = (
+        (found[0] - vectors).abs().max(),
+        torch.cosine_similarity(found[0], vectors).min(),
+    )
     outcome = f"largest difference {error:.2g}, lowest cosine {cosine:.4f}"
     is_close = (
-        cosine >= _LOWEST_INT8_COSINE if int8 else error <= _LARGEST_ERROR * abs(expected).max()
+        cosine >= _LOWEST_INT8_COSINE if int8 else error <= _LARGEST_ERROR * vectors.abs().max()
     )
-    if classifier:
-        gap = abs(scores[0] - classifier.scores(expected)).max()
-        outcome += f", largest difference in scores {gap:.2g}"
+    if "scores" in expected:
+        gap = (found[1] - expected["scores"]).abs().max()
         is_close = is_close and (int8 or gap <= 10 * _LARGEST_ERROR)
+    if threshold is not None:
+        best = (scores.max(1) for scores in (found[1], expected["scores"]))
+        ours, theirs = (labels.where(score >= threshold, -1) for score, labels in best)
+        outcome += (
+            f"; scores differ by {gap:.2g} at most, and {(ours != theirs).sum()} labels differ"
+        )
     if not is_close:
         cure = "Leave --int8 out." if int8 else "Serve it in torch."
         raise UserError(f"onnxruntime does not give this model's vectors ({outcome}). {cure}")
-    say(
-        f"model.onnx ({format_bytes(path.stat().st_size)}) in onnxruntime, beside torch: {outcome}."
-    )
+    return outcome

@@ -8,7 +8,8 @@ import onnxruntime
 import pytest
 from PIL import Image
 from support import labelled as labelled_data
-from support.encoders import save_sentence_encoder, save_vision_model
+from support.encoders import as_the_docs_serve, save_sentence_encoder, save_vision_model
+from support.hub import files_of
 from support.models import sentences
 from support.scripts import EMBED, ROOT, SCRIPTS, TF, refusal, run_here
 from support.text import table_of, topical_rows
@@ -19,53 +20,87 @@ from byolkit.encoders.sentence_modules import Pooler
 EXPORT, CLASSIFY = SCRIPTS / "export.py", SCRIPTS / "classify.py"
 
 
-def test_onnx_gives_sentence_transformers_vectors_and_the_classifiers_labels(tiny_model, capsys):
-    encoder = save_sentence_encoder("encoder", tiny_model())
-    texts = sentences(7, 0, 1, 60)
+def test_onnx_gives_sentence_transformers_vectors_and_classifys_answers(tiny_model, capsys):
+    """With a prompt, lower-casing, a threshold, and texts of one window to several."""
+    from sentence_transformers import SentenceTransformer
+    from transformers import AutoTokenizer
+
+    prompts = {"prompts": {"query": "w7 W8 "}, "default_prompt_name": "query"}
+    save_sentence_encoder("encoder", tiny_model(), **prompts)
+    Path("encoder/sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    known = [text for text, _ in topical_rows(20)]
+    texts = [*sentences(7, 0, 1, 90), *(text.upper() for text in known[:8]), "w3 " * 40]
     Path("labels.csv").write_text(table_of(topical_rows(20)))
     Path("new.txt").write_text("\n".join(texts))
     files = {"labels_file": "labels.csv", "input": "new.txt", "output": "out.csv"}
-    assert run_here(CLASSIFY, model="encoder", save_classifier="saved", **files) == 0
-    assert (
-        run_here(EXPORT, model="encoder", output_dir="onnx", classifier="saved", normalize=True)
-        == 0
-    )
-    assert "largest difference" in capsys.readouterr().out
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S)[1]
-    exec(re.sub(r"texts = .*", f"texts = {texts}", code), names := {})
-    np.testing.assert_allclose(
-        names["embedding"], encoder.encode(texts, normalize_embeddings=True), atol=1e-5
-    )
-    with open("out.csv") as file:
-        assert names["predicted"] == [row["label"] for row in csv.DictReader(file)]
+    assert run_here(CLASSIFY, model="encoder", save_classifier="saved", threshold=0.5, **files) == 0
+    job = {"model": "encoder", "output_dir": "onnx", "classifier": "saved", "input": "new.txt"}
+    assert run_here(EXPORT, **job, normalize=True) == 0
+    assert re.search("on 16 of your inputs.* 0 labels differ", capsys.readouterr().out)
+
+    served = as_the_docs_serve(texts)
+    expected = SentenceTransformer("encoder").encode(texts, normalize_embeddings=True)
+    np.testing.assert_allclose(served["embedding"], expected, atol=1e-5)
+    with open("out.csv", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert served["predicted"] == [row["label"] for row in rows]
+    assert "" in served["predicted"] and len(set(served["predicted"])) > 1
+    assert served["scores"].max(1) == pytest.approx([float(r["score"]) for r in rows], abs=2e-3)
+    assert served["about"]["prompt"] == ""
+    assert as_the_docs_serve(texts[:1])["scores"] == pytest.approx(served["scores"][:1], abs=1e-4)
+    assert not as_the_docs_serve(["", texts[0]])["scores"][0].any()
+    inputs = AutoTokenizer.from_pretrained("onnx")(texts, padding=True, truncation=True)
+    assert dict(inputs) == served["inputs"]
     assert "holds other files" in refusal(capsys, EXPORT, model="encoder", output_dir="encoder")
 
 
-def test_int8_is_smaller_and_a_wrong_graph_is_refused(tiny_model, capsys, monkeypatch):
+def test_int8_ignores_the_batch_and_replaces_only_the_last_export(tiny_model, capsys, monkeypatch):
     encoder = save_sentence_encoder("encoder", tiny_model("distilbert"))
+    Path("onnx/saved_model/2").mkdir(parents=True)
+    Path("onnx/byolkit.json").write_text('{"format_version": 1, "kind": "onnx"}')
+    own, stale = ["README.md", "saved_model/2/saved_model.pb", "server.py"], ["model.onnx.data"]
+    for name in own + stale:
+        Path("onnx", name).write_text("earlier")
     assert run_here(EXPORT, model="encoder", output_dir="onnx", int8=True) == 0
-    ids = np.array([Tokenizer.from_file("onnx/tokenizer.json").encode("w1 w7 w9").ids])
+    before = files_of("onnx")
+    assert sorted(name for name in before if before[name] == b"earlier") == own
+
     session = onnxruntime.InferenceSession("onnx/model.onnx")
-    [[found]] = session.run(["embedding"], {"input_ids": ids, "attention_mask": np.ones_like(ids)})
-    assert 0.98 < float(encoder.similarity(found, encoder.encode("w1 w7 w9"))) < 1 - 1e-7
-    before = Path("onnx/model.onnx").read_bytes()
+
+    def embedded(texts):
+        rows = Tokenizer.from_file("onnx/tokenizer.json").encode_batch(texts)
+        masks = [row.attention_mask for row in rows]
+        return session.run(None, {"input_ids": [r.ids for r in rows], "attention_mask": masks})[0]
+
+    texts = sentences(9, 0, 1, 40)
+    found = embedded(texts)
+    np.testing.assert_allclose(found, np.vstack([embedded([text]) for text in texts]), atol=1e-5)
+    assert 0.98 < encoder.similarity_pairwise(found, encoder.encode(texts)).min() < 1 - 1e-7
+
     monkeypatch.setattr(Pooler, "padded", lambda pooler, states, lengths: states.mean(1))
     assert "does not give this model's vectors" in refusal(
         capsys, EXPORT, model="encoder", output_dir="onnx"
     )
-    assert Path("onnx/model.onnx").read_bytes() == before
+    assert files_of("onnx") == before
 
 
-@pytest.mark.parametrize("kind", ["timm/test_resnet", "dinov2"])
-def test_a_backbone_takes_plain_pixels(kind, pictures):
+@pytest.mark.parametrize(
+    ("kind", "int8", "error"), [("timm/test_resnet", True, 0.03), ("dinov2", False, 1e-4)]
+)
+def test_a_backbone_takes_plain_pixels(kind, int8, error, pictures):
     save_vision_model("start", kind)
-    assert run_here(EXPORT, model="start", output_dir="onnx") == 0
+    checked = {"input": pictures / "ring"} if int8 else {}
+    assert run_here(EXPORT, model="start", output_dir="onnx", int8=int8, **checked) == 0
     assert run_here(EMBED, model="start", input=pictures / "ring", output="v.npy") == 0
     images = np.stack([Image.open(path) for path in sorted((pictures / "ring").iterdir())])
-    feed = {"pixel_values": images.transpose(0, 3, 1, 2).astype("f4") / 255}
-    [found] = onnxruntime.InferenceSession("onnx/model.onnx").run(["embedding"], feed)
-    np.testing.assert_allclose(found, np.load("v.npy"), atol=1e-4)
+    pixels, expected = images.transpose(0, 3, 1, 2).astype("f4") / 255, np.load("v.npy")
+    session = onnxruntime.InferenceSession("onnx/model.onnx")
+    [found], [alone] = (session.run(None, {"pixel_values": some}) for some in (pixels, pixels[:1]))
+    np.testing.assert_allclose(found, expected, atol=error * abs(expected).max())
+    np.testing.assert_allclose(found[:1], alone, atol=1e-5)
     assert json.loads(Path("onnx/byolkit.json").read_text())["image_size"] == 32
+    weights = Path("start/model.safetensors").stat().st_size
+    assert not int8 or Path("onnx/model.onnx").stat().st_size < weights / 2
 
 
 def test_best_becomes_a_saved_model_that_takes_strings(labelled):

@@ -1,7 +1,18 @@
 """Tiny sentence encoders and vision models, saved by their own libraries."""
 
+import re
+
 import torch
 from PIL import Image
+
+from support.scripts import ROOT
+
+
+def as_the_docs_serve(texts):
+    """The names that docs/deploying.md's snippet leaves, for the export in onnx/."""
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S)[1]
+    exec(re.sub(r"texts = .*", lambda _: f"texts = {texts!r}", code), names := {})
+    return names
 
 
 def save_sentence_encoder(folder, source, length=24, **settings):

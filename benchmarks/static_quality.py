@@ -1,0 +1,111 @@
+"""A static student beside its teacher, the untouched start and model2vec: scores, size and speed.
+
+    python benchmarks/static_quality.py --teacher runs/a --train_file train.csv \\
+        --test_file test.csv --output_dir runs/static --public minishlab/potion-base-8M
+
+model2vec's distillation needs `pip install skeletoken`. Speeds include tokenizing, and are medians
+of alternating turns; the teacher gets a fiftieth of the texts. What has finished is kept.
+"""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from equal_time import run_script
+from model2vec import StaticModel
+
+from byolkit.base.console import format_bytes, format_table
+from byolkit.encoders.static import StaticEncoder
+from byolkit.formats.models import model_folder
+from byolkit.metrics import labelled
+from byolkit.options import option, parse_options
+from byolkit.readers.labels import read_labels
+from byolkit.text.encoder import load_for_embedding
+
+Embed = Callable[[list[str]], Any]
+SHOWN = ["eval_1shot_accuracy", "eval_5shot_accuracy", "eval_map"]
+
+
+@dataclass
+class Options:
+    """The models and the data."""
+
+    teacher: str = option(..., "A text run on the training file's texts.")
+    train_file: str = option(..., "The pile. Its labels are not used.")
+    test_file: str = option(..., "Labelled texts to score.")
+    output_dir: Path = option(..., "For the students.")
+    start: str = option("sentence-transformers/all-MiniLM-L6-v2", "What the teacher began with.")
+    public: str | None = option(None, "A static model on the Hub, to score too.")
+    seeds: tuple[int, ...] = option((1, 2), "A student is trained with each.", at_least=0)
+    timed_texts: int = option(100_000, "Texts in a timed turn; 0 times nothing.", at_least=0)
+
+
+def in_batches(embed: Embed, size: int, texts: list[str]) -> Any:
+    return np.concatenate([embed(texts[i : i + size]) for i in range(0, len(texts), size)])
+
+
+def transformer(name: str) -> Embed:
+    return partial(in_batches, load_for_embedding(name, torch.device("cpu")).embed, 64)
+
+
+def distilled(teacher: str, folder: Path) -> Embed:
+    if not folder.exists():
+        from model2vec.distill import distill
+
+        distill(teacher, device="cpu").save_pretrained(folder)
+    return StaticModel.from_pretrained(folder).encode
+
+
+def speeds(models: dict[str, Embed], texts: list[str]) -> list[list[str]]:
+    turns: dict[str, list[tuple[float, float]]] = {name: [] for name in models}
+    for _, (name, embed) in itertools.product(range(5), models.items()):
+        some = texts[: len(texts) // 50] if name == "teacher" else texts
+        wall, cpu = time.perf_counter(), time.process_time()
+        embed(some)
+        seconds = time.perf_counter() - wall, time.process_time() - cpu
+        turns[name].append((len(some) / seconds[0], len(some) / seconds[1]))
+    medians = {name: map(statistics.median, zip(*own, strict=True)) for name, own in turns.items()}
+    rows = [[name, *(f"{speed:,.0f}" for speed in both)] for name, both in medians.items()]
+    return [["", "texts a second", "texts a CPU second"], *rows]
+
+
+def main(options: Options) -> None:
+    teacher, rows = (
+        model_folder(options.teacher, "--teacher", "embed"),
+        read_labels(options.test_file),
+    )
+    texts = [row.content for row in rows]
+    labels = np.unique([row.label for row in rows], return_inverse=True)[1]
+    models = {"untouched": transformer(options.start), "teacher": transformer(teacher)}
+    for seed in options.seeds:
+        run = options.output_dir / f"seed-{seed}"
+        job = {"teacher": teacher, "train_file": options.train_file, "output_dir": run}
+        run_script("train_static.py", **job, seed=seed, report_to="none")
+        student = partial(in_batches, StaticEncoder(str(run / "model")).embed, 4096)
+        models[f"student, seed {seed}"] = student
+    models["model2vec's distillation"] = distilled(teacher, options.output_dir / "distilled")
+    if options.public:
+        models[options.public] = StaticModel.from_pretrained(options.public).encode
+    table = [["", *SHOWN]]
+    for name, embed in models.items():
+        scores = labelled.scores(labelled.mark_rows(embed(texts), labels))
+        table.append([name, *(f"{scores[metric]:.3f}" for metric in SHOWN)])
+    size = sum(path.stat().st_size for path in (run / "model").iterdir())
+    print(format_table(table), f"The student's folder: {format_bytes(size)}", sep="\n\n")
+    if options.timed_texts:
+        timed = {"teacher": models["teacher"], "student": student}
+        timed["the student in model2vec"] = StaticModel.from_pretrained(run / "model").encode
+        timed["model2vec's distillation"] = models["model2vec's distillation"]
+        many = list(itertools.islice(itertools.cycle(texts), options.timed_texts))
+        print(format_table(speeds(timed, many)))
+
+
+if __name__ == "__main__":
+    main(parse_options(Options, description=__doc__))

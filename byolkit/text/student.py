@@ -1,0 +1,136 @@
+"""Parts for a static student: its teacher's vectors, its folder, and the two side by side."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor
+from torch.nn.functional import normalize
+from tqdm import tqdm
+
+from byolkit.base.console import format_bytes, format_number, format_table
+from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest
+from byolkit.data.examples import iterate
+from byolkit.data.languages import check_reads
+from byolkit.encoders.packed import encode
+from byolkit.encoders.pretrained import weights_digest
+from byolkit.encoders.proof import Proof
+from byolkit.encoders.static import StaticEncoder, save_static
+from byolkit.formats.cards import write_card
+from byolkit.formats.models import model_folder
+from byolkit.formats.stamps import read_stamp, write_stamp
+from byolkit.runs import Conclusion, Run
+from byolkit.text.corpus import TextData
+from byolkit.text.encoder import TextEncoder, load_encoder
+
+_SCHEMA = pa.schema({"words": pa.list_(pa.int32()), "target": pa.binary()})
+_WEIGHTS = "model.safetensors"
+_WITHOUT_LABELS = (
+    "To see what the student loses on your task, run this command again with --do_train false "
+    "--labels_file FILE."
+)
+_USAGE = """
+from model2vec import StaticModel  # sentence-transformers loads it too
+
+vectors = StaticModel.from_pretrained("path/to/this/folder").encode(["A sentence to embed."])
+"""
+
+
+def load_teacher(name: str, texts: list[str], device: torch.device) -> TextEncoder:
+    folder = model_folder(name, "--teacher", "classify")
+    length = read_stamp(Path(folder)).get("max_seq_length", 512)
+    teacher = load_encoder(folder, "--teacher", mlm_head=False, plain_length=length)
+    check_reads(teacher.tokenizer.backend_tokenizer, texts, name, "--teacher")
+    teacher.name = name
+    teacher.model.eval()
+    return teacher.to(device)
+
+
+def with_targets(
+    examples: Any, more: list[list[int]], teacher: TextEncoder, cache_dir: str | None, batch: int
+) -> CachedTable:
+    """The `words` of each example, then of `more`, with the teacher's unit vector. It is cached."""
+    own = (teacher.tokenize.unframed(example["first"]) for example in iterate(examples))
+    texts, total = itertools.chain(own, more), len(examples) + len(more)
+
+    @torch.no_grad()
+    def prepare(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
+        source = iter(
+            tqdm(texts, "The teacher's pass", total, unit=" texts", disable=None, leave=False)
+        )
+        while words := list(itertools.islice(source, batch)):
+            packed = teacher.packer([teacher.tokenize.cut(ids) for ids in words])
+            packed = send_to_device(packed, teacher.encoder.device)
+            vectors = teacher.pooler(encode(teacher.encoder, packed), packed)
+            targets = normalize(teacher.pooler.finished(vectors)).cpu().numpy()
+            yield {"words": words, "target": [target.tobytes() for target in targets]}
+
+    weights = (w for name, w in teacher.encoder.named_parameters() if "pooler" not in name)
+    digests = weights_digest(torch.nn.ParameterList(weights)), weights_digest(teacher.pooler)
+    key = digest(
+        examples.fingerprint, more, digests, teacher.modules.modes, teacher.modules.settings
+    )
+    table = cached_table(cache_folder(cache_dir, "targets", key), _SCHEMA, prepare)
+    table.fingerprint = key  # another machine's vectors differ in their last bits
+    return table
+
+
+def targets_of(examples: list[dict[str, Any]]) -> Tensor:
+    joined = bytearray().join(example["target"] for example in examples)
+    return torch.frombuffer(joined, dtype=torch.float32).view(len(examples), -1)
+
+
+def telling_tokens(teacher: TextEncoder) -> Tensor:
+    """For each id, whether it says anything: special tokens, the unknown one and spaces do not."""
+    ids = [[number] for number in range(len(teacher.tokenizer))]
+    pieces = teacher.tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
+    return torch.tensor([bool(piece.strip()) for piece in pieces])
+
+
+def export_student(folder: Path, rows: Tensor, teacher: TextEncoder, run: Run) -> None:
+    save_static(folder, rows, teacher.modules.plain_tokenizer(teacher.tokenizer))
+    results, scores = run.report()
+    facts = {"Teacher": teacher.name, "Dimensions": rows.shape[1], **results}
+    tags = ["sentence-similarity", "static-embeddings", "sentence-transformers"]
+    write_card(folder, "A static student", facts, _USAGE, tags, library="model2vec", scores=scores)
+    write_stamp(folder, "static")
+
+
+def beside_teacher(
+    folder: Path, teacher: TextEncoder, data: TextData, *, has_trained: bool
+) -> tuple[Conclusion, dict[str, float], str]:
+    """From teacher to stored student: the verdict, and the scores of both, also as a table."""
+    student, texts = StaticEncoder(str(folder)), [text for text, _ in data.labelled]
+    asked = Counter(map(tuple, teacher.tokenize(texts)))
+    seen = sum(asked.pop(tuple(e["first"]), 0) for e in iterate(data.train)) if has_trained else 0
+    proof = Proof([label for _, label in data.labelled], seen, "texts", texts)
+    held_out = (teacher.tokenize.text(example["first"]) for example in iterate(data.evaluation))
+    timed = list(itertools.islice(itertools.cycle(texts or held_out), 256))
+    sizes = sum(w.nbytes for w in teacher.model.parameters()), (folder / _WEIGHTS).stat().st_size
+    scores, speeds = [], []
+    for step, embed in enumerate([teacher.embed, student.embed]):
+        vectors = [embed(texts[i : i + 64]).cpu() for i in range(0, len(texts), 64)]
+        scores.append(proof.score(torch.cat(vectors), step) if texts else {})
+        embed(timed[:1])
+        began = time.perf_counter()
+        for start in range(0, len(timed), 64):
+            embed(timed[start : start + 64]).cpu()
+        speeds.append(f"{len(timed) / (time.perf_counter() - began):,.0f}")
+    found, rows = (
+        proof.conclusion(),
+        [["", "teacher", "student", "change, 95% interval" * bool(texts)]],
+    )
+    for name in scores[0]:
+        change = "{:+.3f} to {:+.3f}".format(*found.intervals[name])
+        rows.append([name, *(format_number(own[name]) for own in scores), change])
+    rows += [["weights", *map(format_bytes, sizes), ""], ["texts a second, roughly", *speeds, ""]]
+    results = scores[1] | {f"teacher_{name}": value for name, value in scores[0].items()}
+    sentence = f"From teacher to student: {found.sentence[:1].lower()}{found.sentence[1:]}"
+    conclusion = Conclusion(sentence if texts else _WITHOUT_LABELS, found.verdict, note=found.note)
+    return conclusion, results, format_table(rows)
