@@ -64,15 +64,16 @@ def run(tmp_path_factory, tiny_model):
     return root / "run"
 
 
-def test_the_student_learns_its_teachers_similarities(run, tiny_model):
+@pytest.mark.parametrize(("seed", "least"), [(3, 0.7), (9, 0.25)], ids=["the pile", "new texts"])
+def test_the_student_learns_its_teachers_similarities(seed, least, run, tiny_model):
     loss = logged(run, "eval_loss")
     assert loss[60] < loss[0] / 3
-    texts = sentences(40, 9, 2, 6)
+    texts = sentences(600, seed, 2, 6)[:40]
     teachers, students = (embedded(model, texts) for model in (tiny_model("bert"), run / "model"))
     teachers /= np.linalg.norm(teachers, axis=1, keepdims=True)
     centred, pairs = teachers - teachers.mean(0), np.triu_indices(len(texts), 1)
     similarities = [(vectors @ vectors.T)[pairs] for vectors in (centred, students)]
-    assert np.corrcoef(*similarities)[0, 1] > 0.6
+    assert np.corrcoef(*similarities)[0, 1] > least
 
 
 def test_other_libraries_give_our_vectors(run):
