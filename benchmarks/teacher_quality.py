@@ -7,6 +7,7 @@ Ours takes its config's steps, and the teacher's pass is on its clock. Shots and
 training pictures, whose labels no run sees.
 """
 
+import itertools
 import re
 import subprocess
 import sys
@@ -27,9 +28,10 @@ from byolkit import vision
 from byolkit.base.errors import plain_errors
 from byolkit.formats.stamps import write_stamp
 from byolkit.metrics.labelled import vote
-from byolkit.options import EmbeddingOptions, option, parse_options
+from byolkit.options import option, parse_options
 from byolkit.runs.hardware import keep_freed_memory
-from byolkit.serving import load_embedder
+from byolkit.vision.embedding import picture_inputs
+from byolkit.vision.labelled import picture_labels
 
 _DRAWS = 20
 _SCRIPT = ROOT / "scripts/pretrain_image_byol.py"
@@ -45,17 +47,15 @@ class Options(Contest):
 
 
 def score(options: Options, model: str | Path, **size: Any) -> dict[str, float]:
-    embedder = load_embedder(
-        EmbeddingOptions(model=str(model), **size), torch.device("cpu"), "embed"
-    )
+    encoder = vision.PictureEncoder(str(model), **size)
     began, sides = time.monotonic(), []
     for folder in (options.train_dir, options.test_dir):
-        items, vectors = zip(
-            *embedder.vectors(embedder.labelled(str(folder), None, None), 64), strict=True
-        )
-        sides.append(
-            (normalize(vectors), np.unique([i.label for i in items], return_inverse=True)[1])
-        )
+        rows = picture_labels(str(folder), None)
+        inputs = picture_inputs((row.content for row in rows), encoder.settings)
+        batches = (list(itertools.islice(inputs, 32)) for _ in range(0, len(rows), 32))
+        vectors = torch.cat([encoder.embed([one.content for one in batch]) for batch in batches])
+        labels = np.unique([row.label for row in rows], return_inverse=True)[1]
+        sides.append((normalize(vectors.numpy()), labels))
     (known, classes), (asked, truth) = sides
     rate = (len(known) + len(asked)) / (time.monotonic() - began)
     rng, figures = np.random.default_rng(0), {}

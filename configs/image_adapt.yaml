@@ -1,6 +1,5 @@
-# A small, quick backbone that learns your pictures from a large teacher. On two CPU cores, 4,000
-# pictures take about seven minutes. Add --train_dir, and --labels_file for the proof.
-# docs/recipes.md has a short second run that can add to it.
+# A small, quick backbone that learns your pictures from a large teacher, in minutes on two CPU
+# cores. Add --train_dir, and --labels_file for the proof.
 init_from: timm/resnet18.a1_in1k
 image_size: 64 # raise both sizes if your classes differ in fine detail
 teacher: facebook/dinov2-small

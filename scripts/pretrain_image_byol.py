@@ -14,22 +14,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from byolkit.options import (
-    AdamOptions,
-    ImageDataOptions,
-    ProofOptions,
-    TorchOptions,
-    UserError,
-    fill,
-    option,
-    parse_options,
-)
+from byolkit.base.errors import UserError
+from byolkit.options import AdamOptions, ImageDataOptions, TorchOptions, fill, option, parse_options
 
 chance = partial(option, at_least=0, at_most=1)
 
 
 @dataclass
-class Options(ImageDataOptions, ProofOptions, AdamOptions, TorchOptions):
+class Options(ImageDataOptions, AdamOptions, TorchOptions):
     """BYOL on images."""
 
     # None comes from the model, or else from RECIPES.
@@ -356,8 +348,8 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         network.backbone.compile()
     online, optimizer = accelerator.prepare(model, build_optimizer(model, options))
 
-    sources = options, accelerator.device, options.labels_file, method.largest_view
-    data = run.processes.main_first(partial(vision.load_images, *sources))
+    load = partial(vision.load_images, options, accelerator.device, method.largest_view)
+    data = run.processes.main_first(load)
     options = replace(options, pixel_range=data.pixel_range)
     loader = pt.StepLoader(data.train, Batch, options, accelerator)
     batch_size, workers = options.per_device_eval_batch_size, options.dataloader_num_workers
@@ -386,7 +378,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         held_out = passes.loader(data.evaluation, Batch)
         evaluator = Evaluator(held_out, compute_metrics=view_accuracy, accelerator=accelerator)
         metrics = passes.scores(**scored, data=seen, step=step) | evaluator.evaluate(model, predict)
-        if run.log_evaluation(step, metrics):
+        if run.log_evaluation(step, metrics, may_be_best=not (data.proof and data.proof.is_worse)):
             run.save_best(partial(export, **scored))
         warn_of_collapse(metrics, run.first_evaluation)
 
@@ -436,7 +428,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
             run.save_checkpoint(step, export, state.save)
         if run.should_evaluate(step):
             evaluate(step)
-    if data.proof and options.do_train:
+    if data.proof:
         run.conclude(data.proof.conclusion())
     run.finish(export)
 

@@ -6,7 +6,7 @@ from typing import Literal
 from byolkit.base.errors import UserError
 from byolkit.options.data_groups import CacheOptions, DatasetOptions
 from byolkit.options.fields import option
-from byolkit.options.groups import OptionGroup
+from byolkit.options.groups import OptionGroup, ProofOptions
 
 
 @dataclass
@@ -18,8 +18,7 @@ class PixelOptions(OptionGroup):
         None, "crop sees only the central square. Default: a run's own, or squash."
     )
     pixel_range: tuple[float, ...] = option(
-        None,
-        "Black and white in pictures of over 8 bits, as in 0 4095. Default: found for the set.",
+        None, "Black and white in pictures of over 8 bits, as in 0 4095. Default: by the set."
     )
 
     def check(self) -> None:
@@ -30,7 +29,7 @@ class PixelOptions(OptionGroup):
 
 
 @dataclass
-class ImageDataOptions(PixelOptions, DatasetOptions, CacheOptions):
+class ImageDataOptions(PixelOptions, DatasetOptions, CacheOptions, ProofOptions):
     """Pictures."""
 
     train_dir: str | None = option(
@@ -40,9 +39,7 @@ class ImageDataOptions(PixelOptions, DatasetOptions, CacheOptions):
         None, "The same; classes give accuracies. Default: hold some out.", may_change=True
     )
     image_column: str | None = option(None, "In shards and datasets.", may_change=True)
-    label_column: str | None = option(
-        None, "In shards, datasets and --labels_file. Default: label.", may_change=True
-    )
+    label_column: str | None = option(None, "There, and in --labels_file.", may_change=True)
     stored_size: int | None = option(None, "Pictures' side. Default: 1.5 views.", at_least=8)
     image_storage: Literal["auto", "device", "cache", "files"] = option(
         "auto", "Keep pixels on the device, in a cache on disk, or nowhere.", may_change=True

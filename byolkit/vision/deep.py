@@ -21,11 +21,15 @@ _MAX_BANDS = 4  # for each of MAX_PIXELS
 _NO_DATA, _ORIENTATION = 42113, 274  # TIFF tags; the first is GDAL's
 
 
+def opened(source: Encoded) -> Any:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(bytes(source))
+
+
 def deep_values(source: Encoded) -> NDArray[Any] | None:
     """(height, width, bands), with 1 or 3 bands and any opacity. None for an ordinary picture."""
     if isinstance(source, np.ndarray):
         return None
-    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+    with opened(source) as file:
         head = file.read(26)
         file.seek(0)
         if head.startswith(b"\x89PNG") and head[24:25] == b"\x10":

@@ -22,7 +22,7 @@ from byolkit.vision import sources
 from byolkit.vision.decoding import UnreadableImageError, decode
 from byolkit.vision.deep import find_pixel_range
 from byolkit.vision.labelled import picture_labels
-from byolkit.vision.sources import PictureSet, count_copies
+from byolkit.vision.sources import PictureSet
 from byolkit.vision.store import ImageStore, Look, Pictures
 
 _IMAGES = ("image", "img", "jpg", "jpeg", "png", "webp")
@@ -82,15 +82,10 @@ class _Numbered:
 
 
 def load_images(
-    options: ImageDataOptions,
-    device: torch.device,
-    labels_file: str | None = None,
-    largest_view: int = 0,
+    options: ImageDataOptions, device: torch.device, largest_view: int = 0
 ) -> ImageData:
     """With no data named, the demo's shapes."""
-    labelled, about_labels = (
-        _labelled_set(labels_file, False, options) if labels_file else (None, "")
-    )
+    labelled, about_labels = _labelled_set(options) if options.labels_file else (None, "")
     training, evaluation = _sets(options, labelled)
     given = [source for source in (training, evaluation) if source]
     named = sorted({label for source in given for label in source.labels if label})
@@ -106,7 +101,7 @@ def load_images(
     store.details = digest([source.labels for source in given])
     if evaluation and evaluation is not training:
         eval_store = stored(evaluation)
-        if copies := count_copies(evaluation.paths, training.paths):
+        if copies := np.isin(eval_store.hashes, store.hashes).sum():
             warn(f"{copies:,} evaluation pictures are copies of training ones, so scores flatter.")
     limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
     train, held_out = hold_out(store, eval_store if evaluation else None, **limits)
@@ -135,16 +130,15 @@ def load_images(
         data.labelled = scored = stored(labelled)
         labels = [labelled.labels[number] or "" for number in scored.numbers]
         scored.fingerprint += digest(labels)
-        seen = store.numbers[rows] if options.do_train and training.paths else ()
-        shared = count_copies(labelled.paths, [training.paths[number] for number in seen])
-        data.proof = Proof(labels, shared, "pictures")
+        shared = int(np.isin(scored.hashes, store.hashes[rows]).sum()) * options.do_train
+        data.proof = Proof(labels, shared, "pictures", scored.hashes.tolist())
         summary["labels"] = about_labels + f"; {data.proof.describe()}" * options.do_train
     return data
 
 
-def _labelled_set(name: str, exact: bool, options: ImageDataOptions) -> tuple[PictureSet, str]:
-    folders = options.eval_dir, options.train_dir
-    inputs = picture_labels(name, options.label_column, folders, exact=exact)
+def _labelled_set(options: ImageDataOptions) -> tuple[PictureSet, str]:
+    name, folders = str(options.labels_file), (options.eval_dir, options.train_dir)
+    inputs = picture_labels(name, options.label_column, folders, exact=options.exact_labels)
     rows, about = rows_to_score(inputs, name, "pictures")
     paths, labels = [Path(path) for path, _ in rows], [label for _, label in rows]
     return PictureSet(name, sources.files_key(paths), labels, paths.__getitem__, paths), about

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchvision.utils import make_grid
 from tqdm import tqdm
 
-from byolkit import Evaluator, pt
+from byolkit import pt
 from byolkit.base.atomic import whole_folder
 from byolkit.base.console import say
 from byolkit.base.errors import UserError
@@ -22,6 +22,7 @@ from byolkit.data.cache import cache_folder
 from byolkit.data.examples import Examples
 from byolkit.encoders.inference import for_inference
 from byolkit.encoders.pretrained import weights_digest
+from byolkit.evaluator import Evaluator, Outputs
 from byolkit.metrics.embeddings import collapse_metrics
 from byolkit.runs import Run
 from byolkit.vision.augment import centre_crop
@@ -46,15 +47,14 @@ class Passes:
         sizes = {"batch_size": self.batch_size, "workers": self.workers}
         return pt.evaluation_loader(pictures, make_batch, self.accelerator, **sizes)
 
-    def outputs(
-        self, backbone: nn.Module, settings: Settings, pictures: Examples
-    ) -> dict[str, Tensor]:
+    def outputs(self, backbone: nn.Module, settings: Settings, pictures: Examples) -> Outputs:
         """`features`, `labels` and `rows`, on the CPU."""
         loader, device = self.loader(pictures, _as_they_are), self.accelerator.device
+        backbone.to(device)
         quiet = not self.accelerator.is_main_process or None
         with tqdm(total=len(loader), file=sys.stdout, leave=False, disable=quiet) as bar:
 
-            def predict(backbone: nn.Module, some: Any) -> dict[str, Tensor]:
+            def predict(backbone: nn.Module, some: Any) -> Outputs:
                 bar.update()
                 features = features_of(backbone, some, settings)
                 if not features.isfinite().all():  # it may have overflowed in fp16
@@ -62,15 +62,12 @@ class Passes:
                         features = features_of(backbone, some, settings)
                 return {"features": features, "labels": some.labels, "rows": some.rows}
 
-            evaluator = Evaluator(loader, accelerator=self.accelerator)
-            return evaluator.outputs(backbone.to(device), predict)
+            return Evaluator(loader, accelerator=self.accelerator).outputs(backbone, predict)
 
-    def targets(
-        self, who: str, backbone: nn.Module, settings: Settings, pictures: Examples
-    ) -> dict[str, Tensor]:
+    def targets(self, who: str, model: nn.Module, settings: Settings, some: Examples) -> Outputs:
         """The same, to learn from."""
-        say(f"The {who} is embedding {len(pictures):,} pictures.")
-        began, outputs = time.monotonic(), self.outputs(backbone, settings, pictures)
+        say(f"The {who} is embedding {len(some):,} pictures.")
+        began, outputs = time.monotonic(), self.outputs(model, settings, some)
         if not outputs["features"].isfinite().all():
             raise UserError(f"the {who}'s vectors are not finite, even in fp32. Use another model.")
         say(f"That took {time.monotonic() - began:.0f} s.")
@@ -102,11 +99,8 @@ class Passes:
         self.run.log_image(step, "nearest_neighbours", sheet)
 
         def measure() -> dict[str, float]:
-            probes = probe_metrics(held_out, fitting) if data.has_labels else {}
-            return probes | {
-                f"eval_{name}": value
-                for name, value in collapse_metrics(held_out["features"]).items()
-            }
+            monitor = {f"eval_{n}": v for n, v in collapse_metrics(held_out["features"]).items()}
+            return (probe_metrics(held_out, fitting) if data.has_labels else {}) | monitor
 
         metrics = self.run.processes.on_main(measure)  # a last digit could split them over best/
         if data.proof and data.labelled:

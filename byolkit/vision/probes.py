@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from byolkit.evaluator import Outputs
 from byolkit.metrics.labelled import folds, vote
 
 _PENALTY = 1e-3  # on the squared weights, beside the mean loss
 
 
-def probe_metrics(
-    evaluation: dict[str, Tensor], fitting: dict[str, Tensor] | None
-) -> dict[str, float]:
+def probe_metrics(evaluation: Outputs, fitting: Outputs | None) -> dict[str, float]:
     """`eval_knn_accuracy` and `eval_linear_accuracy`, from dicts of `features` and `labels`.
 
     Without `fitting`, each fifth of the evaluation data is classified from the other four.

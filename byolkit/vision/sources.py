@@ -1,9 +1,8 @@
 """Where pictures come from: folders, shards, `datasets`, torchvision, or the demo's generator."""
 
 import hashlib
-import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,6 @@ from byolkit.vision.shapes import draw_shapes
 _SHARDS = {".parquet": "parquet", ".tar": "webdataset", ".tgz": "webdataset"}
 _TORCHVISION = ("cifar10", "cifar100", "stl10")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "unlabeled"}
-_FILES_COMPARED = 50_000
 _BYTES_HASHED = 2_000_000_000
 METADATA = "metadata.csv"
 
@@ -77,15 +75,12 @@ def picture_set(source: Source | None, flag: str, columns: Sequence[Column]) -> 
 
 
 def demo() -> PictureSet:
-    name = "a demo on generated shapes (give --train_dir to use your own pictures)"
-    return _from_array(name, *draw_shapes(4000))
+    return _from_array("a demo on generated shapes (--train_dir gives yours)", *draw_shapes(4000))
 
 
 def _from_array(name: str, pixels: Any, labels: Sequence[str | None]) -> PictureSet:
-    content = hashlib.sha256()
-    for picture in pixels:
-        content.update(picture.tobytes())
-    return PictureSet(name, content.hexdigest(), labels, pixels.__getitem__)
+    content = digest([hashlib.sha256(picture.tobytes()).hexdigest() for picture in pixels])
+    return PictureSet(name, content, labels, pixels.__getitem__)
 
 
 def torchvision_sets(given: str, cache_dir: str | None) -> list[PictureSet]:
@@ -140,8 +135,7 @@ def _from_split(split: Any, name: str, columns: Sequence[Column]) -> PictureSet:
 
 def _cell_content(cells: Any, index: int) -> Encoded:
     cell = cells[index].column(0)[0].as_py()
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
+    cell = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
     return Path(cell) if isinstance(cell, str) else cell or b""
 
 
@@ -162,17 +156,3 @@ def class_folders(paths: Sequence[str]) -> list[str | None]:
         )
         folders = [own[1:] for own in folders]
     return [own[0] if own else None for own in folders]
-
-
-def count_copies(evaluation: Sequence[Path], training: Sequence[Path]) -> int:
-    """How many evaluation files have the bytes of a training file. Only equal sizes are read."""
-    ours, theirs = ({path: path.stat().st_size for path in p} for p in (evaluation, training))
-    sizes = set(ours.values()) & set(theirs.values())
-
-    def contents(files: dict[Path, int]) -> Iterator[tuple[int, bytes]]:
-        for path, size in files.items():
-            if size in sizes and os.access(path, os.R_OK):
-                yield size, hashlib.sha256(path.read_bytes()).digest()
-
-    known = set(itertools.islice(contents(theirs), _FILES_COMPARED))
-    return sum(content in known for content in contents(ours))

@@ -7,13 +7,11 @@ All three ways then give the same pixels.
 
 import copy
 import hashlib
-import itertools
 import json
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +28,7 @@ from byolkit.base.errors import UserError
 from byolkit.data.cache import cache_folder
 from byolkit.vision.augment import on_device
 from byolkit.vision.decoding import UnreadableImageError, decode, square, warn_of_cropping
+from byolkit.vision.deep import opened
 from byolkit.vision.sources import PictureSet
 
 _NAMED_IN_FULL = 20
@@ -61,7 +60,7 @@ class ImageStore:
         device: torch.device,
     ) -> None:
         self._source, self._look, side = source, look, look.side
-        with_pixels = cache_folder(cache_dir, "images", source.content, look)
+        with_pixels = cache_folder(cache_dir, "pictures", source.content, look)
         size = len(source.labels) * 3 * side * side
         self.storage = _choose_storage(size, with_pixels, device) if storage == "auto" else storage
         keeps_pixels = self.storage != "files"
@@ -72,7 +71,7 @@ class ImageStore:
         self._report_unreadable()
         if not len(self):
             raise UserError(f"none of the pictures in {source.name} can be read. Check the files.")
-        self.numbers = self._index[:, 0]  # of the usable pictures, in their source
+        self.numbers, self.hashes = self._index[:, 0], self._index[:, 3]
         self.labels = np.array([classes.get(source.labels[i] or "", -1) for i in self.numbers])
         self._fit(look.fit)
         self._mapped: Any = None
@@ -102,13 +101,12 @@ class ImageStore:
             pixels = torch.from_numpy(np.array(self._mapped[rows]))
         else:
             pixels = torch.from_numpy(np.stack([self._decode_again(n) for n in self.numbers[rows]]))
-        return Pictures(
-            pixels, self._sizes[rows], torch.tensor(self.labels[rows]), torch.tensor(rows)
-        )
+        labels = torch.tensor(self.labels[rows])
+        return Pictures(pixels, self._sizes[rows], labels, torch.tensor(rows))
 
     def _fit(self, fit: str) -> None:
         """Squashed or padded, a picture is a square for good. A set of squares needs neither."""
-        self._sizes = sizes = self._index[:, 1:]
+        self._sizes = sizes = self._index[:, 1:3]
         if fit == "crop":
             warn_of_cropping(sizes[(sizes.max(1) / sizes.min(1)).argmax()].tolist())
         elif (sizes[:, 0] != sizes[:, 1]).any():
@@ -117,7 +115,7 @@ class ImageStore:
     def _open(self) -> dict[str, Any]:
         try:
             about = json.loads((self._folder / "about.json").read_text())
-            self._index = np.load(self._folder / "index.npy")  # source index, height, width
+            self._index = np.load(self._folder / "index.npy")  # number, height, width, hash
             is_whole = (self._folder / "pixels.u8").stat().st_size == about["bytes"]
         except (OSError, ValueError, KeyError, EOFError):
             return {}
@@ -126,29 +124,38 @@ class ImageStore:
     def _prepare(self, keeps_pixels: bool) -> dict[str, Any]:
         index, unreadable, content = [], {}, hashlib.sha256()
         numbers = range(len(self._source.labels))
-        load = partial(_stretched, self._source, self._look)
         with (
             whole_folder(self._folder, shared=True) as staging,
             ThreadPoolExecutor(torch.get_num_threads()) as pool,
+            (staging / "pixels.u8").open("wb") as file,
         ):
-            chunks = (numbers[start : start + 256] for start in numbers[::256])
-            decoded = itertools.chain.from_iterable(pool.map(load, chunk) for chunk in chunks)
+            decoded = (
+                p for n in numbers[::256] for p in pool.map(self._read, numbers[n : n + 256])
+            )
             progress = tqdm(decoded, "decoding", len(numbers), False, sys.stdout, disable=None)
-            with (staging / "pixels.u8").open("wb") as file:
-                for number, picture in enumerate(progress):
-                    if isinstance(picture, str):
-                        unreadable[number] = picture
-                        continue
-                    pixels, size = picture
-                    index.append((number, *size))
-                    content.update(pixels.tobytes())
-                    if keeps_pixels:
-                        file.write(pixels.tobytes())
-                about = {"unreadable": unreadable, "bytes": file.tell()}
-            about["fingerprint"] = content.hexdigest()[:24]
-            np.save(staging / "index.npy", np.array(index, dtype=np.int64).reshape(-1, 3))
-            (staging / "about.json").write_text(json.dumps(about))
+            for number, picture in enumerate(progress):
+                if isinstance(picture, str):
+                    unreadable[number] = picture
+                    continue
+                pixels, facts = picture[0].tobytes(), picture[1]
+                index.append((number, *facts))
+                content.update(pixels)
+                file.write(pixels * keeps_pixels)
+            np.save(staging / "index.npy", np.array(index, dtype=np.int64).reshape(-1, 4))
+            about = {"fingerprint": content.hexdigest()[:24], "unreadable": unreadable}
+            (staging / "about.json").write_text(json.dumps(about | {"bytes": file.tell()}))
         return self._open()
+
+    def _read(self, number: int) -> tuple[NDArray[np.uint8], tuple[int, ...]] | str:
+        """The pixels, with the original size and a hash of the file; or why there are none."""
+        (side, fit, pixel_range), source = self._look, self._source.encoded(int(number))
+        try:
+            image, size = decode(source, side, pixel_range)
+        except UnreadableImageError as error:
+            return str(error)
+        with opened(source) as file:
+            own = int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:7])
+        return np.asarray(square(image, side, fit)).transpose(2, 0, 1), (*size, own)
 
     def _report_unreadable(self) -> None:
         faults = [f"{self._source.name_of(int(n))}: {why}" for n, why in self.unreadable.items()]
@@ -164,24 +171,12 @@ class ImageStore:
         return np.memmap(self._folder / "pixels.u8", np.uint8, "c", shape=shape)
 
     def _decode_again(self, number: int) -> NDArray[np.uint8]:
-        picture = _stretched(self._source, self._look, int(number))
-        if isinstance(picture, str):
+        if isinstance(picture := self._read(number), str):
             raise UserError(
                 f"{self._source.name_of(number)} could be read at the start, and now cannot "
                 f"({picture}). Restore it, and run the same command again."
             )
         return picture[0]
-
-
-def _stretched(
-    source: PictureSet, look: Look, number: int
-) -> tuple[NDArray[np.uint8], tuple[int, int]] | str:
-    """The pixels and the original size, or the reason why there are none."""
-    try:
-        image, size = decode(source.encoded(number), look.side, look.pixel_range)
-    except UnreadableImageError as error:
-        return str(error)
-    return np.asarray(square(image, look.side, look.fit)).transpose(2, 0, 1), size
 
 
 def _choose_storage(size: int, cache: Path, device: torch.device) -> str:
