@@ -133,7 +133,8 @@ def test_the_cards_lines_give_what_embed_gives(toy, network, monkeypatch, capsys
     ],
 )
 def test_any_family_of_torchvision_loses_only_its_classifier(arch, size, features):
-    assert feature_size(build_backbone(arch, size), size) == features
+    with torch.device("meta"):  # drawing the weights would take seconds
+        assert feature_size(build_backbone(arch, size), size) == features
 
 
 def test_a_pretrained_backbone_keeps_its_statistics_and_moves_slowly(toy):
@@ -194,6 +195,7 @@ class Trap:
         ({"train_dir": "broken"}, "none of the pictures in broken can be read"),
         ({"blur_probability": 0.5}, "takes 2 numbers"),
         ({"per_device_train_batch_size": 1}, "cannot normalise one example"),
+        ({"teacher": "some/model"}, "the Hub did not give its config.json"),
         ({"int8": True}, "--int8 does nothing when the method is two views"),
         ({"num_neighbors": 3, "projection_size": 8}, "Leave it out, or give it 256"),
         ({"init_from": "trap.pth"}, "cannot load trap.pth"),
