@@ -45,10 +45,10 @@ class Run:
     """`launch` makes one. `checkpoint` is where it resumes from, or None."""
 
     def __init__(
-        self, options: RunOptions, script: Path, processes: Processes, *tracers: Tracer | Any
+        self, options: RunOptions, script: Path, processes: Processes, tracer: Tracer
     ) -> None:
         check_trackers(options.report_to)
-        self.options, self.processes, self._tracer = options, processes, tracers[-1]
+        self.options, self.processes, self._tracer = options, processes, tracer
         self._files = RunFolder(script)  # only the main process opens it
         opened = processes.on_main(lambda: self._files.open(options))
         self.folder, self.checkpoint, self._progress = opened

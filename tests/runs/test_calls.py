@@ -39,10 +39,10 @@ def test_the_whole_loop_is_told_nothing_and_one_without_start_is_refused(toy, ca
 
 
 def test_ctrl_c_comes_as_an_interrupt_once_the_step_is_saved(toy):
-    catching = "try: train(options, accelerator, run)\n"
+    catching = "try: train(OPTIONS, accelerator, run)\n"
     catching += "        except KeyboardInterrupt: open('caught', 'w').close(); raise"
     with signal_at(2, signal.SIGINT):
-        assert run_here(edited(("train(options, accelerator, run)", catching)), **toy()) == 130
+        assert run_here(edited(("train(OPTIONS, accelerator, run)", catching)), **toy()) == 130
     assert (Path("run/checkpoint-2").exists(), Path("caught").exists()) == (True, True)
 
 

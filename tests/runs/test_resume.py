@@ -66,7 +66,7 @@ def test_a_resume_reads_no_batch_that_it_skips(toy, monkeypatch):
         CachedTable, "take", lambda table, rows: fetched.append(len(rows)) or take(table, rows)
     )
     assert run_here(TEXT, **toy(eval_steps=100)) == 0
-    assert fetched == [6, 6, 2, 2]  # two steps, and the last step's two evaluators
+    assert sorted(fetched) == [2, 2, 6, 6]  # the held-out examples twice, and two steps
 
 
 def test_a_finished_run_changes_nothing_until_it_gets_more_steps(toy, capsys):

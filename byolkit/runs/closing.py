@@ -1,3 +1,0 @@
-from byolkit.runs.summary import Conclusion
-
-__all__ = ["Conclusion"]
