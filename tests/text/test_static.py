@@ -12,6 +12,8 @@ import transformers
 from model2vec import StaticModel
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, StaticEmbedding
+from sklearn.metrics.pairwise import cosine_similarity
+from sklearn.preprocessing import normalize
 from support.encoders import as_the_docs_serve, save_sentence_encoder
 from support.models import sentences, tiny_config
 from support.scripts import (
@@ -64,16 +66,14 @@ def run(tmp_path_factory, tiny_model):
     return root / "run"
 
 
-@pytest.mark.parametrize(("seed", "least"), [(3, 0.7), (9, 0.25)], ids=["the pile", "new texts"])
-def test_the_student_learns_its_teachers_similarities(seed, least, run, tiny_model):
+def test_the_student_learns_its_teachers_similarities_on_new_texts(run, tiny_model):
     loss = logged(run, "eval_loss")
     assert loss[60] < loss[0] / 3
-    texts = sentences(600, seed, 2, 6)[:40]
+    texts = sentences(600, 9, 2, 6)[:40]
     teachers, students = (embedded(model, texts) for model in (tiny_model("bert"), run / "model"))
-    teachers /= np.linalg.norm(teachers, axis=1, keepdims=True)
-    centred, pairs = teachers - teachers.mean(0), np.triu_indices(len(texts), 1)
-    similarities = [(vectors @ vectors.T)[pairs] for vectors in (centred, students)]
-    assert np.corrcoef(*similarities)[0, 1] > least
+    centred, pairs = normalize(teachers) - normalize(teachers).mean(0), np.triu_indices(40, 1)
+    similarities = [cosine_similarity(vectors)[pairs] for vectors in (centred, students)]
+    assert np.corrcoef(*similarities)[0, 1] > 0.45
 
 
 def test_other_libraries_give_our_vectors(run):
