@@ -30,7 +30,7 @@ from byolkit.metrics.ranking import Scores, ranked, ranking_metrics
 from byolkit.options import option, parse_options
 from byolkit.readers.trec import read_qrels, read_run
 from byolkit.retrieval import Index
-from byolkit.retrieval.texts import read_passages, read_queries
+from byolkit.retrieval.texts import read_corpus, read_queries
 
 _IN_BF16 = os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16"  # as the scripts then are
 _DEPTH = 100
@@ -55,7 +55,7 @@ class Benchmark:
             "qrels_file": options.output_dir / "data/train.txt",
             "eval_qrels_file": options.output_dir / "data/valid.txt",
         }
-        self._passages = dict(read_passages([self._files["corpus_file"]]))
+        self._passages = {p.id: p.text for p in read_corpus(str(self._files["corpus_file"]))}
         self._queries = read_queries(str(self._files["queries_file"]))
         self._names, self._bm25 = list(self._passages), BM25(self._passages.values())
         self._train, self._test = (
@@ -146,11 +146,10 @@ class Benchmark:
     def _cosine_run(self, folder: Path) -> Scores:
         """With the starting encoder's vectors, which the index of no-training holds."""
         index = Index(folder.with_name("no-training") / "index")
-        pooled = np.concatenate([shard.pooled for shard in index.shards], dtype=np.float32)
-        cosines = (
-            pooled @ np.array(index.query_vectors(self._queries[q])[1], np.float32)
-            for q in self._test
-        )
+        pooled = np.concatenate([s.pooled for s in index.collection.shards], dtype=np.float32)
+        firsts = np.flatnonzero(np.diff(np.concatenate(index.collection.rows), prepend=-1))
+        asked = np.array([index.query_vectors(self._queries[q])[1] for q in self._test], "f4")
+        cosines = np.maximum.reduceat(asked @ pooled.T, firsts, axis=1)  # of each best piece
         rows = (dict(zip(self._names, row.tolist(), strict=True)) for row in cosines)
         return dict(zip(self._test, rows, strict=True))
 

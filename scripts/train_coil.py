@@ -91,10 +91,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from byolkit import coil, encoders, pt, retrieval
+from byolkit import coil, encoders, pt
 from byolkit.coil import TrainingBatch
 from byolkit.metrics.ranking import ranking_metrics
-from byolkit.retrieval import Encoded
+from byolkit.retrieval.export import export_retriever
+from byolkit.retrieval.model import Encoded, Retriever
+from byolkit.retrieval.scoring import bm25_scores, equal_tokens, join
 from byolkit.runs import Run, learning_rate_schedule
 
 
@@ -107,7 +109,7 @@ def make_batch(
     return TrainingBatch(preprocess(asked, passages, whole_texts), keys)
 
 
-class Model(retrieval.Retriever):
+class Model(Retriever):
     def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """A vector for each token that can match, and one for each query and passage."""
         states = encoders.encode(self.encoder, inputs.texts)
@@ -124,11 +126,11 @@ def score(queries: Encoded, passages: Encoded) -> Tensor:
     Each query token adds its largest dot product with a passage token of the same id, floored at
     0. An index computes just this, so it refuses a model that was trained with another score.
     """
-    matches = retrieval.equal_tokens(queries, passages)
+    matches = equal_tokens(queries, passages)
     query_vectors = queries.tokens.index_select(0, matches.query_tokens)
     passage_vectors = passages.tokens.index_select(0, matches.passage_tokens)
     token_scores = matches.total(matches.best((query_vectors * passage_vectors).sum(1)))
-    token_scores = token_scores + retrieval.bm25_scores(queries, passages)
+    token_scores = token_scores + bm25_scores(queries, passages)
     return token_scores + queries.pooled @ passages.pooled.T
 
 
@@ -138,8 +140,8 @@ def contrastive_loss(
     """Cross-entropy of each query's positive among all the passages of `batches`."""
     processes = run.processes if options.negatives_across_devices else None
     sides = [batch.inputs.split(*output) for batch, output in zip(batches, outputs, strict=True)]
-    queries = retrieval.join([queries for queries, _ in sides])
-    passages = retrieval.join([passages for _, passages in sides], processes)
+    queries = join([queries for queries, _ in sides])
+    passages = join([passages for _, passages in sides], processes)
     scores = score(queries, passages)
     targets, also_positive = coil.contrastive_targets(batches, scores.device, processes)
     return cross_entropy(scores.masked_fill(also_positive, -torch.inf), targets)
@@ -175,7 +177,13 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     loader = pt.StepLoader(data.train, batch_of, options, accelerator)
     held_out = data.evaluation
     reranker = coil.Reranker(
-        held_out.queries, held_out.candidates, data.collection, retriever, options, accelerator
+        held_out.queries,
+        held_out.candidates,
+        data.collection,
+        retriever,
+        accelerator,
+        batch_size=options.per_device_eval_batch_size,
+        workers=options.dataloader_num_workers,
     )
 
     encoders.set_dropout(retriever.to(accelerator.device), options.dropout)
@@ -198,7 +206,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     )
     state.load(run.checkpoint)
     export = partial(
-        retrieval.export_retriever,
+        export_retriever,
         retriever=retriever,
         score=score,
         started_from=options.model_name_or_path,

@@ -1,6 +1,7 @@
 """COIL's score, training step and search, beside the ways of the original."""
 
 import itertools
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
@@ -120,9 +121,9 @@ def searching(
     method: Callable[[Any, Any], Any], folder: Path, texts: list[list[int]], clock: Clock
 ) -> None:
     """The lists alone, on the CPU: the queries are already encoded, and have no pooled half."""
-    from byolkit.retrieval.shards import Shard
+    from byolkit.retrieval.shards import open_shards
 
-    shards, queries = [Shard.open(path) for path in sorted(folder.iterdir())], made_up(texts)
+    shards, queries = open_shards(folder, sorted(os.listdir(folder))), made_up(texts)
     for _ in clock.forever():
         method(shards, queries)
 
@@ -159,9 +160,6 @@ def _token_by_token(shards: list[Any], queries: Any) -> Any:
 
 def _write_made_up_index(settings: Settings, folder: Path) -> list[list[int]]:
     """Passages of tokens drawn from SciFact's abstracts. Returns real queries."""
-    import pyarrow as pa
-
-    from byolkit.retrieval.shards import shard_folder, write_shard
     from byolkit.retrieval.word_pieces import Words
 
     queries, passages = scifact_tokens(settings, _QUERIES, 2000, length=512)
@@ -169,21 +167,40 @@ def _write_made_up_index(settings: Settings, folder: Path) -> list[list[int]]:
     no_words = Words(*np.zeros((3, 0), np.int64))
     for number, start in enumerate(range(0, settings.passages, _SHARD_SIZE)):
         drawn = rng.choice(tokens, (min(_SHARD_SIZE, settings.passages - start), _PASSAGE_TOKENS))
-        write_shard(shard_folder(folder, number), pa.table({}), made_up(drawn), no_words)
+        write_made_up(folder, number, made_up(drawn), no_words)
     return queries
+
+
+def write_made_up(folder: Path, number: int, encoded: Any, counted: Any) -> None:
+    """A shard without texts."""
+    import pyarrow as pa
+
+    from byolkit.formats.index import SCHEMA, shard_name
+    from byolkit.retrieval.shards import write_shard
+
+    rows = np.arange(encoded.terms.texts, dtype=np.int32)
+    table = pa.Table.from_pylist([{}] * len(rows), SCHEMA)
+    write_shard(
+        folder / shard_name(number),
+        table,
+        encoded,
+        counted,
+        owners=rows,
+        keys=rows.astype(np.int64),
+    )
 
 
 def scifact_tokens(settings: Settings, queries: int, passages: int, length: int) -> list[Any]:
     from transformers import AutoTokenizer
 
-    from byolkit.retrieval.texts import read_passages, read_queries
+    from byolkit.retrieval.texts import read_corpus, read_queries
 
     tokenizer = AutoTokenizer.from_pretrained(settings.small_model)
     asked = list(read_queries(str(settings.data("scifact/queries.jsonl"))).values())[:queries]
-    rows = itertools.islice(read_passages([settings.data("scifact/corpus.jsonl")]), passages)
+    rows = itertools.islice(read_corpus(str(settings.data("scifact/corpus.jsonl"))), passages)
     return [
         tokenizer(texts, add_special_tokens=False, truncation=True, max_length=length)["input_ids"]
-        for texts in (asked, [text for _, text in rows])
+        for texts in (asked, [passage.text for passage in rows])
     ]
 
 

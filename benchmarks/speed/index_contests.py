@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import psutil
-from coil_contests import made_up, scifact_tokens
+from coil_contests import made_up, scifact_tokens, write_made_up
 from report import Settings, figure_row, speed_row
 from turns import ROOT, Clock, take_turns
 
@@ -25,10 +25,7 @@ _VOCABULARY, _POOLED, _TOKENS, _SHARD_SIZE, _TOP_K = 30_522, 384, 60, 20_000, 10
 
 def size(settings: Settings) -> Iterator[list[str]]:
     """One of SciFact's shards. The vectors' values do not matter."""
-    import pyarrow as pa
     import torch
-
-    from byolkit.retrieval.shards import write_shard
 
     whole = scifact_tokens(settings, 1, 324, length=100_000)[1]
     cut = [ids[:254] for ids in whole]
@@ -37,7 +34,7 @@ def size(settings: Settings) -> Iterator[list[str]]:
         terms, tokens, _ = made_up([np.array(ids, np.int64) for ids in vectors])
         encoded = made_up(cut)._replace(terms=terms, tokens=tokens, pooled=torch.zeros(len(cut), 0))
         with tempfile.TemporaryDirectory() as scratch:
-            write_shard(Path(scratch, "shard"), pa.table({}), encoded, _counted(whole))
+            write_made_up(Path(scratch), 0, encoded, _counted(whole))
             stored = sum(path.stat().st_size for path in Path(scratch).rglob("*.npy"))
         each = stored / (len(tokens) or sum(map(len, whole)))
         yield figure_row(f"bytes a token, {name}", "", each, "{:.1f}", at_most=target)
@@ -45,7 +42,7 @@ def size(settings: Settings) -> Iterator[list[str]]:
 
 def large_query(settings: Settings) -> Iterator[list[str]]:
     from byolkit.retrieval.contents import Contents
-    from byolkit.retrieval.shards import Shard
+    from byolkit.retrieval.shards import open_shards
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -53,7 +50,7 @@ def large_query(settings: Settings) -> Iterator[list[str]]:
         contenders = {name: partial(ask, folder, queries) for name, ask in _ASKERS.items()}
         records = take_turns(contenders, settings.turns, len(queries))
         opened = psutil.Process().num_fds()
-        contents = Contents([Shard.open(path) for path in folder.glob("shard-*")])
+        contents = Contents(open_shards(folder, (path.name for path in folder.glob("shard-*"))))
         opened = psutil.Process().num_fds() - opened
     work = f"one query on {len(contents):,} passages"
     yield speed_row(work, "bm25s and NumPy", records["ours"], records["theirs"], 1)
@@ -150,11 +147,8 @@ def _counted(texts: Any) -> Any:
 
 def _write_both_indexes(settings: Settings, folder: Path) -> list[list[int]]:
     """Passages of tokens drawn from SciFact's abstracts. Returns real queries."""
-    import pyarrow as pa
     import torch
     from scipy import sparse
-
-    from byolkit.retrieval.shards import shard_folder, write_shard
 
     queries, passages = scifact_tokens(settings, 10, 2000, length=512)
     tokens, rng, parts = np.concatenate(passages), np.random.default_rng(0), []
@@ -164,7 +158,7 @@ def _write_both_indexes(settings: Settings, folder: Path) -> list[list[int]]:
         counted = _counted(rng.choice(tokens, (_SHARD_SIZE, _TOKENS)))
         vectors[:] = unit = torch.nn.functional.normalize(torch.randn(vectors.shape))
         encoded = made_up(np.zeros((_SHARD_SIZE, 0), np.int64))._replace(pooled=unit)
-        write_shard(shard_folder(folder, number), pa.table({}), encoded, counted)
+        write_made_up(folder, number, encoded, counted)
         shares = (counted.values / (counted.values + 1.2)).astype(np.float32)
         places = counted.owners.astype(np.int32), counted.ids.astype(np.int32)
         parts.append(sparse.csr_array((shares, places), (_SHARD_SIZE, _VOCABULARY)))
@@ -178,9 +172,9 @@ def _ours(folder: Path, queries: list[list[int]], clock: Clock) -> None:
     import torch
 
     from byolkit.retrieval.contents import Contents
-    from byolkit.retrieval.shards import Shard
+    from byolkit.retrieval.shards import open_shards
 
-    contents = Contents([Shard.open(path) for path in sorted(folder.glob("shard-*"))])
+    contents = Contents(open_shards(folder, sorted(path.name for path in folder.glob("shard-*"))))
     counts, (terms, tokens, _) = (
         contents.statistics(_VOCABULARY),
         made_up(np.zeros((1, 0), np.int64)),
@@ -190,7 +184,7 @@ def _ours(folder: Path, queries: list[list[int]], clock: Clock) -> None:
         query = made_up([ids])._replace(
             terms=asked, tokens=tokens, pooled=torch.randn(1, _POOLED) / 10
         )
-        next(contents.best(query, _TOP_K, contents.allowed()))
+        contents.best(query, _TOP_K, contents.allowed())
 
 
 def _theirs(folder: Path, queries: list[list[int]], clock: Clock) -> None:

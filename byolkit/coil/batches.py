@@ -11,6 +11,7 @@ from torch import Tensor
 
 from byolkit.coil.collection import Collection
 from byolkit.data.randomness import Seeds, mix
+from byolkit.pt.devices import to_device
 from byolkit.retrieval.model import Inputs, Preprocessor, WholeTexts
 from byolkit.runs.processes import Processes
 
@@ -42,20 +43,16 @@ class GroupSampler:
         rows = [row for query, seed in pairs for row in self._group(query, seed)]
         positives = [query["positive_keys"] for query in queries]
         keys = _Keys(np.array(collection.column("key", rows)), positives)
-        return (
-            collection.column("tokens", rows),
-            collection.whole_texts(rows, self._preprocess),
-            keys,
-        )
+        tokens = collection.column("tokens", rows)
+        return tokens, collection.whole_texts(rows, self._preprocess), keys
 
     def _group(self, query: dict[str, Any], seed: np.uint64) -> list[int]:
         positives, negatives = query["positives"], query["negatives"]
         positive = positives[int(mix(seed, _POSITIVE)[0]) % len(positives)]
         order = mix(seed, _NEGATIVE, np.arange(len(negatives))).argsort()
         fillers = mix(seed, _FILLER, np.arange(self._size)) % np.uint64(len(self._collection))
-        return [positive, *(negatives[i] for i in order[: self._size]), *fillers.tolist()][
-            : self._size
-        ]
+        group = [positive, *(negatives[i] for i in order[: self._size]), *fillers.tolist()]
+        return group[: self._size]
 
 
 def contrastive_targets(
@@ -71,7 +68,4 @@ def contrastive_targets(
         keys = np.concatenate(processes.gather(keys))
     also_positive = np.stack([np.isin(keys, known) for known in positives])
     also_positive[np.arange(len(targets)), targets] = False
-    first, second = (
-        torch.from_numpy(a).to(device, non_blocking=True) for a in (targets, also_positive)
-    )
-    return first, second
+    return to_device((torch.from_numpy(targets), torch.from_numpy(also_positive)), device)

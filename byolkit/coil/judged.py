@@ -10,6 +10,7 @@ from byolkit.base.paths import find_data_files
 from byolkit.coil.train_files import Group, demo_groups, read_groups
 from byolkit.options import RetrievalDataOptions
 from byolkit.readers.trec import read_qrels
+from byolkit.retrieval.passages import Passage
 from byolkit.retrieval.texts import ANSWER, QUESTION, AnswerIds, read_queries
 
 
@@ -33,13 +34,13 @@ def read_judged(
     return first, second if options.eval_file else None
 
 
-def own_passages(options: RetrievalDataOptions, tokenizer: Any) -> Iterator[tuple[str, str]]:
+def own_passages(options: RetrievalDataOptions, tokenizer: Any) -> Iterator[Passage]:
     """Without a corpus, the training files' texts are one, under the ids of `read_judged`."""
     answer_ids = AnswerIds()
     for groups in _groups(options, tokenizer):
         for text in (text for _, positives, negatives in groups for text in positives + negatives):
             passage, is_new = answer_ids(text)
-            yield from [(passage, text)] if is_new else []
+            yield from [Passage(passage, text)] if is_new else []
 
 
 def _groups(options: RetrievalDataOptions, tokenizer: Any) -> list[Iterable[Group]]:
@@ -52,12 +53,8 @@ def _groups(options: RetrievalDataOptions, tokenizer: Any) -> list[Iterable[Grou
 
     if not options.has_data:
         return [demo_groups(), []]
-    pair = [QUESTION, ANSWER]
-    if not options.corpus_file:
-        pair = [
-            QUESTION.overruled(options, "query_column"),
-            ANSWER.overruled(options, "text_column"),
-        ]
+    pair = [QUESTION.named(options.query_column), ANSWER.named(options.text_column)]
+    pair = [QUESTION, ANSWER] if options.corpus_file else pair  # then the flags are the corpus's
     named = {"--train_file": options.train_file, "--eval_file": options.eval_file}
     files = (find_data_files(pattern, flag) if pattern else [] for flag, pattern in named.items())
     return [read_groups(paths, decode, pair) for paths in files]
@@ -80,7 +77,7 @@ def _by_id(
     texts = read_queries(options.queries_file or "")
 
     def judged(name: str) -> list[Query]:
-        qrels = read_qrels(getattr(options, name), f"--{name}") if getattr(options, name) else {}
+        qrels = read_qrels(file, f"--{name}") if (file := options.files[name]) else {}
         return [Query(query, "", grades) for query, grades in qrels.items()]
 
     def with_texts(queries: list[Query], source: str | None) -> list[Query]:

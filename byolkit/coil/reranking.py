@@ -1,35 +1,32 @@
 """Scoring given pairs of a query and a passage. It needs no labels."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
 from byolkit.base.errors import UserError
-from byolkit.coil.collection import Collection, collection_from_files
+from byolkit.coil.collection import Collection, files_content
+from byolkit.data.cache import digest
 from byolkit.data.examples import Listed
-from byolkit.evaluator import Evaluator, full_precision
-from byolkit.metrics.ranking import ranked
+from byolkit.data.tokenizing import bounded_batches
+from byolkit.evaluator import Evaluator
+from byolkit.pt import evaluation_loader, full_precision
 from byolkit.pt.collectives import TorchProcesses
-from byolkit.pt.loaders import EvaluationSettings, evaluation_loader
 from byolkit.retrieval.export import Score
 from byolkit.retrieval.model import Inputs, Preprocessor, Retriever
+from byolkit.retrieval.passages import Passage
 from byolkit.retrieval.scoring import coil_score
-from byolkit.retrieval.texts import is_the_query, passage_columns, read_queries
+from byolkit.retrieval.splitting import Splitter
+from byolkit.retrieval.texts import is_the_query, read_corpus
 
 Scores = dict[str, dict[str, float]]  # query id: passage id: score
-
-
-class _Settings(Protocol):
-    corpus_file: str
-    queries_file: str
-    run_file: str
-    top_k: int
-    cache_dir: str | None
-    per_device_eval_batch_size: int
+ByQuery = Mapping[str, Sequence[int]]
 
 
 class Reranker:
@@ -37,27 +34,28 @@ class Reranker:
 
     def __init__(
         self,
-        queries: Mapping[str, Sequence[int]],
-        candidates: Mapping[str, Sequence[int]],
+        queries: ByQuery,
+        candidates: ByQuery,
         collection: Collection,
         retriever: Retriever,
-        options: EvaluationSettings,
         accelerator: Accelerator,
+        **loading: int,
     ) -> None:
+        """`loading` is the `batch_size`, and any `workers`."""
         # By passage, so that one which several queries share is encoded once in its batch.
         self._pairs = sorted((row, query) for query, rows in candidates.items() for row in rows)
         self._ids = collection.column("id", [row for row, _ in self._pairs])
         self._retriever, self._accelerator = retriever, accelerator
         make_batch = partial(_pair_batch, queries, collection, retriever.preprocess)
-        self._loader = evaluation_loader(Listed(self._pairs, ""), make_batch, options, accelerator)
+        self._loader = evaluation_loader(
+            Listed(self._pairs, ""), make_batch, accelerator, **loading
+        )
 
     def scores(self, score: Score = coil_score) -> Scores:
         evaluator = Evaluator(self._loader, accelerator=self._accelerator)
         return self._by_query(evaluator.outputs(self._retriever, partial(_predict, score=score)))
 
-    def evaluate(
-        self, score: Score, compute_metrics: Callable[[Scores], Mapping[str, float]]
-    ) -> dict[str, float]:
+    def evaluate(self, score: Score, compute_metrics: Callable[[Scores], Any]) -> dict[str, float]:
         """`compute_metrics` gets {query id: {passage id: score}}."""
         evaluator = Evaluator(
             self._loader,
@@ -68,65 +66,65 @@ class Reranker:
 
     def _by_query(self, outputs: Mapping[str, Tensor]) -> Scores:
         scores: Scores = {}
-        for (_, query), passage, value in zip(
-            self._pairs, self._ids, outputs["scores"].tolist(), strict=True
-        ):
-            scores.setdefault(query, {})[passage] = value
+        values = outputs["scores"].tolist()
+        for (_, query), name, value in zip(self._pairs, self._ids, values, strict=True):
+            own, passage = scores.setdefault(query, {}), name.split()[0]
+            own[passage] = max(value, own.get(passage, -math.inf))  # of its pieces
         return scores
 
 
-def rerank_run(
-    run: Scores, retriever: Retriever, options: _Settings, accelerator: Accelerator
+def rerank(
+    run: Mapping[str, Sequence[str]],
+    texts: Mapping[str, str],
+    corpus: tuple[str, str | None, str | None],
+    retriever: Retriever,
+    accelerator: Accelerator,
+    *,
+    batch_size: int,
+    cache_dir: str | None,
 ) -> Scores:
-    """New scores for the best `options.top_k` passages of each query of `run`."""
-    texts = read_queries(options.queries_file)
+    """An index's scores for each query's passages. `corpus` is what `read_corpus` takes."""
+    tokenizer = retriever.preprocess.passages
+
+    def pieces() -> Iterator[Passage]:
+        for batch in bounded_batches(read_corpus(*corpus), lambda passage: len(passage.text)):
+            for (name, *_), own in zip(batch, Splitter(tokenizer).pieces(batch), strict=True):
+                yield from (Passage(name + f" {n}" * (n > 0), text) for n, text in enumerate(own))
 
     def prepared() -> Collection:
-        tokenizer, columns = retriever.preprocess.passages, passage_columns(options)
-        found = collection_from_files(options.corpus_file, tokenizer, options.cache_dir, columns)
+        content = digest(files_content(corpus[0], "--corpus_file"), corpus[1:], "pieces")
+        found = Collection(corpus[0], content, pieces, tokenizer, cache_dir)
         found.whole_texts([], retriever.preprocess)
         return found
 
-    collection = TorchProcesses(accelerator).main_first(prepared)
-    best = {query: ranked(scores)[: options.top_k] for query, scores in run.items()}
-    wanted = {passage for passages in best.values() for passage in passages}
-    rows = collection.rows_of(wanted)
-    for missing, source in (
-        (run.keys() - texts, options.queries_file),
-        (wanted - rows.keys(), options.corpus_file),
-    ):
+    collection, rows = TorchProcesses(accelerator).main_first(prepared), defaultdict(list)
+    wanted = {passage for passages in run.values() for passage in passages}
+    for name, row in collection.rows_of(wanted).items():
+        rows[name.split()[0]].append(row)
+    for missing, source in (run.keys() - texts, "--queries_file"), (wanted - set(rows), corpus[0]):
         if missing:
             raise UserError(
-                f"{options.run_file} names {len(missing):,} ids that are not in {source}, such as "
+                f"--run_file names {len(missing):,} ids that are not in {source}, such as "
                 f"{min(missing)}. Check that the files belong together."
             )
-    queries = dict(
-        zip(run, retriever.preprocess.queries([texts[query] for query in run]), strict=True)
-    )
-    candidates = {
-        query: [rows[passage] for passage in passages] for query, passages in best.items()
-    }
-    for query in candidates.keys() & rows.keys():
-        [passage] = collection.column("text", [rows[query]])
-        if is_the_query(passage, texts[query]):
-            candidates[query] = [r for r in candidates[query] if r != rows[query]] or [rows[query]]
-    scores = Reranker(queries, candidates, collection, retriever, options, accelerator).scores()
+    candidates = {}
+    for query, passages in run.items():
+        own = " ".join(collection.column("text", rows.get(query, ())))
+        others = [p for p in passages if p != query or not is_the_query(own, texts[query])]
+        candidates[query] = [row for passage in others or passages for row in rows[passage]]
+    queries = dict(zip(run, retriever.preprocess.queries([texts[q] for q in run]), strict=True))
+    parts = queries, candidates, collection, retriever, accelerator
+    scores = Reranker(*parts, batch_size=batch_size).scores()
     return {query: scores[query] for query in run}
 
 
 def _pair_batch(
-    queries: Mapping[str, Sequence[int]],
-    collection: Collection,
-    preprocess: Preprocessor,
-    pairs: list[tuple[int, str]],
-    seeds: Any,
+    queries: ByQuery, collection: Collection, preprocess: Preprocessor, pairs: Any, seeds: Any
 ) -> tuple[Inputs, Tensor]:
     rows, names = (list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))
     passages, whole = collection.column("tokens", rows), collection.whole_texts(rows, preprocess)
-    inputs = preprocess([queries[name] for name in names], passages, whole)
-    return inputs, torch.tensor(
-        [names.index(name) * len(rows) + rows.index(row) for row, name in pairs]
-    )
+    cells = [names.index(name) * len(rows) + rows.index(row) for row, name in pairs]
+    return preprocess([queries[name] for name in names], passages, whole), torch.tensor(cells)
 
 
 def _predict(retriever: Retriever, batch: tuple[Inputs, Tensor], score: Score) -> dict[str, Tensor]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from byolkit.encoders.pretrained import stored_pooling
 from byolkit.evaluator import evaluation_mode
+from byolkit.formats.model_files import model_json
 from byolkit.formats.models import model_folder
 from byolkit.formats.stamps import read_stamp
 from byolkit.pt.optimizers import freeze_unused
@@ -31,7 +31,9 @@ class Start:
         self._name = name = model_folder(str(name), _FLAG, "train")
         self._parts, stamp = encoder_and_tokenizer(name, _FLAG), read_stamp(Path(name))
         own, self._is_trained = stamp.get("settings", {}), stamp.get("kind") == "coil"
-        self._pooling = own.get("pooling") or stored_pooling(name) or "first"
+        pooling = model_json(name, "1_Pooling/config.json")
+        is_first = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
+        self._pooling = own.get("pooling", "first" if is_first or not pooling else "mean")
         queries, passages = own_prompts(name, own)
         self.facts: dict[str, Any] = {"query_prompt": queries, "passage_prompt": passages}
         if self._is_trained:

@@ -1,7 +1,7 @@
 """Training files that hold their own texts: FAQs, triples, Tevatron's and COIL's JSON Lines."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +9,19 @@ from byolkit.base.console import listing, warn
 from byolkit.base.errors import UserError
 from byolkit.base.paths import data_suffix
 from byolkit.data import python_reference
-from byolkit.readers.columns import Column
+from byolkit.readers.columns import Column, as_number
 from byolkit.readers.json_values import read_json_values
-from byolkit.readers.labels import class_name
 from byolkit.readers.tables import JSON_SUFFIXES, read_rows, sample_rows
 from byolkit.retrieval.texts import ANSWER, QUESTION, with_title
 
 _NEGATIVE = Column(("negative", "neg", "hard_negative"))
-_NEGATIVES = [Column(("negatives", "hard_negatives"), kind="any")]
-_NEGATIVES += [Column((f"negative_{n}", f"neg_{n}", f"hard_negative_{n}")) for n in range(101)]
-_LABEL = Column(("label", "relevant", "relevance"))
-_RELEVANT = {"1": True, "true": True, "yes": True}
-_RELEVANT |= {"0": False, "-1": False, "false": False, "no": False}
+_NAMES = [("negatives", "hard_negatives")]
+_NAMES += [tuple(f"{name}_{n}" for name in _NEGATIVE.usual) for n in range(101)]
+_NEGATIVES = [Column(names, kind="any", required=False) for names in (_NEGATIVE.usual, *_NAMES)]
+_LABEL = Column(("label", "relevant", "relevance"), required=False)
+_NO = ("0", "-1", "false", "no")
 
 Decode = Callable[[list[int]], str]
-
-
 Group = tuple[str, list[str], list[str]]  # a query, and the texts that do and do not answer it
 
 
@@ -53,38 +50,33 @@ def demo_groups() -> list[Group]:
 
 
 def _table_groups(path: Path, pair: Sequence[Column]) -> Iterator[Group]:
-    named: list[Column] = []
-    if sample_rows(path, pair, by_position=False):
-        optional = [replace(c, required=False) for c in (_LABEL, _NEGATIVE, *_NEGATIVES)]
-        first = sample_rows(path, [*pair, *optional], by_position=False) or []
-        cells = zip(*(row.values[2:] for row in first), strict=True)
-        named = [
-            c for c, own in zip(optional, cells, strict=True) if any(v is not None for v in own)
-        ]
-    elif sample_rows(path, [*pair, _NEGATIVE], by_position=True):
-        named = [_NEGATIVE]
-    has_label = bool(named) and named[0].usual == _LABEL.usual
-    is_judged = has_label and _labels_judge(path, pair)
-    for place, (query, answer, *rest) in read_rows([path], [*pair, *named], by_position=True):
-        label = rest.pop(0) if has_label else ""
-        cells_of = (cell if isinstance(cell, list) else [cell] for cell in rest)
-        negatives = [_NEGATIVE.convert(text, place) for cell in cells_of for text in cell]
-        if is_judged and not _RELEVANT.get(class_name(label or "").lower(), True):
-            yield query, [], [answer, *negatives]
-        else:
-            yield query, [answer], negatives
-
-
-def _labels_judge(path: Path, pair: Sequence[Column]) -> bool:
-    """Whether the label says if a passage answers its query. It may be a category instead."""
-    rows = read_rows([path], [*pair, replace(_LABEL, required=False)], quiet=True)
-    labels = {class_name(row.values[2] or "").lower() for row in rows} - {""}
-    if "0" in labels and not labels <= _RELEVANT.keys():
+    """A label judges the passage if all labels are 0 or 1. Otherwise it is a category."""
+    is_named = sample_rows(path, pair, by_position=False)
+    is_triples = not is_named and sample_rows(path, [*pair, _NEGATIVE], by_position=True)
+    named = _present(path, pair, _NEGATIVES) if is_named else []
+    columns = [*pair, _LABEL, *([_NEGATIVE] if is_triples else named)]
+    rows = partial(read_rows, [path], columns, by_position=True)
+    has_labels = is_named and _present(path, pair, [_LABEL])
+    labels = {_spelled(row.values[2]) for row in rows(quiet=True)} - {""} if has_labels else set()
+    if (is_category := not labels <= {*_NO, "1", "true", "yes"}) and "0" in labels:
         warn(
             f"{path}: its labels ({listing(sorted(labels))}) are not just 0 and 1, so every row "
             "counts as a positive. If 0 means not relevant, write 1 for all that are."
         )
-    return labels <= _RELEVANT.keys()
+    for place, (query, answer, label, *rest) in rows():
+        cells = (cell if isinstance(cell, list) else [cell] for cell in rest if cell is not None)
+        negatives = [_NEGATIVE.convert(text, place) for cell in cells for text in cell]
+        is_wrong = not is_category and _spelled(label) in _NO
+        yield (query, [], [answer, *negatives]) if is_wrong else (query, [answer], negatives)
+
+
+def _present(path: Path, pair: Sequence[Column], optional: Sequence[Column]) -> list[Column]:
+    rows = sample_rows(path, [*pair, *optional], by_position=False) or []
+    return [c for n, c in enumerate(optional, 2) if any(row.values[n] is not None for row in rows)]
+
+
+def _spelled(label: str | None) -> str:
+    return (label or "").lower() if (number := as_number(label)) is None else f"{number:g}"
 
 
 def _has_lists(path: Path) -> bool:

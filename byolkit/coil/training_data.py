@@ -4,46 +4,30 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
-from byolkit.base.paths import find_data_files
 from byolkit.coil.bm25 import BM25
-from byolkit.coil.collection import (
-    Collection,
-    build_collection,
-    collection_from_files,
-    files_content,
-)
+from byolkit.coil.collection import Collection, files_content
 from byolkit.coil.judged import Query, own_passages, read_judged
 from byolkit.coil.train_files import demo_groups
 from byolkit.data import python_reference
-from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_files
-from byolkit.data.examples import Examples, Listed, split_lists
+from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest
+from byolkit.data.examples import Examples, Listed, hold_out
 from byolkit.data.tokenizing import bounded_batches
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.options import RetrievalDataOptions
-from byolkit.readers.sources import named_source
 from byolkit.readers.trec import read_run
 from byolkit.retrieval.model import Retriever
-from byolkit.retrieval.texts import is_the_query, passage_columns
+from byolkit.retrieval.texts import is_the_query, read_corpus
 
 _ROWS = pa.list_(pa.int64())
-_TRAINING = pa.schema(
-    {"tokens": _ROWS, "positives": _ROWS, "positive_keys": _ROWS, "negatives": _ROWS}
-)
-_EVALUATION = pa.schema(
-    {
-        "id": pa.string(),
-        "tokens": _ROWS,
-        "grades": pa.string(),
-        "rows": _ROWS,
-        "bm25": pa.list_(pa.float64()),
-    }
-)
+_TRAINING = pa.schema(dict.fromkeys(("tokens", "positives", "positive_keys", "negatives"), _ROWS))
+_JUDGED = {"id": pa.string(), "tokens": _ROWS, "grades": pa.string(), "rows": _ROWS}
+_EVALUATION = pa.schema(_JUDGED | {"bm25": pa.list_(pa.float64())})
 
 
 @dataclass
@@ -58,8 +42,7 @@ class HeldOut:
     new_qrels: dict[str, dict[str, float]] = field(default_factory=dict)  # no passage is trained on
 
 
-@dataclass
-class TrainingData:
+class TrainingData(NamedTuple):
     collection: Collection
     train: Examples
     evaluation: HeldOut
@@ -71,6 +54,7 @@ def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> T
     name, content, collection = _collection(options, retriever)
     collection.whole_texts([], retriever.preprocess)  # before loader workers would each count
     tokenize = retriever.preprocess.queries
+    sizes = options.max_train_samples, options.max_eval_samples
     bm25 = cache(lambda: BM25(collection.scan("text")))
 
     def search(query: Query, depth: int) -> tuple[list[int], list[float]]:
@@ -90,7 +74,7 @@ def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> T
             raise UserError(f"{options.eval_file} holds no queries with an answer. Check the file.")
         if options.do_train and not training:
             raise UserError(f"{name} has no queries with an answer to train on. Check the files.")
-        return split_lists(training, evaluation, options)
+        return hold_out(training, evaluation, max_train=sizes[0], max_eval=sizes[1])
 
     def training_rows(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
         queries = split()[0]
@@ -127,29 +111,19 @@ def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> T
             }
 
     def table(kind: str, schema: pa.Schema, rows: Any, *settings: Any) -> CachedTable:
-        sizes = options.max_train_samples, options.max_eval_samples
         key = content, collection.fingerprint, tokenize.fingerprint, sizes, settings
         return cached_table(cache_folder(options.cache_dir, kind, *key), schema, rows)
 
-    held_out = _held_out(
-        table("candidates", _EVALUATION, evaluation_rows, options.eval_depth), collection
-    )
+    candidates = table("candidates", _EVALUATION, evaluation_rows, options.eval_depth)
+    held_out = _held_out(candidates, collection)
     about = f"{len(held_out.queries):,} queries; each reranks BM25's best {options.eval_depth}"
     if not options.do_train:
         return TrainingData(collection, Listed([None], ""), held_out, {"evaluation": about})
-    run = options.negatives_file and hash_files(
-        find_data_files(options.negatives_file, "--negatives_file")
-    )
-    train = table(
-        "queries",
-        _TRAINING,
-        training_rows,
-        run,
-        options.negative_depth,
-        options.train_group_size > 1,
-    )
+    run = options.negatives_file and files_content(options.negatives_file, "--negatives_file")
+    mining = run, options.negative_depth, options.train_group_size > 1
+    train = table("queries", _TRAINING, training_rows, *mining)
     train.fingerprint = digest(train.fingerprint, collection.fingerprint)
-    taught = train.dataset.data.column("positives").combine_chunks().flatten().unique().to_pylist()
+    taught = train.arrow["positives"].combine_chunks().flatten().unique().to_pylist()
     seen = set(collection.column("id", taught))
     held_out.new_qrels = {
         query: grades
@@ -158,30 +132,30 @@ def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> T
     }
     about += f"; {len(held_out.new_qrels):,} ask for new passages"
     mined = f"; BM25 negatives for {train.counts['mined']:,}" if train.counts["mined"] else ""
-    data = f"{name}: {collection.describe()}, {len(train):,} queries{mined}"
+    cut = f" ({n:,} cut to --max_passage_length)" if (n := collection.table.counts["cut"]) else ""
+    data = f"{name}: {len(collection):,} passages{cut}, {len(train):,} queries{mined}"
     return TrainingData(collection, train, held_out, {"data": data, "evaluation": about})
 
 
 def _collection(options: RetrievalDataOptions, retriever: Retriever) -> tuple[str, str, Collection]:
     """Its name, a hash of all that the queries are read from, and the collection."""
-    tokenizer, cache_dir = retriever.preprocess.passages, options.cache_dir
-    flags = ("train_file", "eval_file", "queries_file", "qrels_file", "eval_qrels_file")
-    sources = {flag: named_source(options, flag) for flag in flags}
-    hashes = {flag: files_content(source.files) for flag, source in sources.items() if source}
+    files = {
+        flag: name for flag, name in options.files.items() if name and flag != "negatives_file"
+    }
+    hashes = {flag: files_content(name, f"--{flag}") for flag, name in files.items()}
     content = digest(hashes or demo_groups(), options.query_column, options.text_column)
-    if name := options.corpus_file:
-        columns = passage_columns(options)
-        return name, content, collection_from_files(name, tokenizer, cache_dir, columns)
     demo = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own pairs)"
-    name = options.train_file or options.eval_file or demo
-    passages = partial(own_passages, options, retriever.tokenizer)
-    return name, content, build_collection(name, content, passages, tokenizer, cache_dir)
+    name = options.corpus_file or options.train_file or options.eval_file or demo
+    own, passages = content, partial(own_passages, options, retriever.tokenizer)
+    if options.corpus_file:
+        columns = options.id_column, options.text_column
+        own, passages = digest(hashes["corpus_file"], columns), partial(read_corpus, name, *columns)
+    tokenizer = retriever.preprocess.passages
+    return name, content, Collection(name, own, passages, tokenizer, options.cache_dir)
 
 
 def _positive_rows(query: Query, rows: Mapping[str, int]) -> list[int]:
-    return [
-        rows[passage] for passage, grade in query.grades.items() if grade >= 1 and passage in rows
-    ]
+    return [rows[name] for name, grade in query.grades.items() if grade >= 1 and name in rows]
 
 
 def _answerable(queries: list[Query], collection: Collection, name: str) -> list[Query]:

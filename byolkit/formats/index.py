@@ -1,31 +1,111 @@
-"""Indexes of format 1: one table of passages, and shards of fp32 vectors without BM25."""
+"""The files of an index, in whichever format, as the newest has them.
 
+Format 1 has one table of passages, and shards of fp32 vectors without BM25. Format 2 has no
+lines or pages, keeps no edits, and has one piece for each passage, however long.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from byolkit.retrieval.passages import SCHEMA
-from byolkit.retrieval.shards import Lists, Shard, mapped_array, mapped_table, shard_folder
+from byolkit.base.atomic import checksum
+from byolkit.formats.stamps import read_stamp
+
+CHECKSUMS, PASSAGES, HEADS_FILE = "checksums.json", "passages.arrow", "heads.safetensors"
+ADDED, NUMBERED = -1, -2  # as a passage's source: `Index.add`, or a file that gives no ids
+
+SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "text": pa.large_string(),
+        **dict.fromkeys(("path", "heading", "metadata"), pa.string()),  # the last is JSON
+        "facets": pa.list_(pa.string()),  # the metadata as `key=value`, to filter by
+        **dict.fromkeys(("line_start", "line_end", "page"), pa.int32()),
+        # Hashes: of the text, of the id, of the document that it is from, and of all the above.
+        **dict.fromkeys(("key", "id_key", "source", "record"), pa.int64()),
+    }
+)
+_BLANKS = {"path": "", "heading": "", "metadata": "{}", "facets": [], "source": 0, "record": 0}
 
 
-def open_shards(folder: Path, count: int) -> list[Shard]:
-    rows, shards, first = mapped_table(folder / "passages/rows.arrow"), [], 0
-    none = np.zeros(0, np.int32)
-    no_words = Lists.inverted(none, none, none)._asdict()
-    for number in range(count):
-        starts, passages, vectors, pooled = (
-            mapped_array(shard_folder(folder, number) / f"{name}.npy")
-            for name in ("starts", "passages", "vectors", "pooled")
-        )
-        size, ids = len(pooled), np.arange(len(starts) - 1, dtype=np.int32)
-        tokens = Lists(ids, starts, passages, vectors)._asdict()
-        arrays = {"pooled": pooled, "lengths": np.zeros(size, np.int32), "longest": [0]}
-        arrays |= {f"token_{name}": array for name, array in tokens.items()}
-        arrays |= {f"word_{name}": array for name, array in no_words.items()}
-        columns = {name: rows[name].slice(first, size) for name in ("id", "text", "key")}
-        for name, value in {"path": "", "heading": "", "metadata": "{}", "facets": []}.items():
-            columns[name] = pa.repeat(pa.scalar(value, SCHEMA.field(name).type), size)
-        shards.append(Shard(pa.table(columns), arrays))
+def text_key(text: str) -> int:
+    """63 bits that stand for a text."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05d}"
+
+
+def index_stamp(folder: Path) -> dict[str, Any]:
+    stamp = {"complete": False, "shards": {}, "deleted": [], "order": None} | read_stamp(folder)
+    if isinstance(stamp["shards"], int):
+        stamp["shards"] = dict.fromkeys(map(shard_name, range(stamp["shards"])))
+    return stamp
+
+
+def fits_stamp(folder: Path, stamp: dict[str, Any]) -> bool:
+    """Whether the shards and their order are those that the stamp was written for."""
+    sums = {f"{name}/{CHECKSUMS}": own for name, own in stamp["shards"].items()}
+    sums[stamp["order"]] = stamp.get("order_checksum")
+    with suppress(OSError):
+        return all(checksum(folder / name) == own for name, own in sums.items() if own)
+    return False
+
+
+def is_whole(shard: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        sums = json.loads((shard / CHECKSUMS).read_text())
+        files = {name if "." in name else f"{name}.npy": own for name, own in sums.items()}
+        return all(checksum(shard / name) == own for name, own in files.items())
+    return False
+
+
+def are_added(sources: Any) -> Any:
+    """Format 2 did not mark them, but among documents they are those without a source."""
+    return (sources == ADDED) | ((sources == 0) & (sources > 0).any())
+
+
+def read_shards(
+    folder: Path, names: Iterable[str], map_array: Callable[[Path], Any]
+) -> Iterator[tuple[pa.Table, dict[str, Any]]]:
+    """Each one's passages and arrays, memory-mapped."""
+    first = 0
+    for shard in (folder / name for name in names):
+        files = json.loads((shard / CHECKSUMS).read_text())
+        stems = (name.removesuffix(".npy") for name in files if name != PASSAGES)
+        arrays = {stem: map_array(shard / f"{stem}.npy") for stem in stems}
+        size = len(arrays["pooled"])
+        if PASSAGES in files:
+            table = mapped_table(shard / PASSAGES)
+        else:
+            table = mapped_table(folder / "passages/rows.arrow").slice(first, size)
+            keys = pa.array(map(text_key, table["id"].to_pylist()), pa.int64())
+            table, arrays = table.append_column("id_key", keys), _first_arrays(**arrays)
         first += size
-    return shards
+        if "owners" not in arrays:
+            arrays |= {"owners": np.arange(size), "keys": table["key"].to_numpy()}
+            blanks = {
+                f.name: pa.repeat(pa.scalar(_BLANKS.get(f.name), f.type), size) for f in SCHEMA
+            }
+            table = pa.table(blanks | dict(zip(table.column_names, table, strict=True)), SCHEMA)
+        yield table, arrays
+
+
+def _first_arrays(starts: Any, passages: Any, vectors: Any, pooled: Any) -> dict[str, Any]:
+    none, ids = np.zeros(0, np.int32), np.arange(len(starts) - 1, dtype=np.int32)
+    arrays = {"pooled": pooled, "lengths": np.zeros(len(pooled), np.int32), "longest": [0]}
+    arrays |= {"token_ids": ids, "token_starts": starts, "token_passages": passages}
+    arrays |= {"token_values": vectors, "word_starts": np.zeros(1, np.int32)}
+    return arrays | {"word_ids": none, "word_passages": none, "word_values": none}
+
+
+def mapped_table(path: Path) -> pa.Table:
+    with pa.memory_map(str(path)) as file:  # the map outlives the file
+        return pa.ipc.open_stream(file).read_all()

@@ -9,7 +9,7 @@ from byolkit.base.errors import UserError
 
 STAMP = "byolkit.json"
 FORMAT_VERSION = 1  # of checkpoints, and of every kind that is not named below
-VERSIONS = {"index": 2, "coil": 2, "image": 2}
+VERSIONS = {"index": 3, "coil": 2, "image": 2}
 
 
 class DamagedError(UserError):

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-__all__ = ["ranking_metrics"]
-
 Scores = Mapping[str, Mapping[str, float]]  # query id: passage id: score or grade
 
 _RECALL_DEPTHS = (10, 100, 1000)

@@ -1,6 +1,6 @@
 """Where the queries and passages are."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,55 +9,37 @@ from byolkit.options.data_groups import CacheOptions, check_files
 from byolkit.options.fields import option
 from byolkit.options.groups import SampleOptions
 
-_RETRIEVAL_FILES = (
-    "train_file",
-    "eval_file",
-    "corpus_file",
-    "queries_file",
-    "qrels_file",
-    "eval_qrels_file",
-    "negatives_file",
-)
+
+def _data(help: str) -> Any:
+    return option(None, help, may_change=True)
 
 
 @dataclass
 class RetrievalDataOptions(CacheOptions, SampleOptions):
     """Queries and passages."""
 
-    train_file: str | None = option(
-        None, "Questions and answers, triples, or Tevatron's or COIL's JSON Lines.", may_change=True
-    )
-    eval_file: str | None = option(
-        None, "The same for evaluation. Default: hold some out.", may_change=True
-    )
-    corpus_file: str | None = option(None, "Passages with ids.", may_change=True)
-    queries_file: str | None = option(None, "Queries with ids.", may_change=True)
-    qrels_file: str | None = option(None, "Judgments to train on.", may_change=True)
-    eval_qrels_file: str | None = option(
-        None, "Judgments to evaluate on. Default: hold some queries out.", may_change=True
-    )
-    beir_dir: str | None = option(
-        None,
-        "A BEIR folder, for those four: its train split, and dev if it has one.",
-        may_change=True,
-    )
-    negatives_file: str | None = option(
-        None, "A TREC run whose best passages are the negatives. Default: BM25's.", may_change=True
-    )
-    query_column: str | None = option(
-        None, "In --train_file. Default: a usual name.", may_change=True
-    )
-    text_column: str | None = option(
-        None, "Its answers, or the corpus's texts. Likewise.", may_change=True
-    )
-    id_column: str | None = option(None, "In the corpus. Likewise.", may_change=True)
+    train_file: str | None = _data("Questions and answers, triples, or Tevatron's or COIL's rows.")
+    eval_file: str | None = _data("The same for evaluation. Default: hold some out.")
+    corpus_file: str | None = _data("Passages with ids.")
+    queries_file: str | None = _data("Queries with ids.")
+    qrels_file: str | None = _data("Judgments to train on.")
+    eval_qrels_file: str | None = _data("Judgments to evaluate on. Default: hold some out.")
+    beir_dir: str | None = _data("A BEIR folder, for those four: its train split, and any dev.")
+    negatives_file: str | None = _data("A TREC run to take negatives from. Default: BM25's.")
+    query_column: str | None = _data("In --train_file. Default: a usual name.")
+    text_column: str | None = _data("Its answers, or the corpus's texts. Likewise.")
+    id_column: str | None = _data("In the corpus. Likewise.")
     train_group_size: int = option(8, "A query's positive and hard negatives.", at_least=1)
     negative_depth: int = option(100, "Negatives come from this many best passages.", at_least=1)
     eval_depth: int = option(100, "Evaluation reranks this many of BM25's passages.", at_least=1)
 
     @property
+    def files(self) -> dict[str, str | None]:
+        return {name: value for name, value in asdict(self).items() if name.endswith("_file")}
+
+    @property
     def has_data(self) -> bool:
-        return any(getattr(self, name) for name in (*_RETRIEVAL_FILES, "beir_dir"))
+        return bool(self.beir_dir) or any(self.files.values())
 
     def beir_files(self) -> dict[str, str]:
         if not self.beir_dir:
@@ -87,4 +69,4 @@ class RetrievalDataOptions(CacheOptions, SampleOptions):
             raise UserError("--negatives_file names passages by id, so it needs --corpus_file.")
         elif self.eval_file and trains and not self.train_file:
             raise UserError("--eval_file needs --train_file, or --do_train false to only evaluate.")
-        check_files(self, *_RETRIEVAL_FILES)
+        check_files(self, *self.files)

@@ -8,12 +8,10 @@ from byolkit.base.atomic import whole_file
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.base.lines import read_lines
-from byolkit.base.paths import data_suffix, find_data_files
+from byolkit.base.paths import WORKBOOK_SUFFIXES, data_suffix, find_data_files
 from byolkit.metrics.ranking import ranked
 from byolkit.readers.columns import Column, as_number, parse_number
 from byolkit.readers.tables import JSON_SUFFIXES, read_rows
-
-__all__ = ["read_qrels", "read_run", "write_run"]
 
 Scores = dict[str, dict[str, float]]
 
@@ -100,7 +98,9 @@ def check_id(value: str, place: str) -> str:
 
 
 def _judgments(path: Path) -> Iterator[tuple[str, tuple[str, str, float]]]:
-    if data_suffix(path) in (*JSON_SUFFIXES, ".parquet") or _names_its_columns(path):
+    if data_suffix(path) in (*JSON_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet") or _names_its_columns(
+        path
+    ):
         yield from read_rows([path], _JUDGMENT)
         return
     for place, fields in _records(path, {4: 3, 3: 2}, "query 0 passage grade"):

@@ -1,5 +1,6 @@
 """uniCOIL's weights as Anserini's JSON vectors, for collections that outgrow one machine."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,8 +11,8 @@ from byolkit.base.atomic import whole_file
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.retrieval.index import Index
-from byolkit.retrieval.qdrant import sparse_passages
 
+_UNICOIL = 1, 0, True, 0
 _SCALE = 100  # Lucene's impacts are whole numbers
 
 
@@ -21,11 +22,12 @@ def export_anserini(index: Index, path: Path, queries: Mapping[str, str] | None 
     A topic repeats each token as often as its weight says, which is how Anserini takes weights.
     """
     settings = index.retriever.settings
-    if (settings.token_dim, settings.cls_dim, settings.token_relu) != (
-        1,
-        0,
-        True,
-    ) or settings.bm25_weight:
+    if (
+        settings.token_dim,
+        settings.cls_dim,
+        settings.token_relu,
+        settings.bm25_weight,
+    ) != _UNICOIL:
         raise UserError(
             "only uniCOIL has one weight for each token. "
             "Train with --token_dim 1 --token_relu --cls_dim 0 --bm25_weight 0."
@@ -38,23 +40,19 @@ def export_anserini(index: Index, path: Path, queries: Mapping[str, str] | None 
 
 
 def _passages(index: Index, vocabulary: list[str]) -> Iterator[str]:
-    contents, size = index.collection, len(vocabulary)
-    for shard, rows in zip(contents.shards, contents.rows, strict=True):
-        sparse = sparse_passages(shard, contents.statistics(size))
-        for row, weights in zip(rows.tolist(), sparse, strict=True):
-            impacts = {vocabulary[i - size]: round(w * _SCALE) for i, w in weights.items()}
-            vector = {token: impact for token, impact in impacts.items() if impact}
-            if row >= 0:
-                yield json.dumps(
-                    {"id": contents.column("id", [row])[0], "contents": "", "vector": vector}
-                )
+    """A long passage has each token's largest weight in any of its pieces."""
+    pieces = index.collection.pieces(len(vocabulary))
+    for row, own in itertools.groupby(pieces, lambda piece: piece[0]):
+        pairs = sorted((round(w * _SCALE), i) for _, weights, _ in own for i, w in weights.items())
+        vector = {vocabulary[i - len(vocabulary)]: impact for impact, i in pairs if impact}
+        yield json.dumps({"id": index.collection.passage(row).id, "contents": "", "vector": vector})
 
 
 def _topics(index: Index, vocabulary: list[str], queries: Mapping[str, str]) -> Iterator[str]:
     for name, text in queries.items():
-        query, _ = index.retriever.encode_texts([text])
-        repeats = (query.tokens[:, 0] * _SCALE).round().int().cpu().numpy()
-        if words := [vocabulary[token] for token in np.repeat(query.terms.ids, repeats)]:
+        sparse = index.query_vectors(text)[0]
+        tokens = np.repeat(sparse["indices"], [round(w * _SCALE) for w in sparse["values"]])
+        if words := [vocabulary[token - len(vocabulary)] for token in tokens]:
             yield f"{name}\t{' '.join(words)}"
         else:
             warn(f"query {name} has no token with a weight, and Anserini takes no empty topic.")

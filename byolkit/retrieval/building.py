@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from tqdm import tqdm
 
@@ -21,49 +22,26 @@ from byolkit.base.atomic import checksum, disk_errors, recover, remove_folder, w
 from byolkit.base.console import format_bytes, say, warn
 from byolkit.base.errors import UserError
 from byolkit.base.lock import FolderLock
-from byolkit.base.paths import find_data_files
 from byolkit.data.cache import digest
-from byolkit.data.tokenizing import bounded_batches
+from byolkit.data.languages import MULTILINGUAL, check_reads, unread_script
 from byolkit.encoders.inference import for_inference
-from byolkit.formats.stamps import read_stamp, write_stamp
-from byolkit.pt.collectives import TorchProcesses
-from byolkit.readers.columns import Column
-from byolkit.retrieval.contents import Contents
-from byolkit.retrieval.index_model import install_model, model_for
+from byolkit.formats.index import CHECKSUMS, are_added, index_stamp, mapped_table, text_key
+from byolkit.formats.stamps import write_stamp
+from byolkit.retrieval import index_model
+from byolkit.retrieval.contents import Contents, Rows
+from byolkit.retrieval.documents import Documents
 from byolkit.retrieval.loading import Prompts, load_retriever
 from byolkit.retrieval.model import Encoded, Retriever
 from byolkit.retrieval.passages import Passage
 from byolkit.retrieval.planning import PENDING, Entry, Lookup, Plan, Planner
 from byolkit.retrieval.scoring import join
-from byolkit.retrieval.shards import CHECKSUMS, mapped_table, write_shard
-from byolkit.retrieval.texts import PASSAGE, passage_columns, read_corpus
+from byolkit.retrieval.shards import open_shards, write_shard
+from byolkit.retrieval.splitting import Splitter
+from byolkit.retrieval.unchanged import model_request
 from byolkit.runs.processes import Processes
 
-Entries = Callable[[Contents | None, Retriever], Iterable[Entry]]  # given the old contents
-
-_MANY_UNKNOWN = 0.05
-
-
-class _Command(Protocol):
-    index_dir: str
-    batch_size: int
-    shard_size: int | None
-
-
-def build_index(options: _Command, accelerator: Any) -> None:
-    """The `index` command: `options` names a `docs_dir` or a `corpus_file`, and maybe a `model`."""
-    named, folder = vars(options), Path(options.index_dir).expanduser()
-    prompts = named.get("query_prompt"), named.get("passage_prompt")
-    update = Update(
-        folder, named["model"], prompts, accelerator.device, TorchProcesses(accelerator)
-    )
-    update.batch_size, update.shard_size = options.batch_size, options.shard_size
-    update.int8 = named.get("int8", False)
-    with accelerator.autocast():
-        if named.get("docs_dir"):
-            update.follow_folder(named["docs_dir"])
-        else:
-            update.follow_corpus(named["corpus_file"], passage_columns(options))
+# Given the old contents. It may change the set of deleted ids.
+Entries = Callable[[Contents, set[str], Retriever], Iterable[Entry]]
 
 
 @dataclass
@@ -76,152 +54,184 @@ class Update:
     batch_size: int = 32
     shard_size: int | None = None
     int8: bool = False
+    allow_dropping: bool = False
     retriever: Retriever | None = None  # the index's own, if it is at hand
 
-    def follow_corpus(self, pattern: str, columns: Sequence[Column] = PASSAGE) -> None:
-        files = find_data_files(pattern, "--corpus_file")
-        self.run(
-            lambda *_: (Passage.from_fields(*row) for row in read_corpus(files, columns)), pattern
-        )
-
     def follow_folder(self, docs_dir: str) -> None:
-        from byolkit.retrieval.documents import Splitter, find_documents
+        documents = Documents(docs_dir, self.folder)
+        documents.warn()
 
-        def entries(old: Contents | None, retriever: Retriever) -> Iterator[Entry]:
-            known = {}  # the rows of each file, which need not be split again
-            if old and read_stamp(self.folder).get("follows_files"):
-                sources, firsts = np.unique(old.keys("source"), return_index=True)
-                order = firsts.argsort()
-                parts = np.split(np.arange(len(old)), firsts[order][1:])
-                known = dict(zip(sources[order].tolist(), parts, strict=True))
-            splitter = Splitter(retriever.preprocess.passages)
-            for file, name, source in find_documents(Path(docs_dir).expanduser(), self.folder):
-                yield from (
-                    [known[source]] if source in known else splitter.passages(file, name, source)
-                )
+        def entries(old: Contents, _: set[str], retriever: Retriever) -> Iterator[Entry]:
+            splitter, sources = Splitter(retriever.preprocess.passages), old.keys("source")
+            by_source = sources.argsort(kind="stable")
+            ordered = sources[by_source]
+            for file, source in self._progress("files read", documents.sources.items(), delay=3):
+                rows = by_source[slice(*ordered.searchsorted([source, source + 1]))]
+                name = documents.name_of(file)
+                yield from [rows] if len(rows) else splitter.passages(file, name, source)
+            if lost := documents.unreachable:
+                folders = tuple(name for name in lost if name.endswith("/"))
+                stays = [path in lost or path.startswith(folders) for path in old.scan("path")]
+                yield np.flatnonzero(np.array(stays, bool) & (sources > 0))
 
-        self.run(entries, docs_dir, follows_files=True)
+        self.follow(entries, docs_dir, documents.fingerprint)
 
-    def run(self, entries: Entries, source: str | None, *, follows_files: bool = False) -> None:
-        """Make the index hold `entries`. `source` is the path that they are all of, if any."""
+    def follow(self, entries: Entries, source: str | None, files: str | None = None) -> None:
+        """Make the index hold `entries`, but for the edits of `Index.add` and `Index.delete`."""
+
+        def edited(old: Contents, deleted: set[str], retriever: Retriever) -> Iterator[Entry]:
+            added = np.flatnonzero(are_added(old.keys("source")))
+            gone = deleted | set(old.column("id", added))
+            for entry in entries(old, deleted, retriever):
+                is_new = gone and isinstance(entry, Passage)
+                if not (is_new and gone & {entry.id, entry.source and entry.content_id()}):
+                    yield entry
+            yield added
+
+        place = source and digest(str(Path(source).expanduser().resolve()))
+        request = model_request(self.model, self.prompts) or index_stamp(self.folder).get("request")
+        self.run(edited, source, source=place, files=files, request=request)
+
+    def run(self, entries: Entries, name: str | None = None, **facts: Any) -> None:
+        """Make the index hold `entries`. `facts` go into the stamp, and are none for an edit."""
         folder, processes = self.folder, self.processes
-        stamp = read_stamp(folder)
-        if stamp.get("kind") != "index" and (folder.is_file() or any(folder.glob("[!.]*"))):
-            raise UserError(
-                f"--index_dir: {folder} holds other files. Choose a new or empty folder."
-            )
-        name = model_for(folder, self.model)
-        retriever = self.retriever or load_retriever(name, prompts=self.prompts)
+        is_used = folder.is_file() or any(folder.glob("[!.]*"))
+        if is_used and index_stamp(folder).get("kind") != "index":
+            raise UserError(f"--index_dir: {folder} holds other files. Choose a new or empty one.")
+        model = index_model.model_for(folder, self.model, self.prompts)
+        retriever = self.retriever or load_retriever(model, prompts=self.prompts)
 
-        def prepare() -> Plan:
+        def prepare() -> Plan | None:
             cleanup.callback(FolderLock(folder).release)
             cleanup.callback((folder / PENDING).unlink, missing_ok=True)
             with disk_errors(folder):
                 recover(folder)
-            if name != str(folder / "model") or any(p is not None for p in self.prompts):
-                install_model(folder, name, retriever)
-            planner = Planner(folder)
-            plan = planner.plan(
-                entries(planner.old, retriever), source or "the passages", self.shard_size
-            )
-            if source:
-                self._refuse_a_mistaken_source(plan, planner.old, source)
-            return plan
+            if model != str(folder / "model") or any(p is not None for p in self.prompts):
+                index_model.install_model(folder, model, retriever)
+            planner, deleted = Planner(folder), set(index_stamp(folder)["deleted"])
+            new = planner.gather(entries(planner.old, deleted, retriever))
+            if name and not len(new):
+                raise UserError(f"{name} holds no passages. Check the path.")
+            new.refuse_repeated_ids(name or "the passages")
+            if "source" in facts:
+                self._refuse_a_loss(planner.old, new, facts["source"])
+            if not self._model_reads(new, retriever, is_first=not len(planner.stock)):
+                return None
+            facts["deleted"], keys = sorted(deleted), new.keys("key")
+            fresh = (~np.isin(keys, planner.stock.keys("key"))).sum()
+            gone = (~np.isin(planner.old.keys("key"), keys)).sum()
+            say(f"{name or folder}: {len(new):,} passages; {fresh:,} to encode, {gone:,} gone")
+            return planner.plan(new.slots, self.shard_size)
 
         with ExitStack() as cleanup:
-            plan = processes.on_main(prepare)
-            counts = f"{plan.to_encode:,} to encode, {plan.dropped:,} gone"
-            say(f"{source or folder}: {len(plan.slots):,} passages; {counts}")
-            self._write_shards(plan, retriever)
-            facts = {"source": _resolved(source) if source else stamp.get("source")}
-            processes.on_main(lambda: _commit(folder, plan, **facts, follows_files=follows_files))
+            if plan := processes.on_main(prepare):
+                self._write_shards(plan, retriever)
+                processes.gather(None)
+                processes.on_main(lambda: _commit(folder, plan, facts))
+        if not plan:
+            replace(self, model=MULTILINGUAL).run(entries, name, **facts)
 
-    def _refuse_a_mistaken_source(self, plan: Plan, old: Contents | None, source: str) -> None:
-        if not len(plan.slots):
-            raise UserError(f"{source} holds no passages. Check the path.")
-        is_elsewhere = read_stamp(self.folder).get("source") != _resolved(source)
-        if old and plan.dropped == len(old) and is_elsewhere:
+    def _refuse_a_loss(self, old: Contents, new: Contents, place: str | None) -> None:
+        """A passage lives on in its text; or, in the same source, in its file or under its id."""
+        sources, stays = old.keys("source"), np.isin(old.keys("key"), new.keys("key"))
+        if is_same := index_stamp(self.folder).get("source") == place:
+            paths = pc.is_in(old.table["path"], new.paths()).to_numpy()[old.slots]
+            stays |= np.where(sources > 0, paths, np.isin(old.keys("id_key"), new.keys("id_key")))
+        lost = ~stays[~are_added(sources)]
+        if 2 * lost.sum() > len(lost) and not self.allow_dropping:
+            cause = "Is a drive not mounted?" if is_same else "It was built from another corpus."
             raise UserError(
-                f"--index_dir: {self.folder} was built from another corpus, and none of its "
-                "passages would stay. Choose a new folder, or delete this one."
+                f"{self.folder} would lose {lost.sum():,} of its {len(old):,} passages. {cause} "
+                "If you mean it, add --allow_dropping (in Python, allow_dropping=True)."
             )
+
+    def _model_reads(self, new: Contents, retriever: Retriever, *, is_first: bool) -> bool:
+        """False if it is our own choice, and so can still be changed."""
+        texts = new.column("text", range(0, len(new), len(new) // 500 + 1))
+        tokenizer = retriever.tokenizer.backend_tokenizer
+        name = index_stamp(self.folder).get("model_name") or "the model"
+        is_ours = not (self.model or self.retriever) and name == index_model.DEFAULT_MODEL
+        if is_first and is_ours and (script := unread_script(tokenizer, texts)):
+            say(f"{name} cannot read {script} writing, so the model is {MULTILINGUAL}.")
+            return False
+        if is_first:
+            check_reads(tokenizer, texts, name, "--model")
+        if script := unread_script(tokenizer, [text for text in texts if not text.isascii()]):
+            warn(f"{name} cannot read the {script} passages. A new index with {MULTILINGUAL} can.")
+        return True
+
+    def _progress(self, unit: str, items: Any = None, **settings: Any) -> Any:
+        shown = f"{{n:,.0f}} of {{total:,}} {unit}, {{remaining}} left"
+        pause = 0.2 if sys.stdout.isatty() else 10
+        settings |= {"bar_format": shown, "mininterval": pause, "smoothing": 0}
+        return tqdm(items, file=sys.stdout, disable=self.processes.rank > 0, **settings)
 
     def _write_shards(self, plan: Plan, retriever: Retriever) -> None:
-        own, cut = list(plan.new.items())[self.processes.rank :: self.processes.count], 0
-        if own:
-            for_inference(retriever.to(self.device).encoder, int8=self.int8)
-            pending = mapped_table(self.folder / PENDING)
-            old = Contents.open(self.folder) if plan.has_old else Contents([])
-            find, pieces = Lookup(old.keys("key")), retriever.preprocess.pieces
-        quiet = self.processes.rank > 0 or len(own) < 2 or None
-        for name, rows in tqdm(own, unit="shard", file=sys.stdout, disable=quiet):
-            table = pending.slice(rows.start, len(rows))
-            encoded, long = self._encoded(table, old, find(table["key"].to_numpy()), retriever)
-            texts = table["text"].to_pylist() if retriever.settings.bm25_weight else []
-            write_shard(self.folder / name, table, encoded, pieces.count(texts))
-            cut += long
-            if len(own) > 1 and not sys.stdout.isatty():
-                say(f"{name} is written")
-        if cut := sum(self.processes.gather(cut)):
-            seen = "; BM25 sees them whole" * bool(retriever.settings.bm25_weight)
-            length = retriever.settings.max_passage_length
-            say(f"{cut:,} passages were cut to the encoder's {length} tokens{seen}.")
-        if own and pieces.unknown > _MANY_UNKNOWN * pieces.seen:
-            warn(
-                f"the model does not know {pieces.unknown / pieces.seen:.0%} of these tokens. "
-                "Index them in a new folder with a --model of their language, such as "
-                "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
-            )
+        if not (own := list(plan.new.items())[self.processes.rank :: self.processes.count]):
+            return
+        for_inference(retriever.to(self.device).encoder, int8=self.int8)
+        shards = open_shards(self.folder, plan.stock)
+        stock = Contents(shards, pending=mapped_table(self.folder / PENDING))
+        # Not those of a killed update, so that it ends with the bytes of an unbroken one.
+        known = (shard.keys for shard in shards[: len(index_stamp(self.folder)["shards"])])
+        find = Lookup(np.concatenate([np.zeros(0, np.int64), *known]))
+        total, done = sum(map(len, plan.new.values())), 0
+        with self._progress("passages", total=total, delay=total <= self.batch_size) as bar:
+            for name, slots in own:
+                table = pa.concat_tables(stock.table.slice(slot, 1) for slot in slots.tolist())
+                passages = list(map(Passage.from_stored, table.combine_chunks().to_pylist()))
+                pieces = Splitter(retriever.preprocess.passages).pieces(passages)
+                texts = [text for some in pieces for text in some]
+                keys = np.array(list(map(text_key, texts)))
+                share = len(slots) * total / sum(len(some) for _, some in own)
+                vectors = self._encoded(texts, stock, find(keys), retriever, bar, share)
+                counted = retriever.preprocess.pieces.count(
+                    texts * bool(retriever.settings.bm25_weight)
+                )
+                owners = np.repeat(np.arange(len(slots), dtype=np.int32), list(map(len, pieces)))
+                write_shard(self.folder / name, table, vectors, counted, owners=owners, keys=keys)
+                bar.update(min(done := done + share, total) - bar.n)
 
     def _encoded(
-        self, table: pa.Table, old: Contents, old_rows: np.ndarray, retriever: Retriever
-    ) -> tuple[Encoded, int]:
-        """The table's vectors, from `old` where it has the text; and how many texts were cut."""
-        parts, places, known = [], [], np.flatnonzero(old_rows >= 0)
-        slots = old.slots[old_rows[known]]
-        firsts = known[np.unique(slots, return_index=True)[1]]  # a repeated text is encoded anew
-        for shard, first in zip(old.shards, old.firsts, strict=False):
-            local = old.slots[old_rows[firsts]] - first
-            if (inside := (local >= 0) & (local < len(shard))).any():
-                parts.append(shard.encoded(np.isin(np.arange(len(shard)), local[inside])))
-                places.append(firsts[inside])
-        new, tokenize = np.setdiff1d(np.arange(len(table)), firsts), retriever.preprocess.passages
-        texts = table["text"].take(new).to_pylist()
-        ids = [s for some in bounded_batches(texts, len) for s in tokenize(some)]
-        full = [text for text, s in zip(texts, ids, strict=True) if len(s) == tokenize.max_length]
-        cut = sum(
-            len(w) > tokenize.room
-            for some in bounded_batches(full, len)
-            for w in tokenize.words(some)
-        )
-        by_length = np.argsort(list(map(len, ids)), kind="stable")
+        self,
+        texts: Sequence[str],
+        stock: Contents,
+        known: Rows,
+        retriever: Retriever,
+        bar: Any,
+        share: float,
+    ) -> Encoded:
+        """`known` has each text's place among the stock's pieces, whose vectors serve again."""
+        distinct, firsts = np.unique(known, return_index=True)  # a repeated text is encoded anew
+        parts, places, first = [], [firsts[distinct >= 0]], 0
+        for shard in stock.shards:
+            chosen = np.isin(first + np.arange(len(shard.pooled)), distinct)
+            parts += [shard.encoded(chosen)] if chosen.any() else []
+            first += len(chosen)
+        new = np.setdiff1d(np.arange(len(texts)), places[0])
+        ids = retriever.preprocess.passages([texts[n] for n in new])
+        lengths = np.array(list(map(len, ids)))
+        by_length = lengths.argsort(kind="stable")
         for start in range(0, len(ids), self.batch_size):
             batch = by_length[start : start + self.batch_size]
-            terms, tokens, pooled = retriever.encode_ids((), [ids[n] for n in batch])[1]
-            parts.append(Encoded(terms, tokens.cpu(), pooled.cpu()))
+            parts.append(retriever.encode_ids((), [ids[n] for n in batch])[1])
             places.append(new[batch])
+            bar.update(0.999 * share * lengths[batch].sum() / lengths.sum())
         (terms, tokens, pooled), place = join(parts), np.concatenate(places)
-        return Encoded(
-            replace(terms, owners=place[terms.owners]), tokens, pooled[place.argsort()]
-        ), cut
+        return Encoded(replace(terms, owners=place[terms.owners]), tokens, pooled[place.argsort()])
 
 
-def _resolved(source: str) -> str:
-    return digest(str(Path(source).expanduser().resolve()))
-
-
-def _commit(folder: Path, plan: Plan, **facts: Any) -> None:
-    names, stamp = [*plan.kept, *plan.new], read_stamp(folder)
+def _commit(folder: Path, plan: Plan, facts: dict[str, Any]) -> None:
+    names, stamp = [*plan.kept, *plan.new], index_stamp(folder)
     if not all((folder / name).is_dir() for name in names):
         raise UserError(f"other machines' shards are not in {folder}. All must share that folder.")
-    order = f"order-{zlib.crc32(plan.slots.tobytes()):08x}-{len(plan.slots)}.npy"
+    order = f"order-{zlib.crc32(plan.order.tobytes()):08x}-{len(plan.order)}.npy"
     with whole_file(folder / order) as staging, staging.open("wb") as file:
-        np.save(file, plan.slots.astype(np.uint32))
-    facts |= {name: stamp[name] for name in ("model", "model_name") if name in stamp}
-    facts |= {"order": order, "order_checksum": checksum(folder / order), "complete": True}
-    write_stamp(
-        folder, "index", shards={n: checksum(folder / n / CHECKSUMS) for n in names}, **facts
-    )
+        np.save(file, plan.order.astype(np.uint32))
+    lasting = {key: stamp.get(key) for key in ("model", "model_name", "source", "files", "request")}
+    layout = {"order": order, "order_checksum": checksum(folder / order), "complete": True}
+    shards = {name: checksum(folder / name / CHECKSUMS) for name in names}
+    write_stamp(folder, "index", shards=shards, **lasting | facts | layout)
     for path in [*folder.glob("shard-*"), *folder.glob("order-*.npy"), folder / "passages"]:
         if path.name not in (*names, order):
             path.unlink() if path.is_file() else remove_folder(path)

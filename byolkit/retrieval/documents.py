@@ -1,141 +1,71 @@
-"""A folder of Markdown, text, HTML, PDF and Word files, as passages that follow their headings."""
+"""Which documents a folder holds. No link is followed out of it, or to something hidden."""
 
 import hashlib
-import itertools
-import re
-from collections.abc import Iterator
-from contextlib import suppress
+import os
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
-import yaml
-from markdown_it import MarkdownIt
-from markdownify import markdownify
-from semantic_text_splitter import MarkdownSplitter
-
-from byolkit.base.console import escaped, warn
-from byolkit.base.errors import UserError, first_line
-from byolkit.base.lines import read_lines
-from byolkit.base.paths import find_files
-from byolkit.data.tokenizing import TextTokenizer
-from byolkit.retrieval.passages import Passage
+from byolkit.base.console import escaped, listing, warn
+from byolkit.base.errors import UserError
+from byolkit.data.cache import digest
 
 MAX_FILE_BYTES = 100_000_000
 
-_MARKDOWN = (".md", ".markdown", ".mdx")
-_PLAIN = (".txt", ".text", ".rst", "")
-_HTML = (".html", ".htm", ".xhtml")
-_CONVERTERS = {".pdf": "PdfConverter", ".docx": "DocxConverter"}
-_LONGEST_PASSAGE = 512  # tokens, for an encoder that would take far more
-_FRONT_MATTER = re.compile(r"\A---\n(.{1,20000}?)\n---(?:\n|\Z)", re.DOTALL)
+KINDS = {".pdf": "pdf", ".docx": "word", ".rst": "rest", ".rest": "rest"}
+KINDS |= dict.fromkeys((".md", ".markdown", ".mdx"), "markdown")
+KINDS |= dict.fromkeys((".html", ".htm", ".xhtml"), "html")
+KINDS |= dict.fromkeys((".txt", ".text", ""), "plain")
+# Raise a reader's number whenever it gives other passages: an index then reads those files again.
+_VERSIONS = {"pdf": 1, "word": 1, "rest": 1, "markdown": 1, "html": 1, "plain": 1}
+_HIDDEN = (".", "__MACOSX", "~$")
 
 
-def find_documents(docs_dir: Path, index_dir: Path) -> Iterator[tuple[Path, str, int]]:
-    """Each file, its name inside the folder, and a hash of both. The index may lie among them."""
-    if not docs_dir.is_dir():
-        raise UserError(f"--docs_dir: there is no folder {docs_dir}. Check the path.")
-    top, own = f"{docs_dir.resolve()}/", f"{index_dir.resolve()}/"
-    files = [file for file in find_files(top, "--docs_dir") if not str(file).startswith(own)]
-    strays = []
-    for file in files:
-        name = escaped(str(file).removeprefix(top))
-        if file.suffix.lower() not in (*_MARKDOWN, *_PLAIN, *_HTML, *_CONVERTERS):
-            strays.append(name)
-            continue
+class Documents:
+    """`sources` has a hash of each file's name, bytes and reader. The index may lie among them."""
+
+    def __init__(self, docs_dir: str, index_dir: Path) -> None:
+        self.top, self._index = Path(docs_dir).expanduser().resolve(), index_dir.resolve()
+        if not self.top.is_dir():
+            raise UserError(f"--docs_dir: there is no folder {docs_dir}. Check the path.")
+        self.sources: dict[Path, int] = {}
+        self.unreachable: list[str] = []  # files, and folders with a last /, whose passages stay
+        self._notes, self._strays = list[str](), list[str]()
+        self._visit(self.top, ())
+        self.fingerprint = digest(list(self.sources.values()), self.unreachable)
+
+    def name_of(self, path: Path) -> str:
+        return escaped(str(path.relative_to(self.top)))
+
+    def warn(self) -> None:
+        for note in self._notes:
+            warn(f"skipped {note}.")
+        if self._strays:
+            kinds = "Markdown, reST, text, HTML, PDF or Word"
+            warn(f"skipped what is no {kinds}: {listing(self._strays, 20)}.")
+
+    def _visit(self, path: Path, above: tuple[Path, ...]) -> None:
+        name, real = self.name_of(path), Path(os.path.realpath(path))
         try:
-            if file.stat().st_size > MAX_FILE_BYTES:
-                raise OSError(0, f"it is larger than {MAX_FILE_BYTES // 10**6} MB")
-            content = hashlib.sha256(f"{name}\0".encode() + file.read_bytes()).digest()
+            if not path.exists():
+                self._notes.append(f"{name}: a dead link. What was indexed below it stays")
+                self.unreachable.append(f"{name}/")
+            elif not real.is_relative_to(self.top):
+                self._notes.append(f"{name}: the link leads out of the folder")
+            elif any(part.startswith(_HIDDEN) for part in real.relative_to(self.top).parts):
+                self._notes.append(f"{name}: the link leads to something hidden")
+            elif real in above or real.is_relative_to(self._index):
+                pass
+            elif path.is_dir():
+                for inner in sorted(path.iterdir()):
+                    if not inner.name.startswith(_HIDDEN):
+                        self._visit(inner, (*above, real))
+            elif not path.is_file() or path.suffix.lower() not in KINDS:
+                self._strays.append(name)
+            elif path.stat().st_size > MAX_FILE_BYTES:
+                self._notes.append(f"{name}: it is larger than {MAX_FILE_BYTES // 10**6} MB")
+            else:
+                opening = f"{name}\0{_VERSIONS[KINDS[path.suffix.lower()]]}\0".encode()
+                content = hashlib.sha256(opening + path.read_bytes()).digest()
+                self.sources[path] = int.from_bytes(content[:8]) >> 1
         except OSError as error:
-            warn(f"skipped {name}: {error.strerror}.")
-            continue
-        yield file, name, int.from_bytes(content[:8]) >> 1
-    if strays:
-        shown = ", ".join(strays[:20]) + " and more" * (len(strays) > 20)
-        warn(
-            f"skipped {len(strays):,} files that are no Markdown, text, HTML, PDF or Word: {shown}."
-        )
-
-
-class Splitter:
-    """A passage opens with its headings, and with them fits the encoder."""
-
-    def __init__(self, tokenizer: TextTokenizer) -> None:
-        self._tokenizer, self._room = tokenizer, min(tokenizer.room, _LONGEST_PASSAGE)
-        self._markdown = MarkdownIt().disable("inline")
-
-    def passages(self, file: Path, name: str, source: int) -> list[Passage]:
-        """No passages, and a warning, for a file that cannot be read."""
-        try:
-            text, metadata = _read(file)
-            is_plain = file.suffix.lower() in (*_PLAIN, ".pdf")  # where a # starts no heading
-            sections = [([], text)] if is_plain else self._sections(text)
-            pieces = [(h, piece) for h, body in sections for piece in self._pieces(h, body)]
-        except Exception as error:  # each converter has its own
-            warn(f"skipped {name}: {first_line(error).removeprefix(str(file)).lstrip(', ')}.")
-            return []
-        if not pieces:
-            warn(f"skipped {name}: it holds no text.")
-        spaceless = re.sub(r"[\s%]", lambda found: quote(found[0]), name)
-        return [
-            Passage(f"{spaceless}#{number}", piece, name, " > ".join(headings), metadata, source)
-            for number, (headings, piece) in enumerate(pieces, 1)
-        ]
-
-    def _sections(self, text: str) -> Iterator[tuple[list[str], str]]:
-        """Each stretch of text with the headings above it. One with none below it stands alone."""
-        lines, trail, start = text.split("\n"), dict[int, str](), 0
-        found = [
-            (int(token.tag[1]), title.content, token.map)
-            for token, title in itertools.pairwise(self._markdown.parse(text))
-            if token.type == "heading_open" and token.level == 0 and token.map
-        ]
-        for level, title, (first, last) in [*found, (0, "", [len(lines), 0])]:
-            body = "\n".join(lines[start:first]).strip()
-            if body or level <= max(trail, default=-1):
-                yield list(filter(None, trail.values())), body
-            trail = {above: words for above, words in trail.items() if above < level}
-            trail[level], start = " ".join(title.split()), last
-
-    def _pieces(self, headings: list[str], body: str) -> list[str]:
-        opening = " > ".join(headings)
-        whole = f"{opening}\n{body}".strip()
-        if len(whole) < 50 * self._room and self._count(whole) <= self._room:
-            return [whole] if whole else []
-        if not opening or self._count(opening) > self._room // 3:
-            return self._split(whole, self._room)
-        pieces = self._split(body, self._room - self._count(opening) - 2)
-        return [f"{opening}\n{piece}" for piece in pieces]
-
-    def _split(self, text: str, room: int) -> list[str]:
-        return MarkdownSplitter.from_callback(self._count, max(room, 1)).chunks(text)
-
-    def _count(self, text: str) -> int:
-        return len(self._tokenizer.words([text])[0])
-
-
-def _read(file: Path) -> tuple[str, dict[str, Any]]:
-    """As Markdown, and the fields of any front matter."""
-    suffix = file.suffix.lower()
-    if suffix in _CONVERTERS:
-        try:
-            import markitdown
-        except ImportError:
-            raise UserError("for PDF and Word, run: pip install 'markitdown[pdf,docx]'") from None
-        with file.open("rb") as stream:
-            converter = getattr(markitdown.converters, _CONVERTERS[suffix])()
-            return converter.convert(stream, markitdown.StreamInfo(extension=suffix)).markdown, {}
-    text = "\n".join(line for _, line in read_lines(file))
-    if suffix in _HTML:
-        unescaped: dict[str, Any] = {"escape_asterisks": False, "escape_underscores": False}
-        return markdownify(text, heading_style="atx", strip=["a", "img"], **unescaped), {}
-    if suffix in _MARKDOWN and (front := _FRONT_MATTER.match(text)):
-        with suppress(yaml.YAMLError, AttributeError):
-            fields = yaml.load(front[1], yaml.BaseLoader).items()  # which builds only texts
-            return text[front.end() :], {key: value for key, value in fields if _is_flat(value)}
-    return text, {}
-
-
-def _is_flat(value: Any) -> bool:
-    return all(isinstance(item, str) for item in value) and not isinstance(value, dict)
+            self._notes.append(f"{name}: {error.strerror}. What was indexed of it stays")
+            self.unreachable += [name, f"{name}/"]

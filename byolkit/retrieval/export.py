@@ -9,15 +9,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from byolkit.base.errors import UserError
-from byolkit.data.cache import digest, hash_files
 from byolkit.encoders.pretrained import quietly
-from byolkit.evaluator import evaluation_mode, full_precision
+from byolkit.evaluator import evaluation_mode
 from byolkit.formats.cards import write_card
-from byolkit.formats.stamps import read_stamp, write_stamp
+from byolkit.formats.index import HEADS_FILE
+from byolkit.formats.stamps import write_stamp
+from byolkit.pt.devices import full_precision
 from byolkit.retrieval.model import Encoded, Retriever, UntrainedRetriever, WholeTexts
 from byolkit.retrieval.scoring import coil_score
-
-HEADS_FILE = "heads.safetensors"
 
 # Stored models hold their scores for exactly these texts, so they must never change.
 PROBE_TEXTS = (
@@ -44,19 +43,12 @@ def export_retriever(folder: Path, retriever: Retriever, score: Score, started_f
     with quietly():
         retriever.encoder.save_pretrained(folder)
     retriever.tokenizer.save_pretrained(folder)
-    save_file(
-        {name: v.cpu() for name, v in retriever.heads.state_dict().items()}, folder / HEADS_FILE
-    )
+    heads = {name: weight.cpu() for name, weight in retriever.heads.state_dict().items()}
+    save_file(heads, folder / HEADS_FILE)
     settings = dataclasses.asdict(retriever.settings)
     facts = {name: str(value) for name, value in settings.items()}
-    write_card(
-        folder,
-        "A COIL retriever",
-        facts,
-        _USAGE,
-        ["feature-extraction", "text-retrieval"],
-        start=started_from,
-    )
+    tags = ["feature-extraction", "text-retrieval"]
+    write_card(folder, "A COIL retriever", facts, _USAGE, tags, start=started_from)
     write_stamp(folder, "coil", settings=settings, probe_scores=_probe(retriever, score).tolist())
 
 
@@ -65,15 +57,6 @@ def export_untrained(folder: Path, retriever: UntrainedRetriever) -> None:
     retriever.modules_after.save_with(folder, retriever.encoder, retriever.tokenizer)
     settings, scores = dataclasses.asdict(retriever.settings), _probe(retriever, coil_score)
     write_stamp(folder, "encoder", settings=settings, probe_scores=scores.tolist())
-
-
-def model_fingerprint(folder: Path) -> str:
-    stamp = read_stamp(folder)
-    weights = sorted(folder.glob("model*.safetensors"))
-    is_trained = stamp.get("kind") != "encoder"
-    weights += [folder / HEADS_FILE] if is_trained else sorted(folder.glob("*/*.safetensors"))
-    found = [path for path in weights if path.is_file()]
-    return digest(hash_files(found), stamp.get("settings"))
 
 
 def check_score(retriever: Retriever, stored: list[list[float]], place: str) -> None:

@@ -3,48 +3,49 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from byolkit.base.atomic import checksum, whole_folder
 from byolkit.base.errors import UserError
 from byolkit.formats.models import model_folder
-from byolkit.formats.stamps import DamagedError, read_stamp, write_stamp
-from byolkit.retrieval.export import export_untrained, model_fingerprint
-from byolkit.retrieval.model import Retriever, UntrainedRetriever
+from byolkit.formats.stamps import read_stamp, write_stamp
+from byolkit.retrieval.export import export_untrained
+from byolkit.retrieval.loading import Prompts, load_retriever
+from byolkit.retrieval.model import Retriever, Settings, UntrainedRetriever
+from byolkit.retrieval.unchanged import has_whole_model, model_fingerprint
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 _TRAINING_FILES = ("training_state.pt", "checkpoint.json", "config.yaml")
 
 
-def has_whole_model(folder: Path) -> bool:
-    with suppress(DamagedError):
-        return model_fingerprint(folder / "model") == read_stamp(folder).get("model")
-    return False
-
-
-def model_for(folder: Path, given: str | None) -> str:
+def model_for(folder: Path, given: str | None, prompts: Prompts) -> str:
     """The given model; or else the index's own, the one that that came from, or the default."""
-    if given or has_whole_model(folder):
-        return given or str(folder / "model")
-    return read_stamp(folder).get("model_name", DEFAULT_MODEL)
+    if not given and has_whole_model(folder):
+        return str(folder / "model")
+    stamp = read_stamp(folder)
+    name = given or stamp.get("model_name") or DEFAULT_MODEL
+    final = Path(name, "model").expanduser()  # a run means its best model, unless we have this one
+    if stamp and final.with_name("results.json").exists() and _has_built(final, folder, prompts):
+        return str(final)
+    return model_folder(name, "--model", "search")
 
 
-@contextmanager
-def model_files(name: str, retriever: Retriever) -> Iterator[Path]:
-    if not isinstance(retriever, UntrainedRetriever):
-        yield Path(model_folder(name, "--model", "search"))
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        export_untrained(Path(scratch), retriever)
-        yield Path(scratch)
+def check_model(folder: Path, name: str, own: Settings) -> None:
+    is_trained = read_stamp(folder / "model")["kind"] == "coil"
+    prompts = (None, None) if is_trained else (own.query_prompt, own.passage_prompt)
+    if not _has_built(model_for(folder, name, prompts), folder, prompts):
+        raise UserError(
+            f"{name} is not the model that built {folder}, so their vectors do not compare. "
+            "Leave --model out, or index again with it in a new folder."
+        )
 
 
 def install_model(folder: Path, name: str, retriever: Retriever) -> None:
     """Copy it in, or mend the copy. Vectors of two models do not compare, so another is refused."""
     stamp = read_stamp(folder)
-    with model_files(name, retriever) as source:
+    with _files(name, retriever) as source:
         fingerprint = model_fingerprint(source)
         if stamp.get("model") != fingerprint:
             if stamp.get("complete") or any(folder.glob("shard-*")):
@@ -59,3 +60,16 @@ def install_model(folder: Path, name: str, retriever: Retriever) -> None:
             with whole_folder(folder / "model") as staging:
                 ignored = shutil.ignore_patterns(*_TRAINING_FILES)
                 shutil.copytree(source, staging, ignore=ignored, dirs_exist_ok=True)
+
+
+def _has_built(name: str | Path, folder: Path, prompts: Prompts) -> bool:
+    with _files(name, load_retriever(name, prompts=prompts)) as files:
+        return model_fingerprint(files) == read_stamp(folder).get("model")
+
+
+@contextmanager
+def _files(name: str | Path, retriever: Retriever) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        if is_untrained := isinstance(retriever, UntrainedRetriever):
+            export_untrained(Path(scratch), retriever)
+        yield Path(scratch if is_untrained else name)

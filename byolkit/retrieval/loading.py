@@ -11,16 +11,13 @@ from torch import nn
 
 from byolkit.base.errors import UserError
 from byolkit.encoders.plain_bert import PlainBert, PlainTokenizer
-from byolkit.encoders.pretrained import (
-    load_tokenizer,
-    load_weights,
-    loading,
-    model_json,
-)
+from byolkit.encoders.pretrained import load_tokenizer, load_weights, loading
 from byolkit.encoders.sentence_modules import SentenceModules
+from byolkit.formats.index import HEADS_FILE
+from byolkit.formats.model_files import model_json
 from byolkit.formats.models import model_folder
 from byolkit.formats.stamps import read_stamp
-from byolkit.retrieval.export import HEADS_FILE, check_score
+from byolkit.retrieval.export import check_score
 from byolkit.retrieval.model import Retriever, Settings, UntrainedRetriever
 
 Prompts = Sequence[str | None]  # for queries and passages; None is the model's own

@@ -13,11 +13,12 @@ from byolkit.encoders.packed import PackedTexts, Packer, encode, pool
 from byolkit.encoders.pretrained import text_tokenizer
 from byolkit.encoders.sentence_modules import Pooler, SentenceModules
 from byolkit.evaluator import evaluation_mode
+from byolkit.pt.devices import to_device
 from byolkit.retrieval.word_pieces import Statistics, WordPieces, Words
 
 Ids = Sequence[Sequence[int]]
 
-COSINE_WEIGHT = 1.0  # beside BM25's share; stored indexes depend on it
+_SIDES = ("query", "document")
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,8 @@ class Inputs(NamedTuple):
     passages: Terms
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Inputs":
-        texts = (
-            part if part is None else part.to(device, non_blocking=non_blocking)
-            for part in self.texts
-        )
-        positions = self.positions.to(device, non_blocking=non_blocking)
-        return self._replace(texts=PackedTexts._make(texts), positions=positions)
+        texts, positions = to_device((self.texts, self.positions), device)
+        return self._replace(texts=texts, positions=positions)
 
     def split(self, tokens: Tensor, pooled: Tensor) -> tuple[Encoded, Encoded]:
         """The retriever's outputs as queries and passages."""
@@ -162,15 +159,10 @@ class Retriever(nn.Module):
     def encode_ids(
         self, queries: Ids = (), passages: Ids = (), whole: WholeTexts | None = None
     ) -> tuple[Encoded, Encoded]:
-        """For use after training: no dropout and no gradient, on the retriever's device."""
+        """For use after training: no dropout and no gradient, and the vectors on the CPU."""
         inputs = self.preprocess(queries, passages, whole).to(self.encoder.device)
         with evaluation_mode(self):
-            return inputs.split(*self(inputs))
-
-    def encode_texts(
-        self, queries: Sequence[str] = (), passages: Sequence[str] = ()
-    ) -> tuple[Encoded, Encoded]:
-        return self.encode_ids(self.preprocess.queries(queries), self.preprocess.passages(passages))
+            return inputs.split(*(vectors.cpu() for vectors in self(inputs)))
 
 
 class UntrainedRetriever(Retriever):
@@ -180,8 +172,9 @@ class UntrainedRetriever(Retriever):
         self, encoder: Any, tokenizer: Any, modules: SentenceModules, prompts: Sequence[str]
     ) -> None:
         length = modules.max_seq_length = modules.length_for(encoder, tokenizer)
-        sizes = 0, 0, "mean", False, False, False, False, length, length
-        super().__init__(encoder, tokenizer, Settings(*sizes, 1.0, prompts[0], prompts[1]))
+        lengths = (modules.side_lengths.get(f"{side}_length", length) for side in _SIDES)
+        sizes = 0, 0, "mean", False, False, False, False, *lengths
+        super().__init__(encoder, tokenizer, Settings(*sizes, 1.0, *prompts))  # type: ignore[arg-type]
         self.modules_after, sides = modules, (self.preprocess.queries, self.preprocess.passages)
         self.poolers = nn.ModuleList()
         for side, prompt in zip(sides, prompts, strict=True):
@@ -194,7 +187,7 @@ class UntrainedRetriever(Retriever):
         poolers: Any = self.poolers
         queries, passages = (pooler.finished(pooler(states, inputs.texts)) for pooler in poolers)
         pooled = nn.functional.normalize(torch.cat([queries[:count], passages[count:]]))
-        return pooled.new_zeros(0, 0), COSINE_WEIGHT**0.5 * pooled
+        return pooled.new_zeros(0, 0), pooled
 
 
 def _head(inputs: int, outputs: int, layer_norm: bool, relu: bool) -> nn.Sequential:

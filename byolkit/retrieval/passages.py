@@ -2,28 +2,18 @@
 
 import fnmatch
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from byolkit.retrieval.texts import text_key
-
-SCHEMA = pa.schema(
-    {
-        "id": pa.string(),
-        "text": pa.large_string(),
-        "path": pa.string(),
-        "heading": pa.string(),
-        "metadata": pa.string(),  # JSON
-        "facets": pa.list_(pa.string()),  # the same as `key=value`, to filter by
-        # Hashes: of the text, of the id, of the file that it came from, and of all of the above.
-        **dict.fromkeys(("key", "id_key", "source", "record"), pa.int64()),
-    }
-)
+from byolkit.formats.index import text_key
 
 Where = Mapping[str, Any]  # a field, and the value or any of the values that it must have
 
@@ -35,33 +25,46 @@ class Passage(NamedTuple):
     heading: str = ""
     metadata: Mapping[str, Any] = {}
     source: int = 0
+    line_start: int | None = None
+    line_end: int | None = None
+    page: int | None = None
 
     @classmethod
-    def from_fields(cls, name: str, text: str, fields: Mapping[str, Any]) -> "Passage":
+    def from_fields(
+        cls, name: str, text: str, fields: Mapping[str, Any], source: int = 0
+    ) -> "Passage":
         """BEIR keeps its further fields under `metadata`."""
         inner = fields.get("metadata")
         if isinstance(inner, Mapping):
             fields = {**inner, **{k: v for k, v in fields.items() if k != "metadata"}}
         metadata = {key: value for key, value in fields.items() if value not in (None, "")}
         path, heading = (_spelled(metadata.get(key, "")) for key in ("path", "heading"))
-        return cls(name, text, path, heading, metadata)
+        return cls(name, text, path, heading, metadata, source)
+
+    @classmethod
+    def from_stored(cls, row: Mapping[str, Any]) -> "Passage":
+        return cls(*map(row.get, cls._fields))._replace(metadata=json.loads(row["metadata"]))  # type: ignore[arg-type]
 
     def stored(self) -> dict[str, Any]:
-        metadata = json.dumps(dict(self.metadata), default=str)
-        row = self._asdict() | {"metadata": metadata}
+        row = self._asdict() | {"metadata": json.dumps(dict(self.metadata), default=str)}
         keys = {"key": self.text, "id_key": self.id, "record": repr(row)}
         facets = list(_facets(self.metadata))
         return row | {"facets": facets} | {name: text_key(text) for name, text in keys.items()}
 
+    def content_id(self) -> str:
+        """An id that does not depend on what stands above the passage."""
+        spaceless = re.sub(r"[\s%]", lambda found: quote(found[0]), self.path)
+        return f"{spaceless}#{text_key(self.text) % 16**12:012x}"
 
-def passing(table: pa.Table, path: str | None, where: Where) -> NDArray[np.bool_]:
-    """For each row: whether its path matches the pattern or lies below it, and its fields fit."""
+
+def passing(table: pa.Table, patterns: Sequence[str], where: Where) -> NDArray[np.bool_]:
+    """For each row: whether its path matches a pattern or lies below it, and its fields fit."""
     chosen = np.ones(len(table), bool)
-    if path is not None:
-        pattern = path.removeprefix("./").rstrip("/")
-        paths = table["path"].unique().to_pylist()
-        fitting = [p for p in paths if f"{p}/".startswith(f"{pattern}/")]
-        fitting += fnmatch.filter(paths, pattern)
+    if patterns:
+        paths, fitting = table["path"].unique().to_pylist(), []
+        for pattern in map(os.path.normpath, patterns):
+            fitting += [p for p in paths if pattern == "." or f"{p}/".startswith(f"{pattern}/")]
+            fitting += fnmatch.filter(paths, pattern)
         chosen &= pc.is_in(table["path"], pa.array(fitting, pa.string())).to_numpy()
     for key, values in where.items():
         facets, wanted = table["facets"], pa.array(_facets({key: values}), pa.string())

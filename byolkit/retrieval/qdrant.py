@@ -1,17 +1,21 @@
 """Handing an index over to Qdrant, for collections that outgrow one machine."""
 
+import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-import numpy as np
-
 from byolkit.base.errors import UserError, first_line
 from byolkit.retrieval.contents import Contents
-from byolkit.retrieval.model import Encoded, Retriever
-from byolkit.retrieval.shards import Shard
-from byolkit.retrieval.word_pieces import Statistics, saturation
+from byolkit.retrieval.model import Encoded
+from byolkit.retrieval.passages import Passage
+
+_SERVER = re.compile(r"\w+://.*|(localhost|[^/]*:.*|[\w-]+(\.[\w-]+){2,})/?")
+_TIMEOUT_SECONDS = 300  # a busy cluster takes long to make a collection
+_INDEX_KINDS = {str: "keyword", bool: "bool", int: "integer", float: "float"}
+_LONGEST_KEYWORD = 200
 
 
 def sparse_queries(query: Encoded, vocabulary: int) -> dict[str, list[Any]]:
@@ -26,8 +30,7 @@ def sparse_queries(query: Encoded, vocabulary: int) -> dict[str, list[Any]]:
 
 def export_qdrant(index: Any, url: str, collection: str) -> None:
     """`url` is a server's, or a folder for the client's local mode. QDRANT_API_KEY is used."""
-    retriever: Retriever = index.retriever
-    if retriever.settings.token_dim > retriever.settings.token_relu:
+    if index.retriever.settings.token_dim > index.retriever.settings.token_relu:
         raise UserError(
             "Qdrant's sparse vectors hold one number for each token, and this model has a vector. "
             "Index with a sentence encoder, or train with --token_dim 0."
@@ -38,58 +41,62 @@ def export_qdrant(index: Any, url: str, collection: str) -> None:
         raise UserError("--qdrant_url needs its client. Run: pip install qdrant-client") from None
     size = len(index.query_vectors("")[1])
     dense = {"dense": models.VectorParams(size=size, distance=models.Distance.DOT)} if size else {}
-    server = {"url": url, "api_key": os.environ.get("QDRANT_API_KEY")}
+    sparse, fields = {"sparse": models.SparseVectorParams()}, dict[str, Any]()
+    points = _points(index.collection, len(index.retriever.tokenizer), fields)
+    server = {"url": url, "api_key": os.environ.get("QDRANT_API_KEY"), "timeout": _TIMEOUT_SECONDS}
+    place: Any = server if _SERVER.fullmatch(url) else {"path": os.path.expanduser(url)}
     try:
-        place: dict[str, Any] = server if "://" in url else {"path": url}
         with closing(QdrantClient(**place)) as client:
             if client.collection_exists(collection):
                 raise UserError(
                     f"{url} already has a collection {collection!r}. Delete it there, or give "
                     "another --qdrant_collection."
                 )
-            sparse = {"sparse": models.SparseVectorParams()}
-            client.create_collection(collection, dense, sparse_vectors_config=sparse)
-            points = _points(index.collection, len(retriever.tokenizer))
             try:
+                client.create_collection(collection, dense, sparse_vectors_config=sparse)
                 client.upload_points(
-                    collection, (models.PointStruct(**p) for p in points), wait=True
+                    collection, map(models.PointStruct.model_validate, points), wait=True
                 )
-            except BaseException:  # half a collection would answer without a word
+                for name, kind in fields.items() if place is server else ():
+                    # In strict mode, as on Qdrant Cloud, only a field with an index can filter.
+                    key = (
+                        name
+                        if re.fullmatch(r"[\w-]+", name, re.ASCII)
+                        else json.dumps(name, ensure_ascii=False)
+                    )
+                    client.create_payload_index(collection, key, kind)
+            except BaseException as error:  # half a collection would answer without a word
                 with suppress(Exception):
-                    client.delete_collection(collection)
+                    if getattr(error, "status_code", None) != 409:  # then it is somebody else's
+                        client.delete_collection(collection)
                 raise
     except UserError:
         raise
     except Exception as error:  # the client has no one class for a server that cannot be had
+        reason = getattr(error, "content", b"").decode("utf-8", "replace")[:500]
         raise UserError(
-            f"--qdrant_url: cannot fill {url} ({first_line(error)}). Check the address and "
-            "QDRANT_API_KEY."
+            f"--qdrant_url: cannot fill {url}: {first_line(error)} {reason}".rstrip()
+            + ". Check the address and QDRANT_API_KEY."
         ) from None
 
 
-def _points(contents: Contents, vocabulary: int) -> Iterator[dict[str, Any]]:
-    for shard, rows in zip(contents.shards, contents.rows, strict=True):
-        weights = sparse_passages(shard, contents.statistics(vocabulary))
-        for row, sparse, pooled in zip(rows.tolist(), weights, shard.pooled, strict=True):
-            if row >= 0:
-                passage = contents.passage(row)._asdict()
-                payload = passage.pop("metadata") | passage
-                del payload["source"]
-                vectors = {"sparse": {"indices": list(sparse), "values": list(sparse.values())}}
-                dense = {"dense": pooled.tolist()} if len(pooled) else {}
-                yield {"id": row, "vector": vectors | dense, "payload": payload}
+def _points(contents: Contents, vocabulary: int, fields: dict[str, Any]) -> Iterator[Any]:
+    """One for each piece. `fields` gains the kind of each field that a filter may name."""
+    for number, (row, weights, pooled) in enumerate(contents.pieces(vocabulary)):
+        payload = _payload(contents.passage(row))
+        for name, value in payload.items():
+            value = next(iter(value), None) if isinstance(value, list) else value
+            is_short = len(str(value)) <= _LONGEST_KEYWORD and name != "text" and '"' not in name
+            if is_short and type(value) in _INDEX_KINDS and fields.get(name) != "float":
+                fields[name] = _INDEX_KINDS[type(value)]
+        vectors = {"sparse": {"indices": list(weights), "values": list(weights.values())}}
+        dense = {"dense": pooled.tolist()} if len(pooled) else {}
+        yield {"id": number, "vector": vectors | dense, "payload": payload}
 
 
-def sparse_passages(shard: Shard, statistics: Statistics) -> list[dict[int, float]]:
-    """For each slot, the counterpart of `sparse_queries`."""
-    everything, words, tokens = np.ones(len(shard), bool), shard.words, shard.tokens
-    shares = saturation(words.values, statistics.damping(shard.lengths)[words.passages])
-    token_ids = tokens.entries(everything)[1] + len(statistics.frequencies)
-    weights: list[dict[int, float]] = [{} for _ in everything]
-    for columns in [
-        (words.passages, words.entries(everything)[1], shares),
-        (tokens.passages, token_ids, tokens.values[:, :1].flatten()),
-    ]:
-        for slot, token, weight in zip(*(column.tolist() for column in columns), strict=True):
-            weights[slot][token] = max(weight, weights[slot].get(token, 0.0))
-    return weights
+def _payload(passage: Passage) -> dict[str, Any]:
+    """A field of the user's whose name we need gets `metadata_` before it."""
+    ours = {name: value for name, value in passage._asdict().items() if value is not None}
+    del ours["source"], ours["metadata"]
+    theirs = passage.metadata.items()
+    return {"metadata_" * (ours.get(k, v) != v) + k: v for k, v in theirs} | ours

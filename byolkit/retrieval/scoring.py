@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from byolkit.pt.collectives import gather_with_gradients
+from byolkit.pt.devices import to_device
 from byolkit.retrieval.model import Encoded, Terms
 from byolkit.retrieval.word_pieces import Words
 from byolkit.runs.processes import Processes
@@ -52,12 +53,9 @@ def equal_tokens(queries: Encoded, passages: Encoded) -> Matches:
     opens_slot = np.diff(query_tokens * theirs.texts + owners, prepend=-1) != 0
     cells = (ours.owners[query_tokens] * theirs.texts + owners)[opens_slot]
 
-    def moved(indices: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(indices).to(queries.tokens.device, non_blocking=True)
-
-    slots = np.cumsum(opens_slot) - 1
-    shape = ours.texts, theirs.texts
-    return Matches(moved(query_tokens), moved(passage_tokens), moved(slots), moved(cells), shape)
+    indices = query_tokens, passage_tokens, np.cumsum(opens_slot) - 1, cells
+    moved = to_device(list(map(torch.from_numpy, indices)), queries.tokens.device)
+    return Matches(*moved, (ours.texts, theirs.texts))  # type: ignore[call-arg, arg-type]
 
 
 def bm25_scores(queries: Encoded, passages: Encoded) -> Tensor | float:
@@ -73,7 +71,7 @@ def bm25_scores(queries: Encoded, passages: Encoded) -> Tensor | float:
         return weights
 
     scores = table(asked, queries.terms.texts) @ table(found, passages.terms.texts).T
-    return torch.from_numpy(scores).to(queries.pooled.device, non_blocking=True)
+    return to_device(torch.from_numpy(scores), queries.pooled.device)
 
 
 def coil_score(queries: Encoded, passages: Encoded) -> Tensor:

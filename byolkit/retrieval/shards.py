@@ -1,7 +1,7 @@
 """One shard of an index: passages and their inverted lists, memory-mapped and never changed."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from byolkit.base.atomic import checksum, whole_folder
+from byolkit.formats.index import CHECKSUMS, PASSAGES, read_shards
 from byolkit.retrieval.model import Encoded, Terms
 from byolkit.retrieval.word_pieces import Statistics, Words, saturation
-
-CHECKSUMS = "checksums.json"
 
 _LARGEST_EXACT_TOKEN, _LARGEST_EXACT_POOLED = 8, 32  # longer vectors are kept in int8 and fp16
 _ENTRIES_AT_ONCE = 1 << 13
@@ -51,13 +50,12 @@ class Lists(NamedTuple):
         return entries, self.ids[places].astype(np.int64)
 
 
-def shard_folder(index_dir: Path, number: int) -> Path:
-    return index_dir / f"shard-{number:05d}"
-
-
-def write_shard(folder: Path, table: pa.Table, encoded: Encoded, counted: Words) -> None:
+def write_shard(
+    folder: Path, table: pa.Table, encoded: Encoded, counted: Words, **arrays: Any
+) -> None:
+    """`arrays` are each piece's row of the table, `owners`, and the hash of its text, `keys`."""
     terms, tokens, pooled = encoded.terms, encoded.tokens.numpy(), encoded.pooled.numpy()
-    arrays = {"lengths": np.bincount(counted.owners, counted.values, terms.texts).astype(np.int32)}
+    arrays["lengths"] = np.bincount(counted.owners, counted.values, terms.texts).astype(np.int32)
     arrays["pooled"] = pooled.astype(
         np.float16 if pooled.shape[1] > _LARGEST_EXACT_POOLED else "f4"
     )
@@ -72,22 +70,17 @@ def write_shard(folder: Path, table: pa.Table, encoded: Encoded, counted: Words)
     with whole_folder(folder) as staging:
         for name, array in arrays.items():
             np.save(staging / f"{name}.npy", array)
-        with pa.ipc.new_stream(str(staging / "passages.arrow"), table.schema) as writer:
+        with pa.ipc.new_stream(str(staging / PASSAGES), table.schema) as writer:
             writer.write_table(table.combine_chunks())
         sums = {path.name: checksum(path) for path in sorted(staging.iterdir())}
         (staging / CHECKSUMS).write_text(json.dumps(sums))
 
 
-def is_whole(folder: Path) -> bool:
-    try:
-        sums = json.loads((folder / CHECKSUMS).read_text())
-        files = {name if "." in name else f"{name}.npy": own for name, own in sums.items()}
-        return all(checksum(folder / name) == own for name, own in files.items())
-    except (OSError, ValueError, AttributeError):
-        return False
+def open_shards(folder: Path, names: Iterable[str]) -> list["Shard"]:
+    return [Shard(table, arrays) for table, arrays in read_shards(folder, names, _mapped)]
 
 
-def mapped_array(path: Path) -> Any:
+def _mapped(path: Path) -> Any:
     """NumPy's own map keeps the file open, and an index may have thousands."""
     layout = np.load(path, mmap_mode="r")
     content = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8).numpy()
@@ -95,28 +88,31 @@ def mapped_array(path: Path) -> Any:
     return np.ndarray(layout.shape, layout.dtype, content, layout.offset, order=order)
 
 
-def mapped_table(path: Path) -> pa.Table:
-    with pa.memory_map(str(path)) as file:  # the map outlives the file
-        return pa.ipc.open_stream(file).read_all()
-
-
 class Shard:
+    """Its table has passages. Its vectors and lists are of pieces: one each, unless it is long."""
+
     def __init__(self, table: pa.Table, arrays: Mapping[str, Any]) -> None:
         self.table, self.pooled, self.lengths = table, arrays["pooled"], arrays["lengths"]
+        self.owners, self.keys = arrays["owners"], arrays["keys"]
         self.longest, self._scales = float(arrays["longest"][0]), arrays.get("scales")
         self.tokens, self.words = (
             Lists(*(arrays[f"{kind}_{name}"] for name in Lists._fields))
             for kind in ("token", "word")
         )
 
-    @classmethod
-    def open(cls, folder: Path) -> "Shard":
-        names = json.loads((folder / CHECKSUMS).read_text())
-        arrays = {name[:-4]: mapped_array(folder / name) for name in names if name.endswith(".npy")}
-        return cls(mapped_table(folder / "passages.arrow"), arrays)
-
-    def __len__(self) -> int:
-        return len(self.pooled)
+    def sparse_weights(self, statistics: Statistics) -> list[dict[int, float]]:
+        """For each piece: BM25's weights under their token ids, and uniCOIL's above those."""
+        everything, words, tokens = np.ones(len(self.pooled), bool), self.words, self.tokens
+        shares = saturation(words.values, statistics.damping(self.lengths)[words.passages])
+        token_ids = tokens.entries(everything)[1] + len(statistics.frequencies)
+        weights: list[dict[int, float]] = [{} for _ in everything]
+        for columns in [
+            (words.passages, words.entries(everything)[1], shares),
+            (tokens.passages, token_ids, tokens.values[:, :1].flatten()),
+        ]:
+            for piece, token, weight in zip(*(column.tolist() for column in columns), strict=True):
+                weights[piece][token] = max(weight, weights[piece].get(token, 0.0))
+        return weights
 
     def encoded(self, chosen: NDArray[np.bool_]) -> Encoded:
         """The chosen passages' vectors again, though their terms are no longer in order."""
@@ -149,7 +145,7 @@ class Shard:
         ids, firsts = np.unique(queries.terms.ids[by_id], return_index=True)
         bounds = pairwise([*firsts, len(by_id)])
         for entries, (first, last) in zip(self.tokens.spans(ids), bounds, strict=True):
-            if share := (entries.stop - entries.start) / len(self):
+            if share := (entries.stop - entries.start) / len(self.pooled):
                 add = self._add_long_list if share > _LONG_LIST_SHARE else self._add_short_list
                 add(scores, entries, torch.from_numpy(vectors[first:last]), owners[first:last])
 

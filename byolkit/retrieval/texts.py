@@ -1,34 +1,29 @@
 """Passages and queries, with their ids, from the files that people have."""
 
-import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.base.paths import data_suffix, find_data_files
-from byolkit.readers.columns import Column
-from byolkit.readers.tables import JSON_SUFFIXES, Row, read_rows, sample_rows
+from byolkit.formats.index import NUMBERED, text_key
+from byolkit.readers.columns import ID, LABEL, TEXT, Column
+from byolkit.readers.tables import TABLE_SUFFIXES, read_rows, row_of, sample_rows
 from byolkit.readers.trec import check_id
+from byolkit.retrieval.passages import Passage
 
 QUESTION = Column(("question", "query", "questions", "q", "anchor", "prompt"))
 ANSWER = Column(("answer", "positive", "passage", "answers", "a", "pos", "response"))
 
-PASSAGE = (
-    Column(("_id", "docid", "pid", "passage_id", "corpus_id", "docno")),
-    Column(("text", "contents", "passage", "content", "body")),
-    Column(("title",), required=False),
-)
+_ID = Column(("_id", "docid", "pid", "passage_id", "corpus_id", "docno"))
+_TEXT = Column(("text", "contents", "passage", "content", "body"))
+_TITLE = Column(("title",), required=False)
 _QUERY = (Column(("_id", "qid", "query_id", "topic")), Column(("text", "query", "question")))
-_TABLES = (*JSON_SUFFIXES, ".parquet", ".csv", ".tsv", ".tab")
-_SAMPLE_ROWS = 50
 
-
-def text_key(text: str) -> int:
-    """63 bits that stand for a text."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+Passages = Iterable[Mapping[str, Any]] | Mapping[str, str]  # rows with id and text, or texts by id
 
 
 def with_title(title: str | None, text: str) -> str:
@@ -37,7 +32,7 @@ def with_title(title: str | None, text: str) -> str:
 
 def is_the_query(passage: str, query: str) -> bool:
     """For a passage with the query's id. As in BEIR, a query must not find itself."""
-    return passage == query or passage.endswith(f" {query}")  # after a title
+    return f" {' '.join(passage.split())}".endswith(f" {' '.join(query.split())}")  # after a title
 
 
 class AnswerIds:
@@ -53,33 +48,30 @@ class AnswerIds:
         return f"a{number}", number > known
 
 
-def passage_columns(options: object) -> tuple[Column, ...]:
-    """`--id_column` and `--text_column`, where a script has them, overrule the usual names."""
-    ids, texts, titles = PASSAGE
-    return ids.overruled(options, "id_column"), texts.overruled(options, "text_column"), titles
-
-
-def read_passages(
-    files: Sequence[Path], columns: Sequence[Column] = PASSAGE
-) -> Iterator[tuple[str, str]]:
-    return ((name, text) for name, text, _ in read_corpus(files, columns))
+def as_passages(passages: Passages) -> Iterator[Passage]:
+    if isinstance(passages, Mapping):
+        passages = [{"id": name, "text": text} for name, text in passages.items()]
+    for number, fields in enumerate(passages, 1):
+        if not isinstance(fields, Mapping):
+            raise TypeError('a passage is a dict such as {"id": "a1", "text": "..."}')
+        place, (name, *values) = row_of(fields, (_ID, _TEXT, _TITLE), f"passage {number}", True)
+        yield _passage(check_id(name, place), 0, *values)
 
 
 def read_corpus(
-    files: Sequence[Path], columns: Sequence[Column] = PASSAGE
-) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Ids, texts and any other fields. An FAQ gives its answers, and plain text its lines."""
-    answer_ids = AnswerIds()
+    pattern: str, id_column: str | None = None, text_column: str | None = None
+) -> Iterator[Passage]:
+    """An FAQ gives its answers, and plain text its lines."""
+    files, answer_ids = find_data_files(pattern, "--corpus_file"), AnswerIds()
+    columns = _ID.named(id_column), _TEXT.named(text_column), _TITLE
     for path in files:
-        if not any(column.given for column in columns) and _is_faq(path):
-            rows = read_rows([path], (QUESTION, ANSWER), by_position=True, with_rest=True)
-            for _, (question, answer, rest) in rows:
-                if question and answer:
-                    name, is_new = answer_ids(answer)
-                    yield from [(name, answer, {"question": question, **rest})] if is_new else []
-        else:
-            for _, (name, text, title, rest) in _with_ids(path, columns, several=len(files) > 1):
-                yield name, with_title(title, text), rest | ({"title": title} if title else {})
+        if id_column or text_column or not _is_faq(path):
+            yield from (_passage(*row) for _, *row in _with_ids(path, columns, len(files) > 1))
+            continue
+        rows = read_rows([path], (QUESTION, ANSWER), by_position=True, with_rest=True)
+        for _, (question, answer, rest) in rows:
+            if question and answer and (named := answer_ids(answer))[1]:
+                yield _passage(named[0], NUMBERED, answer, "", {"question": question, **rest})
 
 
 def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
@@ -87,7 +79,7 @@ def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
     queries: dict[str, str] = {}
     files = find_data_files(pattern, flag)
     for path in files:
-        for place, (name, text, _) in _with_ids(path, _QUERY, several=len(files) > 1):
+        for place, name, _, text, _ in _with_ids(path, _QUERY, len(files) > 1):
             if queries.setdefault(name, text) != text:
                 raise UserError(f"{place}: another query has the id {name} too. Make ids unique.")
     if not queries:
@@ -95,42 +87,53 @@ def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
     return queries
 
 
-def _with_ids(path: Path, columns: Sequence[Column], *, several: bool) -> Iterable[Row]:
-    if lacks_ids := not columns[0].given and _lacks_ids(path, columns):
-        warn(f"{path} has no column {columns[0].label!r}, so its rows' numbers are the ids.")
-    if lacks_ids or _is_plain_text(path):
-        prefix = "_".join(path.stem.split()) + "-" if several else ""
-        lines = enumerate(read_rows([path], columns[1:], with_rest=True), 1)
-        return (Row(r.place, (f"{prefix}{n}", *r.values)) for n, r in lines if any(r.values[:-1]))
-    rows = read_rows([path], columns, by_position=True, with_rest=True)
-    return (Row(place, (check_id(values[0], place), *values[1:])) for place, values in rows)
+def _passage(name: str, source: int, text: str, title: str | None, rest: Any) -> Passage:
+    return Passage.from_fields(name, with_title(title, text), rest | {"title": title}, source)
 
 
-def _lacks_ids(path: Path, columns: Sequence[Column]) -> bool:
-    """A table of titles and texts, or of texts alone. Its rows' numbers serve as ids."""
-    if data_suffix(path) not in _TABLES or sample_rows(path, columns, by_position=False):
-        return False
-    rows = sample_rows(path, columns[1:], by_position=False)
-    has_titles = bool(rows and any(any(row.values[1:]) for row in rows))
-    return has_titles or bool(rows and not sample_rows(path, columns, by_position=True))
+def _with_ids(path: Path, columns: Sequence[Column], several: bool) -> Iterator[Any]:
+    """Each row's place, id, source and values. Without a column of ids, rows are numbered."""
+    ids, texts, *titles = columns
+    texts = replace(TEXT, usual=texts.usual, likely=TEXT.usual + TEXT.likely, given=texts.given)
+    by_rule = [replace(ids, role="id", flag=ID.flag), texts, *titles]
+    is_plain = _is_plain_text(path)
+    tried = [] if is_plain else [(columns, _may_be_pairs(path)), (by_rule, False)]
+    fitting = (own for own, by_position in tried if _sample(path, own, by_position))
+    if own := next(fitting, by_rule if ids.given else None):
+        for place, (name, *values) in read_rows([path], own, by_position=True, with_rest=True):
+            yield place, check_id(name, place), 0, *values
+        return
+    if not is_plain:
+        warn(f"{path} has no column of ids, so its rows' numbers are the ids.")
+    prefix = "_".join(path.stem.split()) + "-" if several else ""
+    for number, (place, values) in enumerate(read_rows([path], by_rule[1:], with_rest=True), 1):
+        yield from [(place, f"{prefix}{number}", NUMBERED, *values)] if any(values[:-1]) else []
+
+
+def _sample(path: Path, columns: Sequence[Column], by_position: bool = False) -> list[Any]:
+    return sample_rows(path, columns, by_position=by_position) or []
+
+
+def _may_be_pairs(path: Path) -> bool:
+    """Whether two columns go by their order. A title or a label is neither an id nor an answer."""
+    beside = Column(("title", *LABEL.usual, *LABEL.likely))
+    return data_suffix(path) not in TABLE_SUFFIXES or not _sample(path, [beside])
 
 
 def _is_plain_text(path: Path) -> bool:
     """MS MARCO's layout, id TAB text, is also saved as .txt."""
-    if data_suffix(path) in _TABLES:
+    if data_suffix(path) in TABLE_SUFFIXES:
         return False
     lines = (row.values[0] for row in read_rows([path], [_QUERY[1]]))
-    sample = list(itertools.islice(filter(None, lines), _SAMPLE_ROWS))
+    sample = list(itertools.islice(filter(None, lines), 50))
     return sum("\t" in line for line in sample) <= len(sample) / 2
 
 
 def _is_faq(path: Path) -> bool:
     """It says so in its header, or its first column holds sentences where ids would be."""
-    if _is_plain_text(path) or sample_rows(path, PASSAGE, by_position=False):
+    if _is_plain_text(path) or _sample(path, (_ID, _TEXT)):
         return False
-    if sample_rows(path, (QUESTION, ANSWER), by_position=False):
+    if _sample(path, (QUESTION, ANSWER)):
         return True
-    if _lacks_ids(path, PASSAGE):
-        return False
-    rows = sample_rows(path, (QUESTION, ANSWER), by_position=True) or []
+    rows = _sample(path, (QUESTION, ANSWER), _may_be_pairs(path))
     return sum(" " in row.values[0] for row in rows) > len(rows) / 2

@@ -66,7 +66,6 @@ class WordPieces:
         self._tokenizer.prepare_texts("", lower_case=True)
         self._is_word = np.ones(vocabulary, bool)
         self._is_word[list(specials)] = False
-        self.seen = self.unknown = 0  # pieces so far
 
     def count(self, texts: Sequence[str]) -> Words:
         """A count stops at 255, where its score has long stopped growing."""
@@ -79,7 +78,6 @@ class WordPieces:
         ids = np.fromiter(itertools.chain.from_iterable(pieces), np.int64)
         owners = np.repeat(np.arange(len(pieces)), list(map(len, pieces))) if pieces else ids
         kept = self._is_word[ids]
-        self.seen, self.unknown = self.seen + len(ids), self.unknown + int((~kept).sum())
         cells, counts = np.unique((owners * self.vocabulary + ids)[kept], return_counts=True)
         owners, ids = np.divmod(cells, self.vocabulary)
         return Words(ids, owners, counts.clip(max=255).astype(np.uint8))

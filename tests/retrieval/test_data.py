@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.retrieval import start_retriever
+from support.retrieval import passages_of, start_retriever
 from support.scripts import COIL, import_script, real_data
 
 from byolkit import coil
@@ -13,7 +13,7 @@ from byolkit.coil.train_files import read_groups
 from byolkit.data.randomness import mix
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.readers.trec import read_qrels, read_run, write_run
-from byolkit.retrieval.texts import read_passages, read_queries
+from byolkit.retrieval.texts import read_queries
 
 Options = import_script(COIL).Options
 ROWS = [("w1 w2", "w1 w9 w9", "w3 w3"), ("w4", "w4 w8", "w1 w9 w9"), ("w5 w6", "w4 w8", "w7")]
@@ -117,6 +117,10 @@ def test_negatives_come_from_bm25_or_a_run_and_are_never_positives_or_their_copi
         ),
         ("a.csv", "text\nOne text.\nTwo.\n", [("1", "One text."), ("2", "Two.")]),
         ("a.csv", "name,text\nd1,One text.\nd2,Two.\n", [("d1", "One text."), ("d2", "Two.")]),
+        ("a.csv", "id,message,label\n7,My card is lost.,a\n", [("7", "My card is lost.")]),
+        ("a.csv", "ticket_id,created,body\nT-1,2024-01-02,Lost it.\n", [("T-1", "Lost it.")]),
+        ("a.csv", "text,label\nMy card is lost.,a\n", [("1", "My card is lost.")]),
+        ("a.csv", "message,label\nMy card is lost.,a\n", [("1", "My card is lost.")]),
         ("a.jsonl", '{"title": "T", "text": "x y"}', [("1", "T x y")]),
         ("a.txt", "One text.\n\nTwo.\n", [("1", "One text."), ("3", "Two.")]),
         (
@@ -128,7 +132,7 @@ def test_negatives_come_from_bm25_or_a_run_and_are_never_positives_or_their_copi
     ],
 )
 def test_corpus_layouts(name, content, expected):
-    assert list(read_passages([Path(saved(name, content))])) == expected
+    assert passages_of(saved(name, content)) == expected
 
 
 @pytest.mark.parametrize(
@@ -257,7 +261,7 @@ def test_metrics_equal_trec_evals_own_output():
 
 def test_the_public_samples_are_read_as_they_are():
     formats = real_data("formats")
-    assert len(list(read_passages([formats / "msmarco-collection.tsv"]))) == 89
+    assert len(passages_of(formats / "msmarco-collection.tsv")) == 89
     assert len(read_queries(str(formats / "msmarco-queries.tsv"))) == 100
     assert sum(map(len, read_qrels(str(formats / "msmarco-qrels.txt"), "").values())) == 105
     for name, rows, negatives in [
@@ -272,7 +276,7 @@ def test_the_public_samples_are_read_as_they_are():
 
 def test_bm25_has_its_known_score_on_scifact():
     scifact = real_data("scifact")
-    names, texts = zip(*read_passages([scifact / "corpus.jsonl"]), strict=True)
+    names, texts = zip(*passages_of(scifact / "corpus.jsonl"), strict=True)
     queries, qrels = (
         read_queries(str(scifact / "queries.jsonl")),
         read_qrels(str(scifact / "qrels/test.tsv"), ""),

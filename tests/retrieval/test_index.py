@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import tarfile
-import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -21,29 +20,12 @@ from support.scripts import COIL, ROOT, SEARCH, logged, refusal, run_here, run_p
 
 from byolkit.base.atomic import write_whole
 from byolkit.readers.trec import read_run
-from byolkit.retrieval import Index, building, contents, load_retriever, shards
-from byolkit.retrieval.model import COSINE_WEIGHT, Retriever
+from byolkit.retrieval import Index, building, contents, shards
+from byolkit.retrieval.loading import load_retriever
+from byolkit.retrieval.passages import Passage
+from byolkit.retrieval.splitting import Splitter
 
 QUERIES = sentences(4, 9, 2, 6)
-
-
-@pytest.fixture
-def encoder(tiny_model):
-    prompts = {"query": "w100 ", "document": "w101 w102 "}
-    return save_sentence_encoder("encoder", tiny_model("bert"), prompts=prompts)
-
-
-@pytest.fixture
-def encoded_texts(monkeypatch):
-    """How many passages go through the model."""
-    counts, encode_ids = [], Retriever.encode_ids
-
-    def counting(retriever, queries=(), passages=(), whole=None):
-        counts.append(len(passages) * (not queries))
-        return encode_ids(retriever, queries, passages, whole)
-
-    monkeypatch.setattr(Retriever, "encode_ids", counting)
-    return counts
 
 
 def answers(index, **filters):
@@ -63,7 +45,9 @@ def bm25_shares(query, texts):
 def test_the_score_is_bm25s_share_plus_the_encoders_cosine(encoder, largest_exact, monkeypatch):
     monkeypatch.setattr(shards, "_LARGEST_EXACT_POOLED", largest_exact)
     monkeypatch.setattr(contents, "_LIGHT_SHARE", 0.8)  # so that the words put off matter
-    texts = sentences(50, 1, 3, 60)  # some are longer than the encoder, and BM25 sees them whole
+    texts = sentences(
+        50, 1, 3, 60
+    )  # some are longer than the encoder, and count by their best piece
     Path("corpus.txt").write_text("\n".join(texts))
     Path("queries.txt").write_text("\n".join(QUERIES))
     files = {"model": "encoder", "corpus_file": "corpus.txt"}
@@ -71,10 +55,15 @@ def test_the_score_is_bm25s_share_plus_the_encoders_cosine(encoder, largest_exac
     asking = {"queries_file": "queries.txt", "output": "run.trec"}
     assert run_here(SEARCH, "search", index_dir="index", **asking) == 0
     assert run_here(SEARCH, "rerank", run_file="run.trec", **files | asking | {"output": "re"}) == 0
-    index, passages = Index("index"), encoder.encode_document(texts, normalize_embeddings=True)
+    index = Index("index")
+    split = Splitter(index.retriever.preprocess.passages).pieces([Passage("", t) for t in texts])
+    assert list(map(" ".join, split)) == texts == list(index.collection.scan("text"))
+    pieces, firsts = [p for own in split for p in own], np.cumsum([0, *map(len, split)])
+    assert all(len(encoder.tokenizer(f"w101 w102 {p}").input_ids) <= 24 for p in pieces)
+    passages = encoder.encode_document(pieces, normalize_embeddings=True)
     for number, query in enumerate(QUERIES, 1):
         cosines = passages @ encoder.encode_query(query, normalize_embeddings=True)
-        expected = bm25_shares(query, texts) + COSINE_WEIGHT * cosines
+        expected = np.maximum.reduceat(bm25_shares(query, pieces) + cosines, firsts[:-1])
         for run in (read_run(name, "")[str(number)] for name in ("run.trec", "re")):
             np.testing.assert_allclose([run[str(n + 1)] for n in range(50)], expected, atol=1e-3)
         alone, among_others = index.search(query, 5), next(index.search_many([query] * 2, 5))
@@ -82,9 +71,9 @@ def test_the_score_is_bm25s_share_plus_the_encoders_cosine(encoder, largest_exac
             [h.score for h in among_others], abs=1e-5
         )
         shares = index.matched_tokens(query, alone[0])
-        assert sum(shares.values()) == pytest.approx(
-            bm25_shares(query, texts)[alone[0].row], abs=1e-5
-        )
+        best = np.maximum.reduceat(bm25_shares(query, pieces), firsts[:-1])
+        assert sum(shares.values()) == pytest.approx(best[alone[0].row], abs=1e-5)
+        assert [hit.row for hit in alone] == list(np.argsort(-expected, kind="stable")[:5])
 
 
 def test_a_query_is_answered_without_importing_transformers(encoder):
@@ -105,7 +94,7 @@ def test_training_starts_from_the_untrained_score(tiny_model, beir):
     corpus = {"corpus_file": beir / "corpus.jsonl"}
     plain, trained = (Index.build(f"i-{name}", model=name, **corpus) for name in ("encoder", "run"))
     for query in QUERIES:
-        expected = {hit.id: 20 / COSINE_WEIGHT * hit.score for hit in plain.search(query, 40)}
+        expected = {hit.id: 20 * hit.score for hit in plain.search(query, 40)}
         assert {h.id: h.score for h in trained.search(query, 40)} == pytest.approx(
             expected, abs=0.2
         )
@@ -123,71 +112,6 @@ def test_training_starts_from_the_untrained_score(tiny_model, beir):
         for n, t in zip(*map(trained.collection.scan, ("id", "text")), strict=True)
     ]
     assert answers(trained) == answers(Index.build("fresh", rest, model="run"))
-
-
-def word_file(path, heading, text):
-    space = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
-    style = '<w:pPr><w:pStyle w:val="Heading1"/></w:pPr>'
-    body = (
-        f"<w:p>{style}<w:r><w:t>{heading}</w:t></w:r></w:p><w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
-    )
-    with zipfile.ZipFile(path, "w") as file:
-        file.writestr(
-            "word/document.xml", f"<w:document {space}><w:body>{body}</w:body></w:document>"
-        )
-
-
-def test_a_folder_of_documents_is_split_at_headings_and_nothing_is_cut_off(encoder, capsys):
-    from matplotlib.figure import Figure
-
-    long = " ".join(f"w{n}" for n in range(100))
-    manual = "---\nyear: 2024\ntags: [a b, c]\n---\n"
-    manual += f"# w110\n## w111\n{long}\n## w112\n```\n# w5\n```\n# w113\n"
-    write_whole(Path("docs/manuals/index.md"), manual)
-    write_whole(Path("docs/other things/index.md"), "w114\n====\nw7 w8")
-    write_whole(Path("docs/README"), "# w9")
-    Path("docs/old.TXT").write_text("w10\r\nw11", encoding="utf-16")
-    Path("docs/page.html").write_text("<script>w1</script><h2>w115</h2><p>w12 <a href=x>w13</a>")
-    word_file("docs/letter.docx", "w116", "w14")
-    figure = Figure()
-    figure.text(0.5, 0.5, "w15 w16")
-    figure.savefig("docs/paper.pdf")
-    for name in ("broken.pdf", "broken.docx", "binary.txt", "photo.png"):
-        Path("docs", name).write_bytes(b"\x89PNG\0\0\0")
-    for _ in range(2):  # the index lies in the folder, and must not index itself
-        assert (
-            run_here(SEARCH, "index", docs_dir="docs", index_dir="docs/index", model="encoder") == 0
-        )
-    warnings = capsys.readouterr().err
-    assert all(
-        name in warnings for name in ("broken.pdf", "broken.docx", "binary.txt", "photo.png")
-    )
-
-    index = Index("docs/index")
-    passages = [index.collection.passage(row) for row in range(len(index))]
-    pieces = [p.text.partition("\n")[2] for p in passages if p.heading == "w110 > w111"]
-    assert (" ".join(pieces), len(pieces) > 4) == (long, True)
-    assert all(len(encoder.tokenizer(f"w101 w102 {p.text}").input_ids) <= 24 for p in passages)
-    assert {(p.path, p.heading, p.text) for p in passages if p.heading != "w110 > w111"} == {
-        ("README", "", "# w9"),
-        ("letter.docx", "w116", "w116\nw14"),
-        ("manuals/index.md", "w110 > w112", "w110 > w112\n```\n# w5\n```"),
-        ("manuals/index.md", "w113", "w113"),
-        ("old.TXT", "", "w10\nw11"),
-        ("other things/index.md", "w114", "w114\nw7 w8"),
-        ("page.html", "w115", "w115\nw12 w13"),
-        ("paper.pdf", "", "w15 w16"),
-    }
-    asking = {"index_dir": "docs/index", "query": "w7 w99", "top_k": 1}
-    assert run_here(SEARCH, "search", path="other things", **asking) == 0
-    assert re.match(
-        r"1. other things/index.md > w114  score \S+  matched: w7 \S+\n   w7 w8",
-        capsys.readouterr().out,
-    )
-    assert run_here(SEARCH, "search", "--where", "tags=a b", "--where", "year=2024", **asking) == 0
-    assert capsys.readouterr().out.startswith("1. manuals/index.md")
-    assert run_here(SEARCH, "search", "--where", "year=2023", "--where", "tags=c", **asking) == 0
-    assert "No passage passes the filters" in capsys.readouterr().out
 
 
 def test_only_what_changed_is_encoded_and_open_readers_keep_their_answers(encoder, encoded_texts):
@@ -208,7 +132,7 @@ def test_only_what_changed_is_encoded_and_open_readers_keep_their_answers(encode
     )
     for number in range(6, 30):
         Path(f"docs/{number}.md").unlink()
-    Index.build("index", docs_dir="docs")
+    Index.build("index", docs_dir="docs", allow_dropping=True)
     assert b"w29" not in b"".join(path.read_bytes() for path in Path("index").glob("*/*.arrow"))
     assert answers(reader) == before
 
@@ -294,7 +218,7 @@ def test_an_index_of_format_1_is_converted_without_encoding(encoded_texts):
     shutil.copytree("index", "copy")
     assert run_here(SEARCH, "index", corpus_file="beir/corpus.jsonl", index_dir="index") == 0
     Index("copy").delete("007")
-    assert json.loads(Path("index/byolkit.json").read_text())["format_version"] == 2
+    assert json.loads(Path("index/byolkit.json").read_text())["format_version"] == 3
     assert (sum(encoded_texts), answers(Index("index"))) == (0, before)
     assert answers(Index("copy")) == [{n: s for n, s in a.items() if n != "007"} for a in before]
 
@@ -302,7 +226,8 @@ def test_an_index_of_format_1_is_converted_without_encoding(encoded_texts):
 def test_the_docs_query_gives_our_ranking_in_qdrant(encoder, capsys):
     from qdrant_client import QdrantClient
 
-    rows = [{"id": n, "text": text, "year": n % 2} for n, text in enumerate(sentences(60))]
+    texts = enumerate(sentences(60, longest=30))  # some are two points
+    rows = [{"id": n, "text": text, "year": n % 2, "source": "wiki"} for n, text in texts]
     index = Index.build("index", rows, model="encoder")
     index.delete(["3"])
     assert run_here(SEARCH, "export", index_dir="index", qdrant_url="store") == 0
@@ -318,8 +243,7 @@ def test_the_docs_query_gives_our_ranking_in_qdrant(encoder, capsys):
         (point.payload["id"], pytest.approx(point.score, abs=1e-4)) for point in names["points"]
     ]
     assert found == [hit[:2] for hit in index.search(QUERIES[0], 10)]
-    assert (client.count("index").count, names["points"][0].payload["year"]) == (
-        59,
-        int(found[0][0]) % 2,
-    )
+    assert len({point.payload["id"] for point in client.scroll("index", limit=200)[0]}) == 59
+    payload = names["points"][0].payload
+    assert (payload["year"], payload["source"]) == (int(found[0][0]) % 2, "wiki")
     client.close()

@@ -11,12 +11,13 @@ from support.models import sentences
 from support.retrieval import dense_scores, start_retriever
 from support.scripts import COIL, import_script
 
-from byolkit import coil, retrieval
+from byolkit import coil
 from byolkit.coil.batches import TrainingBatch, _Keys
-from byolkit.retrieval import Encoded, join, shards
+from byolkit.formats.index import SCHEMA
+from byolkit.retrieval import shards
 from byolkit.retrieval.contents import Contents
-from byolkit.retrieval.model import Terms
-from byolkit.retrieval.scoring import coil_score
+from byolkit.retrieval.model import Encoded, Terms
+from byolkit.retrieval.scoring import coil_score, join
 from byolkit.retrieval.word_pieces import Words
 
 script = import_script(COIL)
@@ -31,7 +32,9 @@ def start(model, **settings):
 
 def encoded(retriever, device="cpu"):
     prepare = retriever.preprocess
-    inputs = send_to_device(prepare(prepare.queries(QUERIES), prepare.passages(PASSAGES)), device)
+    inputs = send_to_device(
+        prepare(prepare.queries(QUERIES), prepare.passages(PASSAGES)), torch.device(device)
+    )
     return inputs.split(*retriever(inputs))
 
 
@@ -86,7 +89,7 @@ def test_a_known_positive_is_never_a_negative():
 def test_scoring_on_the_meta_device_reads_no_value_and_mixes_no_devices(tiny_model):
     retriever = start(tiny_model("bert")).to("meta")
     queries, passages = encoded(retriever, "meta")
-    scores = script.score(retrieval.join([queries, queries]), passages)
+    scores = script.score(join([queries, queries]), passages)
     scores.sum().backward()
     assert (scores.is_meta, scores.shape) == (True, (12, 10))
 
@@ -139,11 +142,12 @@ def test_long_and_short_lists_in_several_shards_equal_a_loop_over_tokens(pooled_
         expected[owner] += products.view(-1, 8).amax(1).clamp(min=0)
     nothing = Words(*np.zeros((3, 0), np.int64))
     for number, part in enumerate(parts):
-        shards.write_shard(Path(str(number)), pa.table({}), part, nothing)
-    contents = Contents([shards.Shard.open(Path(name)) for name in "01"])
-    for own, (scores, rows) in zip(
-        expected, contents.best(queries, 70, contents.allowed()), strict=True
-    ):
+        rows = np.arange(part.terms.texts)
+        table = pa.Table.from_pylist([{}] * len(rows), SCHEMA)
+        shards.write_shard(Path(str(number)), table, part, nothing, owners=rows, keys=rows)
+    contents = Contents(shards.open_shards(Path(), "01"))
+    for own, found in zip(expected, contents.best(queries, 70, contents.allowed()), strict=True):
+        rows, scores = list(found), list(found.values())
         best = [score for score in own.topk(70).values.tolist() if pooled_dim or score > 0]
         assert scores == pytest.approx(best, abs=1e-5)
         assert scores == pytest.approx(own[rows].tolist(), abs=1e-5)

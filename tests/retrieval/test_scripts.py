@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.models import WORDS, sentences
-from support.retrieval import dense_scores, toy_options
+from support.retrieval import dense_scores, passages_of, toy_options
 from support.scripts import (
     COIL,
     SEARCH,
@@ -21,23 +20,22 @@ from support.scripts import (
     assert_close_logs,
     assert_resumes_exactly,
     edited_copy,
-    flags,
-    launcher,
+    forked,
     logged,
     refusal,
     results,
+    run_forked,
     run_here,
     run_on_two_processes,
-    run_process,
     snapshot,
-    started,
     wait_for,
 )
 from support.text import toy_options as text_options
 
 from byolkit.readers.trec import read_run
-from byolkit.retrieval import Index, load_retriever, read_queries
-from byolkit.retrieval.texts import read_passages
+from byolkit.retrieval import Index
+from byolkit.retrieval.loading import load_retriever
+from byolkit.retrieval.texts import read_queries
 
 UNICOIL = {"token_dim": 1, "cls_dim": 0, "token_relu": True}
 
@@ -137,7 +135,7 @@ def test_search_and_rerank_equal_brute_force(toy, beir, change, layout, capsys):
 
     queries, passages = (
         read_queries(str(files["queries_file"])),
-        dict(read_passages([beir / "corpus.jsonl"])),
+        dict(passages_of(beir / "corpus.jsonl")),
     )
     index = Index("index")
     expected = dense_scores(index.retriever, list(queries.values()), list(passages.values()))
@@ -148,7 +146,7 @@ def test_search_and_rerank_equal_brute_force(toy, beir, change, layout, capsys):
         )
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
     assert all(
-        (shard.tokens.ids >= 5).all() for shard in index.shards
+        (shard.tokens.ids >= 5).all() for shard in index.collection.shards
     )  # no special id has a posting
 
     @settings(max_examples=15)
@@ -207,8 +205,8 @@ def test_an_index_survives_a_kill_and_damage_and_two_processes_build_the_same(to
     assert run_here(COIL, **toy()) == 0
     Path("big.txt").write_text("\n".join(sentences(200)))
     options = index_options(beir, corpus_file="big.txt", shard_size=2)
-    run_process([*launcher(2), SEARCH, "index", *flags(options | {"index_dir": "by-two"})])
-    with started([sys.executable, SEARCH, "index", *flags(options)]) as process:
+    run_forked(SEARCH, "index", processes=2, **options | {"index_dir": "by-two"})
+    with forked(SEARCH, "index", processes=1, **options) as process:
         wait_for(Path("index/shard-00005").exists, process)
     assert "is not finished" in refusal(capsys, SEARCH, "search", index_dir="index", query="w1")
 
@@ -254,8 +252,8 @@ def test_an_index_refuses_what_it_cannot_serve(toy, beir, capsys):
         capsys, COIL, **toy(model_name_or_path="headless", output_dir="x")
     )
     stamp = Path("index/byolkit.json")
-    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"format_version": 3}))
-    assert "format version 3" in refusal(capsys, SEARCH, "search", **asking)
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"format_version": 4}))
+    assert "format version 4" in refusal(capsys, SEARCH, "search", **asking)
 
 
 def test_a_second_round_goes_on_from_the_first_models_heads_and_its_own_run(toy, beir):

@@ -57,6 +57,12 @@ def start_retriever(model, **settings):
     return start.retriever(script.Model, asdict(options))
 
 
+def passages_of(path):
+    from byolkit.retrieval.texts import read_corpus
+
+    return [passage[:2] for passage in read_corpus(str(path))]
+
+
 def dense_scores(retriever, queries, passages):
     """The paper's formula on padded batches: a query x token x passage x token tensor."""
 

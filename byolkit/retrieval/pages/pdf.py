@@ -1,0 +1,164 @@
+"""PDF through PDFium, which gives words in the order of drawing. They are put in reading order."""
+
+import itertools
+import math
+import unicodedata
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pypdfium2
+import regex
+from pypdfium2 import raw
+
+from byolkit.retrieval.pages import Line
+
+_WORD = regex.compile(r"([^\s\x02]+\x02?)\s*")  # \x02 is a hyphen at the end of a line
+_BROKEN = regex.compile(r"\b(\p{L}+)[-\x02\xad\u2010](\n+|(?:\n+\d+)?\f)(\p{L}+)(\S*) ?")
+_LOOSE_ACCENT = regex.compile(r"([\xa8\xb4\xb8\u02c6\u02c7\u02d8-\u02dd])(\p{Latin})")  # as in TeX
+_TEX_LIGATURES = dict(zip(range(0x1B, 0x20), ("ff", "fi", "fl", "ffi", "ffl"), strict=True))
+_RIGHT_TO_LEFT = regex.compile(r"[\p{Arabic}\p{Hebrew}]")
+_CAPTION_CHARACTERS = 80  # a page of pictures with fewer has at most a stamp or a number
+_COLUMN_CHARACTERS = 20  # in a line of prose; a table's cells have fewer
+
+
+@dataclass
+class _Run:
+    """Words that were drawn one after another, close together on one line."""
+
+    text: str
+    left: float
+    right: float
+    middle: float
+    height: float
+    drawn: int
+
+    def is_level_with(self, other: "_Run") -> bool:
+        return abs(self.middle - other.middle) < 0.5 * max(self.height, other.height)
+
+
+def read_pdf(file: Path) -> tuple[list[Line], list[int]]:
+    """The lines, and the numbers of the pages that are only pictures."""
+    pages, scans = [], []
+    with closing(pypdfium2.PdfDocument(file)) as document:
+        for number, page in enumerate(document, 1):
+            with closing(page):
+                pages.append(_page_text(page.get_textpage()))
+                pictures = page.get_objects([raw.FPDF_PAGEOBJ_IMAGE])
+                if len(pages[-1]) < _CAPTION_CHARACTERS and next(pictures, None):
+                    scans.append(number)
+    text = "\f".join(pages).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    text = _LOOSE_ACCENT.sub(_accented, text)
+    text = unicodedata.normalize("NFC", text)
+    words = set(regex.findall(r"\w+(?:-\w+)?", text.lower()))
+
+    def whole(found: Any) -> str:
+        """The hyphen stays where the document writes the word with it, or a name follows."""
+        first, gap, second, rest = found.groups()
+        is_own = f"{first}-{second}".lower() in words and (first + second).lower() not in words
+        return first + "-" * (is_own or second.istitle()) + second + rest + gap
+
+    pages = _BROKEN.sub(whole, text).replace("\x02", "-").split("\f")
+    lines = (
+        [Line("", level=1), *(Line(row, number, number) for row in page.split("\n"))]
+        for number, page in enumerate(pages, 1)
+    )
+    return list(itertools.chain.from_iterable(lines)), scans
+
+
+def _accented(found: Any) -> str:
+    name = unicodedata.name(found[1]).removeprefix("MODIFIER LETTER ").removeprefix("SMALL ")
+    return found[2].replace("\u0131", "i") + unicodedata.lookup(f"COMBINING {name}")
+
+
+def _page_text(page: Any) -> str:
+    handle, box = page.raw, raw.FS_RECTF()
+    codes = (raw.FPDFText_GetUnicode(handle, place) for place in range(page.count_chars()))
+    text = "".join(map(chr, codes)).replace("\f", " ")
+    is_backwards = len(_RIGHT_TO_LEFT.findall(text)) > len(text) / 10
+
+    def at(place: int) -> _Run:
+        raw.FPDFText_GetLooseCharBox(handle, place, box)
+        middle, height = (box.top + box.bottom) / 2, box.top - box.bottom
+        return _Run(text[place], box.left, box.right, middle, height, place)
+
+    runs, as_drawn = list[_Run](), ""
+    for word in _WORD.finditer(text.translate(dict.fromkeys(_TEX_LIGATURES, "f"))):
+        start, stop = word.span(1)
+        first, last = at(start), at(stop - 1)
+        is_stacked = stop - start > 1 and last.left < first.right and not first.is_level_with(last)
+        is_turned = math.cos(raw.FPDFText_GetCharAngle(handle, start)) < 0.7
+        if is_backwards or is_turned or (is_stacked and not word[1].isascii()):
+            as_drawn += word[0].replace("\r", "").replace("\x02", "\x02\n")
+            continue
+        first.text, first.right = text[start:stop], max(first.right, last.right)
+        # PDFium takes single characters below each other, as in a table, for one vertical word.
+        for run in map(at, range(start, stop)) if is_stacked else [first]:
+            gap = (run.left - runs[-1].right) / (run.height or 1) if runs else 1
+            if -0.5 < gap < 0.9 and run.is_level_with(runs[-1]):
+                runs[-1].text, runs[-1].right = f"{runs[-1].text} {run.text}", run.right
+            else:
+                runs.append(run)
+    ordered = list(_in_reading_order(runs))
+    gaps = ["", *itertools.starmap(_between, itertools.pairwise(ordered))]
+    shown = "".join(gap + run.text for gap, run in zip(gaps, ordered, strict=False))
+    return f"{shown}\n\n{as_drawn}".translate(_TEX_LIGATURES).strip()
+
+
+def _between(before: _Run, run: _Run) -> str:
+    if run.is_level_with(before) and run.left > before.left:
+        return " "
+    return "\n\n" if before.middle - run.middle > 1.7 * run.height else "\n"
+
+
+def _in_reading_order(runs: list[_Run]) -> Iterator[_Run]:
+    """From the top down. Rows that share a gutter are columns of prose, or else a table."""
+    regions: list[list[_Run]] = []
+    for row in _rows(runs):
+        regions.append(row)
+        while len(regions) > 1 and _belong_together(*regions[-2:]):
+            regions[-2:] = [regions[-2] + regions[-1]]
+    for region in regions:
+        columns, rows = _columns(region), _rows(region)
+        drawn = sorted((run.drawn, n) for n, column in enumerate(columns) for run in column)
+        changes = sum(a[1] != b[1] for a, b in itertools.pairwise(drawn))
+        prose = [
+            c for c in columns if sum(len(r.text) >= _COLUMN_CHARACTERS for r in c) > len(c) / 2
+        ]
+        is_by_column = changes < len(columns) < len(region)
+        starts_small = sum(not run.text[0].isupper() for column in prose for run in column)
+        is_interleaved = changes > 0.7 * len(region) and starts_small > len(region) / 3
+        if len(prose) > 1 and (is_by_column or (is_interleaved and len(rows) > 2)):
+            yield from (run for column in columns for run in _in_reading_order(column))
+        elif len(rows) == 1 or (is_by_column and 1.7 < len(region) / len(rows) <= len(columns)):
+            yield from (run for row in rows for run in sorted(row, key=lambda run: run.left))
+        else:  # a cell's lines are drawn together
+            yield from sorted(region, key=lambda run: run.drawn)
+
+
+def _belong_together(above: list[_Run], below: list[_Run]) -> bool:
+    """They share a gutter, or were drawn by turns, as are columns that a long line joins."""
+    first, second = ([run.drawn for run in runs] for runs in (above, below))
+    by_turns = min(first) < max(second) and min(second) < max(first)
+    return by_turns or len(_columns(above + below)) > 1
+
+
+def _rows(runs: list[_Run]) -> list[list[_Run]]:
+    rows: list[list[_Run]] = []
+    for run in sorted(runs, key=lambda run: -run.middle):
+        if not (rows and run.is_level_with(rows[-1][0])):
+            rows.append([])
+        rows[-1].append(run)
+    return rows
+
+
+def _columns(runs: list[_Run]) -> list[list[_Run]]:
+    columns, edge = list[list[_Run]](), -math.inf
+    for run in sorted(runs, key=lambda run: run.left):
+        if run.left > edge:
+            columns.append([])
+        columns[-1].append(run)
+        edge = max(edge, run.right)
+    return columns

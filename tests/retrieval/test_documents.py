@@ -1,0 +1,319 @@
+"""What is indexed is what a reader sees, with its place in the file."""
+
+import re
+import shutil
+import subprocess
+import zipfile
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+from support.scripts import SEARCH, run_here
+
+from byolkit.base.atomic import write_whole
+from byolkit.retrieval import Index
+from byolkit.retrieval.splitting import Splitter
+
+SPACE = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+LEFT = [
+    "Claims for water damage must",
+    "reach the office in a week, and",
+    "name the insured building.",
+]
+RIGHT = [
+    "Travel costs are paid back at",
+    "the end of the month, against",
+    "the receipts that were kept.",
+]
+
+
+def read(name, content=None, room=200):
+    """With a token for each word."""
+    if content is not None:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    tokenizer = SimpleNamespace(room=room, words=lambda texts: [text.split() for text in texts])
+    return Splitter(tokenizer).passages(Path(name), name, 1)
+
+
+def flat(passages):
+    return " ".join(" ".join(passage.text for passage in passages).split())
+
+
+def word_file(path, body, **parts):
+    with zipfile.ZipFile(path, "w") as file:
+        for name, inner in ({"document": f"<w:body>{body}</w:body>"} | parts).items():
+            file.writestr(f"word/{name}.xml", f"<w:{name} {SPACE}>{inner}</w:{name}>")
+    return path
+
+
+def run(text, properties=""):
+    return f"<w:r><w:rPr>{properties}</w:rPr><w:t>{text}</w:t></w:r>"
+
+
+def paragraph(text, style="Normal"):
+    return f'<w:p><w:pPr><w:pStyle w:val="{style}"/></w:pPr>{run(text)}</w:p>'
+
+
+def pdf_file(path, *pages):
+    """A page is its texts, each with a column and a row, in the order of drawing; or a scan."""
+    with matplotlib.rc_context({"pdf.fonttype": 42}), PdfPages(path) as file:
+        for texts in pages:
+            figure = Figure((8, 8))
+            if texts == "scan":
+                figure.figimage(np.eye(50))
+            for column, row, text in texts if texts != "scan" else [(0, 30, "7")]:
+                figure.text(0.05 + 0.3 * column, 0.9 - 0.022 * row, text)
+            file.savefig(figure)
+    return path
+
+
+def cells(*columns):
+    return [(c, r, text) for c, own in enumerate(columns) for r, text in enumerate(own)]
+
+
+@pytest.mark.parametrize(
+    "order",
+    [lambda c: c[:2], lambda c: (c[1], c[0]), lambda c: (-c[0], c[1])],
+    ids=["by-column", "line-by-line", "right-first"],
+)
+def test_pdf_columns_are_read_down_and_tables_across_however_they_were_drawn(order):
+    table = cells(["Plan", "Basic", "Plus"], ["Seats", "1", "2"], ["Days", "5", "7"])
+    title = [(0, -3, "A title that is drawn last, and that runs across both of the columns")]
+    pages = sorted(cells(LEFT, RIGHT), key=order) + title, sorted(table, key=order)
+    first, second = read(pdf_file("a.pdf", *pages))
+    assert flat([first]) == " ".join([title[0][2], *LEFT, *RIGHT])
+    assert second.text == "Plan Seats Days\nBasic 1 5\nPlus 2 7"
+    assert [(p.page, p.line_start) for p in (first, second)] == [(1, None), (2, None)]
+
+
+def test_pdf_words_are_whole_and_scans_are_named(capsys):
+    lines = ["The \ufb01nal certi\ufb01cate covers \ufb02ood reim-", "bursement by a third-"]
+    lines += ["party. Any third-party gets a con-"]
+    pages = cells(lines), cells(["firmation in München."]), "scan", cells(["Конец."])
+    assert flat(read(pdf_file("a.pdf", *pages))) == (
+        "The final certificate covers flood reimbursement by a third-party. Any third-party gets a "
+        "confirmation in München. 7 Конец."
+    )
+    assert re.search(r"a\.pdf: .* page 3\.", capsys.readouterr().err)
+
+
+def test_real_pdfs_have_the_words_that_pdftotext_finds():
+    files = sorted(Path("/usr/share/doc").glob("*/*.pdf"))[:3]
+    if not (files and shutil.which("pdftotext")):
+        pytest.skip("it needs poppler-utils, and PDFs in /usr/share/doc")
+    for file in files:
+        theirs = subprocess.check_output(["pdftotext", file, "-"], text=True)
+        expected, found = (
+            Counter(re.findall("[a-z]{3,}", t)) for t in (theirs, flat(read(str(file))))
+        )
+        assert (expected - found).total() < 0.01 * expected.total()
+
+
+def test_word_as_it_is_shown():
+    field = f'<w:fldSimple w:instr="REF a">{run("Acme")}</w:fldSimple>'
+    changes = f"<w:del><w:r><w:delText>June</w:delText></w:r></w:del><w:ins>{run('May')}</w:ins>"
+    code = "<w:r><w:instrText>PAGE</w:instrText></w:r>" + run("unseen", "<w:vanish/>")
+    body = paragraph("Terms", "berschrift1")
+    words = run("The supplier is ") + field + run(" ", "<w:b/>") + run("until ")
+    body += f"<w:p>{words}{changes}{code}</w:p>"
+    merges = ['<w:vMerge w:val="restart"/>', "<w:vMerge/>"]
+    rows = [[("Plan", ""), ("Price", '<w:gridSpan w:val="2"/>')]]
+    rows += [
+        [(name, merge), ("", ""), ("9", "")]
+        for name, merge in zip(["max_retries", ""], merges, strict=True)
+    ]
+    for row in rows:
+        inner = "".join(
+            f"<w:tc><w:tcPr>{own}</w:tcPr>{paragraph(text)}</w:tc>" for text, own in row
+        )
+        body += (
+            "<w:tbl>" * (row is rows[0]) + f"<w:tr>{inner}</w:tr>" + "</w:tbl>" * (row is rows[2])
+        )
+    styles = '<w:style w:styleId="berschrift1"><w:name w:val="heading 1"/></w:style>'
+    notes = f"<w:footnote>{paragraph('A note.')}</w:footnote>"
+    terms, note = read(word_file("a.docx", body, styles=styles, footnotes=notes))
+    assert terms.text == (
+        "Terms\nThe supplier is Acme until May\n\n| Plan | Price | Price |\n"
+        "| max_retries |  | 9 |\n| max_retries |  | 9 |"
+    )
+    assert (terms.heading, terms.line_start, terms.page, note.text) == (
+        "Terms",
+        None,
+        None,
+        "A note.",
+    )
+
+
+def test_html_without_its_furniture_and_with_its_lines():
+    page = """<html><head><title>Site</title><style>p {}</style></head><body>
+        <nav><h3>Contents</h3></nav><template>a</template><noscript>b</noscript><!-- c
+        --><div role="navigation">d</div><p hidden>e</p><header>Shop</header>
+        <h1>Billing<a class="headerlink" href="#x">¶</a></h1>
+        <p>Send the<b> </b>invoice<i> </i>to<wbr>day,
+        by e&shy;mail.<ul><li>one<li>two</ul>
+        <h2><a href="http://x.org">Code</a></h2><pre>if a:
+    b_c(*d)</pre><footer>Imprint</footer></body></html><p>Late."""
+    assert [(p.text, p.line_start, p.line_end) for p in read("a.html", page)] == [
+        ("Billing\nSend the invoice today, by email.\none\ntwo", 4, 6),
+        ("Billing > Code\nif a:\n    b_c(*d)\n\nLate.", 7, 8),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("label", "codec", "text"),
+    [
+        ("windows-1251", "cp1251", "Да"),
+        ("iso-8859-1", "cp1252", "5 €"),
+        ("Shift_JIS", "cp932", "請求書"),
+        ("iso-8859-1", "utf-8", "Grüße"),
+        ("utf-8", "utf-16", "Grüße"),
+    ],
+)
+def test_html_is_read_in_its_own_encoding(label, codec, text):
+    assert flat(read("a.html", f'<meta charset="{label}"><p>{text}'.encode(codec))) == text
+
+
+ROWS = [(f"plan{n}", f"{n}0") for n in range(30)]
+RULE = "====== =====\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.html",
+            "<table><tr><th>Name<th>Price" + "".join(f"<tr><td>{a}<td>{b}" for a, b in ROWS),
+        ),
+        ("a.html", "<dl><dt>Name Price<dd>" + "".join(f"<p>{a} {b}</p>" for a, b in ROWS)),
+        ("a.md", "Name | Price\n--- | ---\n" + "".join(f"{a} | {b}\n" for a, b in ROWS)),
+        ("a.rst", f"{RULE}Name   Price\n{RULE}" + "".join(f"{a:6} {b}\n" for a, b in ROWS) + RULE),
+    ],
+)
+def test_each_part_of_a_table_has_its_head_and_of_a_definition_its_term(name, content):
+    passages = read(name, content, room=24)
+    assert len(passages) > 2
+    assert all(re.match(r"\W*Name\W+Price", p.text) and len(p.text.split()) <= 24 for p in passages)
+    assert re.findall(r"(plan\d+)\W+(\d+)", flat(passages)) == ROWS
+
+
+def test_markdown_without_addresses_and_with_its_code():
+    page = """---
+title: Refunds
+---
+Ask [the
+desk](http://a.org/x_(y) "t") &amp; set max\\_retries. <!-- secret
+-->
+# [![CI](http://b.org/b.svg)](http://b.org) The [`pay`][p] *tool* {#pay}
+
+```python
+  links[0](x) &amp; <b c="d">
+```
+Or `a[0](b)`, <your-key>.
+
+[p]: http://c.org
+"""
+    assert [(p.heading, p.text, p.line_start, p.line_end) for p in read("a.md", page)] == [
+        ("Refunds", "Refunds\nAsk the\ndesk & set max_retries.", 4, 5),
+        (
+            "Refunds > The pay tool",
+            'Refunds > The pay tool\n```python\n  links[0](x) &amp; <b c="d">\n```\n'
+            "Or `a[0](b)`, <your-key>.",
+            7,
+            12,
+        ),
+    ]
+
+
+def test_rest_by_its_headings():
+    page = """.. _top:
+
+=======
+ Guide
+=======
+.. a comment
+   of two lines
+
+See :func:`~pay` and `us <http://a.org>`_::
+
+    :ref:`x`
+    --------
+
+Usage
+=====
+.. note:: Mind this.
+
+Deep
+~~~~
+More
+====
+Text.
+"""
+    assert [(p.text, p.line_start, p.line_end) for p in read("a.rst", page)] == [
+        ("Guide\nSee `pay` and `us`::\n\n    :ref:`x`\n    --------", 4, 12),
+        ("Guide > Usage\n.. note:: Mind this.", 14, 16),
+        ("Guide > Usage > Deep", 18, 19),
+        ("Guide > More\nText.", 20, 22),
+    ]
+
+
+def test_an_id_keeps_its_passage_and_its_lines_hold_it():
+    rows = [" ".join(f"é{n}x{m}" for m in range(n % 7)) for n in range(60)]
+    before = read("a b.txt", "\r\n".join(rows), room=20)
+    after = read("a b.txt", "\r\n".join(rows := ["new words", "", *rows]), room=20)
+    texts = {passage.id: passage.text for passage in before}
+    assert all(texts.get(p.id, p.text) == p.text and " " not in p.id for p in after)
+    assert len(texts.keys() & {passage.id for passage in after}) > len(texts) / 2
+    assert all("\n".join(rows[p.line_start - 1 : p.line_end]) == p.text for p in after)
+
+
+def test_a_folder_of_documents_is_split_at_headings_and_nothing_is_cut_off(encoder, capsys):
+    long = " ".join(f"w{n}" for n in range(100))
+    manual = "---\nyear: 2024\ntags: [a b, c]\n---\n"
+    manual += f"# w110\n## w111\n{long}\n## w112\n```\n# w5\n```\n# w113\n"
+    write_whole(Path("docs/manuals/index.md"), manual)
+    write_whole(Path("docs/other things/index.md"), "w114\n====\nw7 w8")
+    write_whole(Path("docs/README"), "# w9")
+    Path("docs/old.TXT").write_text("w10\r\nw11", encoding="utf-16")
+    Path("docs/page.html").write_text("<script>w1</script><h2>w115</h2><p>w12 <a href=x>w13</a>")
+    word_file("docs/letter.docx", paragraph("w116", "Heading1") + paragraph("w14"))
+    pdf_file("docs/paper.pdf", cells(["w15 w16"]))
+    broken = "broken.pdf", "broken.docx", "binary.txt", "photo.png"
+    for name in broken:
+        Path("docs", name).write_bytes(b"\x89PNG\0\0\0")
+    options = {"docs_dir": "docs", "index_dir": "docs/index", "model": "encoder"}
+    for _ in range(2):  # the index lies in the folder, and must not index itself
+        assert run_here(SEARCH, "index", **options) == 0
+    printed, warnings = capsys.readouterr()
+    assert all(name in warnings for name in broken)
+
+    index = Index("docs/index")
+    assert f"{len(index)} passages; {len(index)} to encode" in printed
+    passages = [index.collection.passage(row) for row in range(len(index))]
+    pieces = [p.text.partition("\n")[2] for p in passages if p.heading == "w110 > w111"]
+    assert (" ".join(pieces), len(pieces) > 4) == (long, True)
+    assert all(len(encoder.tokenizer(f"w101 w102 {p.text}").input_ids) <= 24 for p in passages)
+    assert {(p.path, p.heading, p.text) for p in passages if p.heading != "w110 > w111"} == {
+        ("README", "", "# w9"),
+        ("letter.docx", "w116", "w116\nw14"),
+        ("manuals/index.md", "w110 > w112", "w110 > w112\n```\n# w5\n```"),
+        ("manuals/index.md", "w113", "w113"),
+        ("old.TXT", "", "w10\nw11"),
+        ("other things/index.md", "w114", "w114\nw7 w8"),
+        ("page.html", "w115", "w115\nw12 w13"),
+        ("paper.pdf", "", "w15 w16"),
+    }
+    asking = {"index_dir": "docs/index", "query": "w7 w99", "top_k": 1}
+    assert run_here(SEARCH, "search", path="other things", **asking) == 0
+    assert re.match(
+        r"1. other things/index.md > w114  score \S+  matched: w7 \S+\n   w7 w8\n.*index.md:1-3",
+        capsys.readouterr().out,
+    )
+    assert run_here(SEARCH, "search", "--where", "tags=a b", "--where", "year=2024", **asking) == 0
+    assert capsys.readouterr().out.startswith("1. manuals/index.md")
+    assert run_here(SEARCH, "search", "--where", "year=2023", "--where", "tags=c", **asking) == 0
+    assert "No passage passes the filters" in capsys.readouterr().out
