@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import SequenceMatcher
 from functools import lru_cache
-from typing import Any
+from itertools import product
 
 import numpy as np
+from PIL import Image
 
 from byolkit.readers.inputs import Input
 from byolkit.serving.embedders import Embedder, PictureEmbedder
@@ -23,7 +24,7 @@ def first_copies(embedder: Embedder, items: Sequence[Input], vectors: Floats) ->
     distinct = np.unique(firsts)
     contents = [items[row].content for row in distinct]
     if isinstance(embedder, PictureEmbedder):
-        vectors, are_copies = _pixels([embedder.small(path).resize((12, 12)) for path in contents])
+        vectors, are_copies = _pixels(map(embedder.small, contents))
     else:
         vectors, are_copies = vectors[distinct], _letters(contents)
     for row, near in enumerate(np.sort(neighbors(vectors, min(8, len(vectors))))):
@@ -57,11 +58,27 @@ def _letters(texts: Sequence[str]) -> Test:
     return are_copies
 
 
-def _pixels(tiny: Sequence[Any]) -> tuple[Floats, Test]:
-    """Tiny copies correlate, in grey and in colour."""
-    pixels = np.array(tiny, np.float32).reshape(len(tiny), -1, 3)
-    grey, colour = (
-        unit(values - values.mean(1, keepdims=True))
-        for values in (pixels.mean(2), pixels.reshape(len(tiny), -1))
-    )
-    return grey, lambda a, b: grey[a] @ grey[b] > 0.96 and colour[a] @ colour[b] > 0.9
+def _pixels(pictures: Iterable[Image.Image]) -> tuple[Floats, Test]:
+    """The colours agree roughly, and in grey one matches some slight crop of the other."""
+    tiny = [
+        (np.array(p.resize((8, 8))), np.array(p.resize((32, 32)).convert("L"))) for p in pictures
+    ]
+    colours = np.array([colour for colour, _ in tiny], np.float32)
+    # Each of these matrices takes a few percent off the ends of 32 pixels, and gives 16.
+    eye, ends = Image.fromarray(np.eye(32, dtype=np.float32)), product((0, 1, 2), repeat=2)
+    crops = np.array([eye.resize((32, 16), box=(0, a, 32, 32 - b)) for a, b in ends])
+
+    def are_copies(a: int, b: int) -> bool:
+        first, second = (
+            _contrasts((crops[:, None] @ tiny[row][1] @ crops.mT).reshape(81, -1)) for row in (a, b)
+        )
+        in_grey = max((first @ second[0]).max(), (second @ first[0]).max())
+        return in_grey > 0.965 and _contrasts(colours[[a, b]]).prod(0).sum() > 0.7
+
+    return _contrasts(colours.mean(3)), are_copies
+
+
+def _contrasts(pictures: Floats) -> Floats:
+    """Vectors whose cosines are the pictures' correlations."""
+    values = pictures.reshape(len(pictures), -1)
+    return unit(values - values.mean(1, keepdims=True))
