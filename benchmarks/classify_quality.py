@@ -36,7 +36,7 @@ Figures = Iterator[tuple[str, str, float]]  # a row, a column and a value
 Table = Literal["labels", "scores", "precision", "groups", "setfit", "bertopic"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(PileOptions):
     """The data."""
 

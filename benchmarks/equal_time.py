@@ -29,7 +29,7 @@ _TOLERANCE = 0.1  # of a run's time
 Figures = Mapping[str, Sequence[Mapping[str, float]]]  # of each row, for each seed
 
 
-@dataclass
+@dataclass(frozen=True)
 class Contest:
     """The contest."""
 

@@ -53,7 +53,7 @@ _CONTESTS = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     """The check."""
 

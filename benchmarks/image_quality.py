@@ -31,7 +31,7 @@ CURVES = {"linear probe": "eval_linear_accuracy", "kNN": "eval_knn_accuracy"}
 _VALIDATION_PICTURES = 2000
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(Contest):
     """The data."""
 

@@ -34,7 +34,7 @@ from support import models, scripts, workspace
 STEPS_PER_KILL = 5
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     """The campaign."""
 

@@ -55,7 +55,7 @@ _COLUMNS = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(Contest):
     """The model and the data."""
 

@@ -37,7 +37,7 @@ _DEPTH = 100
 _VALIDATION_QUERIES = 100
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(Contest):
     """The data."""
 

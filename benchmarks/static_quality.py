@@ -33,7 +33,7 @@ Embed = Callable[[list[str]], Any]
 SHOWN = ["eval_1shot_accuracy", "eval_5shot_accuracy", "eval_map"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     """The models and the data."""
 

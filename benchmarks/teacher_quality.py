@@ -37,7 +37,7 @@ _DRAWS = 20
 _SCRIPT = ROOT / "scripts/pretrain_image_byol.py"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(Contest):
     """The data."""
 

@@ -40,7 +40,7 @@ _VALIDATION_PAIRS = 500
 _PROBE_SENTENCES = 3000
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(Contest):
     """The data."""
 

@@ -33,7 +33,7 @@ sys.path.insert(0, str(ROOT / "scripts"))
 import train_tf
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(train_tf.Options):
     """The benchmark."""
 

@@ -22,7 +22,7 @@ from byolkit.options import UserError, check_files, option, parse_options
 from byolkit.options.embedding import PileOptions
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(PileOptions):
     """Classifying."""
 

@@ -14,7 +14,7 @@ from byolkit.base.console import warn
 from byolkit.options import EmbeddingOptions, UserError, check_files, option, parse_options
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(EmbeddingOptions):
     """Embedding."""
 

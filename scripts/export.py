@@ -21,7 +21,7 @@ from byolkit.formats.stamps import read_stamp
 from byolkit.options import EmbeddingOptions, UserError, check_files, option, parse_options
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(EmbeddingOptions):
     """Exporting."""
 

@@ -20,7 +20,7 @@ from byolkit.options import AdamOptions, ImageDataOptions, TorchOptions, fill, o
 chance = partial(option, at_least=0, at_most=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(ImageDataOptions, AdamOptions, TorchOptions):
     """BYOL on images."""
 

@@ -30,7 +30,7 @@ from byolkit.options import (
 share = partial(option, at_least=0, at_most=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class NeighborOptions:
     """BYOL towards neighbours."""
 
@@ -45,7 +45,7 @@ class NeighborOptions:
     int8: bool = option(False, "On a CPU, fill the bank in 8 bits.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class TwoViewOptions:
     """BYOL between two views."""
 
@@ -55,7 +55,7 @@ class TwoViewOptions:
     head_learning_rate: float = option(1e-3, "The heads are new, so they learn faster.", above=0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(TextOptions, AdamOptions, TorchOptions, NeighborOptions, TwoViewOptions):
     """Masked LM + BYOL. What is None comes from the model, or from a recipe."""
 

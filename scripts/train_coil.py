@@ -25,7 +25,7 @@ from byolkit.options import (
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
     """COIL."""
 

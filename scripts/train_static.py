@@ -27,7 +27,7 @@ from byolkit.options import (
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(TextDataOptions, AdamOptions, TorchOptions):
     """The student."""
 

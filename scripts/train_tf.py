@@ -36,7 +36,7 @@ RECIPES = {  # by --task
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(LabelledDataOptions, AdamOptions):
     """Fine-tuning in TensorFlow."""
 

@@ -85,8 +85,7 @@ def test_ema_refuses_a_target_that_is_no_copy():
 
 def test_adamw_spares_biases_and_norms_and_gives_heads_their_own_rate():
     model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.Linear(3, 3))
-    options = AdamOptions()
-    options.learning_rate, options.weight_decay = 0.1, 0.5
+    options = AdamOptions(learning_rate=0.1, weight_decay=0.5)
     optimizer = adamw(model, options, own_rates={model[2]: 0.4})
     set_learning_rate(optimizer, 0.05)
     before = copy.deepcopy(model.state_dict())

@@ -10,7 +10,7 @@ from byolkit.options.fields import option
 from byolkit.options.groups import OptionGroup, SampleOptions
 
 
-@dataclass
+@dataclass(frozen=True)
 class CacheOptions(OptionGroup):
     """The cache."""
 
@@ -19,7 +19,7 @@ class CacheOptions(OptionGroup):
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class DatasetOptions(SampleOptions):
     """Hugging Face datasets."""
 

@@ -9,7 +9,7 @@ from byolkit.options.fields import option
 from byolkit.options.pictures import PixelOptions
 
 
-@dataclass
+@dataclass(frozen=True)
 class EmbeddingOptions(PixelOptions):
     """The encoder."""
 
@@ -19,7 +19,7 @@ class EmbeddingOptions(PixelOptions):
     num_threads: int | None = option(None, "CPU threads. Default: all cores.", at_least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class PileOptions(EmbeddingOptions, CacheOptions):
     """The rows, and what is known of them."""
 

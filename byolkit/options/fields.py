@@ -8,7 +8,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -39,10 +39,6 @@ def option(
     at_most: float | None = None,
     below: float | None = None,
     may_change: bool = False,
-    alias: str | None = None,
-    when: Mapping[str, Any] | None = None,
-    inferred: bool = False,
-    before: Any = ...,
     repeats: bool = False,
 ) -> Any:
     """A field of an options dataclass. A default of `...` makes the flag required.
@@ -51,19 +47,14 @@ def option(
     value that suits the model or the data.
 
     - `may_change`: a run may resume with another value.
-    - `when`: other defaults, by the name of a case (see `OptionGroup.cases`). Later ones win.
-    - `inferred`: the model or the data sets the default. As with `when`, a resume keeps the value.
-    - `before`: the value for runs and configs that were stored before this option existed.
     - `repeats`: the flag may stand several times, and its values may hold spaces and commas.
 
     A subclass that gives no help, as in `learning_rate: float = 1e-3`, keeps its parent's settings.
     """
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    metadata = {"when": dict(when or {}), "inferred": inferred or bool(when), "before": before}
-    if help:
-        metadata |= {"help": help, "may_change": may_change, "alias": alias, "repeats": repeats}
-        metadata["bounds"] = {name: bound for name, bound in bounds.items() if bound is not None}
-    return dataclasses.field(default=default, metadata=metadata)
+    bounds = {name: bound for name, bound in bounds.items() if bound is not None}
+    said = {"help": help, "may_change": may_change, "repeats": repeats, "bounds": bounds}
+    return dataclasses.field(default=default, metadata=said if help else {})
 
 
 def fill(options: T, **defaults: Any) -> T:
@@ -91,10 +82,6 @@ class Spec:
     help: str = ""
     bounds: dict[str, float] = dataclasses.field(default_factory=dict)
     may_change: bool = False
-    alias: str | None = None
-    when: dict[str, Any] = dataclasses.field(default_factory=dict)
-    inferred: bool = False
-    before: Any = ...
     repeats: bool = False
 
     @property
@@ -183,11 +170,9 @@ def specs_of(options_class: type) -> dict[str, Spec]:
 
 
 def _declaration(options_class: type, name: str) -> tuple[type, dict[str, Any]]:
-    """The nearest class that gives the option a help text, and all that is said up to there."""
-    said: dict[str, Any] = {}
+    """The nearest class that gives the option a help text, and what it says."""
     for owner in options_class.__mro__:
-        if name in inspect.get_annotations(owner):
-            said = {**vars(owner)["__dataclass_fields__"][name].metadata, **said}
-            if "help" in said:
-                return owner, said
-    return options_class, said
+        is_own = name in inspect.get_annotations(owner)
+        if is_own and (said := vars(owner)["__dataclass_fields__"][name].metadata):
+            return owner, dict(said)
+    return options_class, {}

@@ -1,7 +1,7 @@
 """Options that several scripts share. A script inherits from the groups that it honours."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from byolkit.base.errors import UserError
 from byolkit.base.paths import check_exists
@@ -10,38 +10,13 @@ from byolkit.options.monitored import parse_monitored
 from byolkit.options.stored import options_for_evaluating, options_for_resuming
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptionGroup:
-    settled: ClassVar[frozenset[str]] = frozenset()  # names that were given, stored or `settle`d
-
-    def __post_init__(self) -> None:
-        specs = specs_of(type(self))
-        vars(self)["settled"] = frozenset(n for n in specs if getattr(self, n) != specs[n].default)
-
-    def cases(self) -> dict[str, bool]:
-        """Which of the cases that `option(when=...)` names hold, as far as the options tell."""
-        return {}
-
-    def suit(self, **cases: bool) -> None:
-        """Give each unsettled option its default for `cases()`, and for these further ones."""
-        specs = [spec for spec in specs_of(type(self)).values() if spec.name not in self.settled]
-        for _ in range(2):  # one case may follow from a default that another has set
-            holding = self.cases() | cases
-            for spec in specs:
-                if spec.when:
-                    suited = [value for case, value in spec.when.items() if holding.get(case)]
-                    setattr(self, spec.name, [spec.default, *suited][-1])
-
-    def settle(self, **defaults: Any) -> None:
-        """Defaults that only the model or the data can tell. Settled options stay as they are."""
-        vars(self).update({name: defaults[name] for name in defaults.keys() - self.settled})
-        vars(self)["settled"] = self.settled | defaults.keys()
-
     def check(self) -> None:
         """Raise UserError for values that do not go together. Overrides call super()."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class SampleOptions(OptionGroup):
     """How much data is used."""
 
@@ -54,7 +29,7 @@ class SampleOptions(OptionGroup):
     max_eval_samples: int | None = option(None, "Evaluate on this many examples.", at_least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunOptions(SampleOptions):
     """The run."""
 
@@ -117,7 +92,6 @@ class RunOptions(SampleOptions):
         (),
         "Metrics to follow, each with :min or :max where its name does not tell. best/ follows "
         "the first.",
-        inferred=True,
     )
     report_to: tuple[str, ...] = option(
         ("tensorboard",),
@@ -141,15 +115,12 @@ class RunOptions(SampleOptions):
         specs, stored = specs_of(type(self)), options_for_resuming(self)
         return {n: v for n, v in stored.items() if specs[n].is_open or not specs[n].may_change}
 
-    def cases(self) -> dict[str, bool]:
-        return {"demo": not (getattr(self, "has_data", True) or getattr(self, "labels_file", None))}
-
     def check(self) -> None:
         super().check()
         parse_monitored(self.metric_for_best_model)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ProofOptions(RunOptions):
     """The proof."""
 
@@ -175,7 +146,7 @@ class ProofOptions(RunOptions):
             )
 
 
-@dataclass
+@dataclass(frozen=True)
 class AdamOptions(RunOptions):
     """AdamW."""
 
@@ -184,7 +155,7 @@ class AdamOptions(RunOptions):
     adam_epsilon: float = option(1e-8, "Keeps the update's divisor above zero.", above=0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class TorchOptions(RunOptions):
     """Speed and memory."""
 

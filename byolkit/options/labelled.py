@@ -8,7 +8,7 @@ from byolkit.options.data_groups import DatasetOptions
 from byolkit.options.fields import option
 
 
-@dataclass
+@dataclass(frozen=True)
 class LabelledDataOptions(DatasetOptions):
     """Labelled examples."""
 

@@ -12,7 +12,6 @@ from typing import Any, NoReturn, TypeVar
 from byolkit.base.errors import UserError, plain_errors, suggestion
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import Spec, specs_of
-from byolkit.options.groups import OptionGroup
 
 T = TypeVar("T")
 Recipes = Mapping[str, Mapping[str, Any]]
@@ -50,23 +49,13 @@ def parse_options(
         for spec in specs.values():
             if spec.default is ... and spec.name not in given:
                 raise UserError(f"--{spec.name} is missing: {spec.help}")
-        options: Any = _filled(options_class, given)
-        given = getattr(options, "fallbacks", dict)() | given
-        options = _filled(options_class, given)
+        given = getattr(options_class(**given), "fallbacks", dict)() | given
+        options: Any = options_class(**given)
         if demo and not (options.has_data or getattr(options, "labels_file", None)):
-            options = _filled(options_class, {**demo, **given})
-        if isinstance(options, OptionGroup) and any(spec.when for spec in specs.values()):
-            options.suit()
+            options = options_class(**{**demo, **given})
         if hasattr(options, "check"):
             options.check()
         return options
-
-
-def _filled(options_class: type[T], values: Mapping[str, Any]) -> T:
-    options = options_class(**values)
-    if isinstance(options, OptionGroup):
-        vars(options)["settled"] = frozenset(values)
-    return options
 
 
 def parse_command(
@@ -136,26 +125,24 @@ def _build_parser(
         group = parser.add_argument_group(title if has_docstring else "This script")
         for spec in specs.values():
             if spec.group is owner:
-                names = [f"--{name}" for name in (spec.name, spec.alias) if name]
-                group.add_argument(*names, dest=spec.name, **_argument(spec, recipes))
+                group.add_argument(f"--{spec.name}", **_argument(spec, recipes))
     return parser
 
 
 def _argument(spec: Spec, recipes: Recipes) -> dict[str, Any]:
     def shown(value: Any) -> str:
         return (
-            " ".join(map(str, value))
-            if spec.many
-            else str(value).lower()
-            if spec.kind is bool
-            else str(value)
+            " ".join(map(str, value if spec.many else [value]))
+            .replace("True", "true")
+            .replace("False", "false")
         )
 
     text = spec.help
     if spec.default not in (None, ..., (), "") and "Default:" not in text:
         text += f" Default: {shown(spec.default)}."
-    by_recipe = {name: row[spec.name] for name, row in recipes.items() if spec.name in row}
-    if cases := [f"{name}: {shown(value)}" for name, value in (by_recipe or spec.when).items()]:
+    if cases := [
+        f"{name}: {shown(row[spec.name])}" for name, row in recipes.items() if spec.name in row
+    ]:
         text += f" ({'; '.join(cases)})"
     metavar = "|".join(spec.choices) or {int: "N", float: "X", bool: "BOOL"}.get(spec.kind, "TEXT")
     argument: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": metavar}

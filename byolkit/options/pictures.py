@@ -9,7 +9,7 @@ from byolkit.options.fields import option
 from byolkit.options.groups import OptionGroup, ProofOptions
 
 
-@dataclass
+@dataclass(frozen=True)
 class PixelOptions(OptionGroup):
     """From a picture to a square of 8-bit pixels. A model stores these."""
 
@@ -28,7 +28,7 @@ class PixelOptions(OptionGroup):
             raise UserError("--pixel_range takes two numbers: black, and then a higher white.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ImageDataOptions(PixelOptions, DatasetOptions, CacheOptions, ProofOptions):
     """Pictures."""
 

@@ -14,7 +14,7 @@ def _data(help: str) -> Any:
     return option(None, help, may_change=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RetrievalDataOptions(CacheOptions, SampleOptions):
     """Queries and passages."""
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.checkpoints import list_checkpoints
-from byolkit.formats.models import MANIFEST, named_checkpoint, stored_image_settings
+from byolkit.formats.models import MANIFEST, named_checkpoint
 from byolkit.options.config_file import read_config
 from byolkit.options.fields import specs_of
 
@@ -18,17 +18,15 @@ def options_for_evaluating(options: Any) -> dict[str, Any]:
     specs = specs_of(type(options))
     model_option = next((name for name in _MODEL_OPTIONS if name in specs), None)
     model = getattr(options, model_option) if model_option else None
-    in_run_folder = (
-        list_checkpoints(Path(options.output_dir).expanduser()) if options.output_dir else []
-    )
+    in_run_folder = list_checkpoints(Path(options.output_dir)) if options.output_dir else []
     if options.resume_from_checkpoint:
         checkpoint, is_named = named_checkpoint(options.resume_from_checkpoint), True
-    elif model and (Path(model).expanduser() / MANIFEST).exists():
-        checkpoint, is_named = Path(model).expanduser(), True
+    elif model and (Path(model) / MANIFEST).exists():
+        checkpoint, is_named = Path(model), True
     elif in_run_folder:
         checkpoint, is_named = in_run_folder[-1], False
     else:
-        return _image_settings(model)
+        return {}
     saved = read_config(checkpoint / "config.yaml", specs, strict=False)
     # A run's own command with `--do_train false` added means that run. Another model means itself.
     if (
@@ -36,22 +34,17 @@ def options_for_evaluating(options: Any) -> dict[str, Any]:
         and model_option
         and model not in (specs[model_option].default, saved.get(model_option))
     ):
-        return _image_settings(model)
+        return {}
     sources = (*_TRAINING_SOURCES, "eval_file", "predict_file", "labels_file")
     if any(getattr(options, name, None) for name in sources):
         saved = {name: value for name, value in saved.items() if name not in _TRAINING_SOURCES}
     return saved | {"resume_from_checkpoint": str(checkpoint)}
 
 
-def _image_settings(model: str | None) -> dict[str, Any]:
-    """An exported backbone is scored as it was trained."""
-    return stored_image_settings(Path(model).expanduser()) if model else {}
-
-
 def options_for_resuming(options: Any) -> dict[str, Any]:
     """The options of the run that this command would resume; nothing for a new run."""
     for named in filter(None, (options.resume_from_checkpoint, options.output_dir)):
-        folder = Path(named).expanduser()
+        folder = Path(named)
         has_trained = list_checkpoints(folder) or (folder / "results.json").exists()
         if (has_trained or named == options.resume_from_checkpoint) and (
             folder / "config.yaml"

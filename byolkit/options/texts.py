@@ -9,7 +9,7 @@ from byolkit.options.fields import option
 from byolkit.options.groups import ProofOptions
 
 
-@dataclass
+@dataclass(frozen=True)
 class TextDataOptions(DatasetOptions, CacheOptions, ProofOptions):
     """Texts."""
 
@@ -41,7 +41,7 @@ class TextDataOptions(DatasetOptions, CacheOptions, ProofOptions):
             raise UserError("a stream has no length, so --streaming needs --max_steps.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class TextOptions(TextDataOptions):
     """The encoder."""
 

@@ -27,7 +27,7 @@ from byolkit.data.tokenizing import TextTokenizer, bounded_batches
 from byolkit.options import TextDataOptions, fill
 from byolkit.readers.columns import TEXT, Column
 from byolkit.readers.labels import Rows, read_labels, rows_to_score
-from byolkit.readers.sources import Source, find_sources
+from byolkit.readers.sources import Source, dataset_sources, file_source
 from byolkit.readers.tables import Row
 
 _SCHEMA = pa.schema({"first": pa.list_(pa.int32()), "second": pa.list_(pa.int32())})
@@ -66,7 +66,13 @@ class Corpus:
                 exact=options.exact_labels,
             )
             self._labelled, self._about_labels = rows_to_score(rows, name)
-        self._training, self._evaluation = find_sources(options, "train_file", "eval_file")
+        self._training = file_source(options.train_file, "--train_file")
+        self._evaluation = file_source(options.eval_file, "--eval_file")
+        if options.dataset_name:
+            self._training, validation = dataset_sources(
+                options.dataset_name, options.dataset_config_name, streaming=options.streaming
+            )
+            self._evaluation = self._evaluation or validation
         if name and not options.has_data:  # only evaluating
             self._evaluation = Source(name, texts=[text for text, _ in self._labelled])
         elif not options.has_data:

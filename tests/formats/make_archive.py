@@ -62,6 +62,7 @@ def runs():
     jobs = {name: options for name, (_, options) in workspace.jobs_here().items()}
     labels = {"labels_file": "topics.csv"}
     student = jobs["image"] | {"init_from": "student", "arch": None}
+    one_view = student | {"head_hidden_size": None, "projection_size": None}
     backbone = {"init_from": "backbone.safetensors", "optimizer": "lars"}
     backbone |= {"freeze_batch_norm": False, "backbone_rate_factor": 1}
     two_views = {"num_neighbors": 0, "head_hidden_size": 16, "projection_size": 8}
@@ -69,8 +70,8 @@ def runs():
         "text-two-views": jobs["text"] | two_views | {"contrastive_weight": 0.5},
         "text-sentences": jobs["text"] | labels | {"model_name_or_path": "sentence-start"},
         "image": jobs["image"] | backbone,
-        "image-teacher": student | {"teacher": "teacher", "labels_file": "pictures"},
-        "image-neighbors": student | {"num_neighbors": 3},
+        "image-teacher": one_view | {"teacher": "teacher", "labels_file": "pictures"},
+        "image-neighbors": one_view | {"num_neighbors": 3},
         "image-deep": student | {"train_dir": "deep"},
         "coil-bm25": jobs["coil"] | {"bm25_weight": 20},
     }

@@ -1,13 +1,17 @@
-from dataclasses import dataclass
+from dataclasses import FrozenInstanceError, dataclass
 from pathlib import Path
 from typing import Literal
 
 import pytest
+from support.scripts import TEXT, import_script
 
-from byolkit.options import AdamOptions, option, parse_options
+from byolkit.base.atomic import write_whole
+from byolkit.options import AdamOptions, fill, option, parse_options
+from byolkit.options.config_file import dump_config, read_config
+from byolkit.options.fields import specs_of
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(AdamOptions):
     name: str | None = option(None, "A name, 100% optional.")
     pooling: Literal["mean", "first"] = option("mean", "Pooling.")
@@ -71,7 +75,7 @@ def test_a_config_is_read_by_the_options_types(encoding):
         ("--pooling max", None, "not one of mean, first"),
         ("--do_train maybe", None, "neither true nor false"),
         ("--metric_for_best_model spread", None, "eval_spread:min or eval_spread:max"),
-        ("--config missing.yaml", None, "no file missing.yaml"),
+        ("--config missing.yaml", None, "missing.yaml: No such file"),
         ("", "seed: 1\nsed: 2", "c.yaml, line 2: unknown key 'sed'. Did you mean seed?"),
         ("", "seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("", "learning_rate: 0,1", "line 1: learning_rate: '0,1' is not a number (write decimals"),
@@ -97,3 +101,37 @@ def test_help_shows_an_inherited_text_with_the_scripts_own_default(capsys):
     with pytest.raises(SystemExit):
         parse("--help")
     assert "The peak rate. Default: 0.001." in " ".join(capsys.readouterr().out.split())
+
+
+@dataclass(frozen=True)
+class Layered(AdamOptions):
+    train_file: str | None = option(None, "Data.", may_change=True)
+    learning_rate: float = option(None)
+    num_train_epochs: float = option(None)
+
+    @property
+    def has_data(self):
+        return bool(self.train_file)
+
+
+def test_layers_merge_in_order_and_a_recipe_fills_only_what_is_open():
+    demo = {"seed": 1, "weight_decay": 0.1, "adam_beta1": 0.1, "adam_beta2": 0.1}
+    stored = {"weight_decay": 0.2, "adam_beta1": 0.2, "num_train_epochs": 7, "max_steps": 9}
+    write_whole(Path("run/config.yaml"), dump_config(stored))
+    Path("run/checkpoint-1").mkdir()
+    words = ["--output_dir", "run", "--adam_beta1", "0.3"]
+    options = fill(parse_options(Layered, words, demo=demo), learning_rate=5, num_train_epochs=2)
+    assert (options.seed, options.weight_decay, options.adam_beta1) == (1, 0.2, 0.3)
+    assert (options.learning_rate, options.num_train_epochs, options.max_steps) == (5, 7, None)
+    assert parse_options(Layered, ["--train_file", "a"], demo=demo).seed == 42
+    with pytest.raises(FrozenInstanceError):
+        options.seed = 3
+
+
+def test_only_a_runs_own_config_is_taken_for_an_earlier_releases():
+    old = "mlm_probability: 0.15\nbyol_weight: 1\nadam_epsilon: 1e-8\nsave_minutes: 15\n"
+    specs = specs_of(import_script(TEXT).Options)
+    for name in ("config.yaml", "run/config.yaml", "run/environment.json"):
+        write_whole(Path(name), old)
+    assert "num_neighbors" not in read_config(Path("config.yaml"), specs)
+    assert read_config(Path("run/config.yaml"), specs)["num_neighbors"] == 0
