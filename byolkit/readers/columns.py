@@ -74,7 +74,7 @@ class Column:
 
     def missing(self, place: str, names: Sequence[str]) -> UserError:
         if not any(names):
-            cure = f"Give its number, as in {self.flag} 1." if self.flag else "Add a header."
+            cure = f"Give its number with {self.flag}." if self.flag else "Add a header."
             return UserError(
                 f"{place}: no column {self.label!r} among {len(names)} unnamed. {cure}"
             )

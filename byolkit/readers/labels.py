@@ -53,7 +53,7 @@ def read_labels(
                 "blank",
                 None if own in (None, "") else unguarded(str(own).strip()),
                 unguarded(label),
-                (purpose or "").lower(),
+                _plain(purpose or ""),
             )
             for place, (text, label, own, purpose) in rows
         ]

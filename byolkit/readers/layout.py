@@ -67,13 +67,16 @@ def without_titles(rows: list[Record], columns: Sequence[Column]) -> list[Record
     top = range(min(len(rows), _MAX_TITLE_ROWS + 1))
     # pandas leaves its first column without a name.
     start = next((n for n in top if used - {0} <= filled[n]), 0)
+    if not all(_NAME.fullmatch(cell.strip()) for cell in rows[start][1]):
+        # Above data, a row of two cells is no title: it is a header or data with a gap.
+        start = next((n for n in range(start) if len(filled[n]) > 1), start)
     known = [sum(is_known_name(cell, columns) for cell in rows[n][1]) for n in top]
     for n in top[start + 1 :]:
         is_wider = len(filled[n]) > max(map(len, filled[:n]))
-        # With one column, only a blank line sets a title apart.
-        (above, cells), line = rows[n - 1], rows[n][0]
-        is_apart = len(used) == 1 and line > above + 1 + cells[0].count("\n")
-        is_plain = known[n] > 1 or is_wider or is_apart
+        # With one column, only a blank line or its own mark sets a title apart.
+        (above, (cell, *_)), line = rows[n - 1], rows[n][0]
+        is_apart = line > above + 1 + cell.count("\n") or cell.startswith(("# ", "sep="))
+        is_plain = known[n] > 1 or is_wider or (is_apart and len(used) == 1)
         if known[n] > known[start] and is_plain and not _names_all(rows[start][1], columns, 2):
             start = n
     return rows[start:]

@@ -39,8 +39,10 @@ def _records(sheet: Any) -> list[Record]:
     for block in sheet.merged_cells.ranges:  # one label beside several rows
         if text := shown.get((block.min_row, block.min_col)):
             shown |= dict.fromkeys(block.left, text)
-    columns = sorted({column for _, column in shown})
-    every = range(1, columns[-1] + 1) if columns else ()
+    used = {column for _, column in shown}
+    every = sorted(
+        used | {*range(1, min(100, max(used, default=0)))}
+    )  # empty ones have numbers too
     rows = sorted({row for row, _ in shown})
     return [(row, [shown.get((row, column), "") for column in every]) for row in rows]
 

@@ -47,6 +47,9 @@ FORMS = {
     + table([*ROWS[:3], [], ["", ""], *ROWS[3:]], delimiter=";"),
     "joined.csv": table(ROWS[:3]) + table([ROWS[0], *ROWS[3:]]),
     "one.csv": table([[text] for text in ["text", *TEXTS]]),
+    "one-titled.csv": table([[text] for text in ["My export", "", "text", *TEXTS]]),
+    "one-marked.csv": "sep=,\n" + table([[text] for text in ["text", *TEXTS]]),
+    "unnamed-notes.csv": table([["id", "text", ""], *([*row, "1"] for row in ROWS[1:])]),
     "one-semicolon.csv": table([[text] for text in ["text", *TEXTS]], delimiter=";"),
     "one-headless.csv": table([[text] for text in TEXTS]),
     "bare.tsv": "".join(f"{number}\t{text}\n" for number, text in ROWS),
@@ -141,6 +144,11 @@ def test_a_first_row_without_a_score_is_no_header():
         read("s.csv", "A text.,Its twin.,NaN\nMore.,Again.,1\n", SCORED, by_position=True)
 
 
+def test_a_first_row_with_a_gap_is_no_title():
+    with pytest.raises(UserError, match="line 1, column 'score': an empty cell"):
+        read("s.csv", "A text.,Its twin.,\nMore.,Again.,1\nOne.,Two.,2\n", SCORED, by_position=True)
+
+
 def test_columns_by_number():
     columns = [TEXT, Column(("pair",), "--pair_column", "2")]
     assert read("a.tsv", "One.\tEins.\nTwo.\tZwei.\n", columns) == [
@@ -162,7 +170,11 @@ def test_columns_by_number():
         ("a.csv", "id,text\n1,a\n2\n", "a.csv, line 3: 1 cells"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: a cell opens with a quote"),
         ("a.csv", "apple\npear\n", "say that there is none: --text_column 1"),
-        ("a.tsv", "A sentence that is rather long, really.\tIts twin.\n", "as in --text_column 1"),
+        (
+            "a.tsv",
+            "A sentence that is rather long, really.\tIts twin.\n",
+            "number with --text_column",
+        ),
         ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "a.jsonl, line 2: broken JSON"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3: broken JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "a.jsonl, line 2: no column 'text'"),
