@@ -1,5 +1,6 @@
 """CoNLL files: a word and its tags on each line, and a blank line after each sentence."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,10 +9,7 @@ from byolkit.base.errors import UserError
 from byolkit.base.lines import read_lines
 from byolkit.readers.tables import Row
 
-_HEADERS = (
-    {"word", "words", "token", "tokens"},
-    {"tag", "tags", "label", "labels", "ner", "ner_tags"},
-)
+_HEADER = re.compile(r"(word|token)s? (tags?|labels?|ner|ner_tags)", re.IGNORECASE)
 
 
 def read_conll(path: Path, words: int | None = None, tags: int | None = None) -> Iterator[Row]:
@@ -22,7 +20,7 @@ def read_conll(path: Path, words: int | None = None, tags: int | None = None) ->
     if width > 1 and max(word_column, tag_column) >= width:
         raise UserError(f"{path} has only {width} columns. Check --text_column and --label_column.")
     sentence: list[list[str]] = []
-    start, is_first = 0, True
+    start = 0
     for number, fields in _lines(path):
         if fields and fields[0].startswith("#") and not sentence and _is_comment(fields, width):
             continue
@@ -31,13 +29,9 @@ def read_conll(path: Path, words: int | None = None, tags: int | None = None) ->
                 f"{path}, line {number}: {len(fields)} fields where other lines have {width}. "
                 "Write one word and its tags on each line."
             )
-        if fields and is_first:
-            is_first = False
-            if (
-                fields[word_column].lower() in _HEADERS[0]
-                and fields[tag_column].lower() in _HEADERS[1]
-            ):
-                continue
+        is_header = fields and _HEADER.fullmatch(f"{fields[word_column]} {fields[tag_column]}")
+        if is_header and not start:
+            continue
         if fields:
             start = start if sentence else number
             sentence.append(fields)
@@ -52,10 +46,8 @@ def read_conll(path: Path, words: int | None = None, tags: int | None = None) ->
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each line's fields, and one blank line more at the end."""
     for number, line in read_lines(path):
-        fields = [
-            field.strip(" ")
-            for field in line.strip(" \t").split("\t" if "\t" in line.strip(" \t") else " ")
-        ]
+        line = line.strip(" \t")
+        fields = [field.strip(" ") for field in line.split("\t" if "\t" in line else " ")]
         is_break = not line.strip() or line.startswith("-DOCSTART-")
         yield number, [] if is_break else list(filter(None, fields))
     yield 0, []
@@ -63,8 +55,5 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def _is_comment(fields: list[str], width: int) -> bool:
     """`#` and `#hashtag` are words too, so a comment must not look like a word with its tags."""
-    return (
-        len(fields) != width
-        or fields[0].startswith("# ")
-        or (fields[0] == "#" and "=" in fields[1:])
-    )
+    first, *others = fields
+    return len(fields) != width or first.startswith("# ") or (first == "#" and "=" in others)

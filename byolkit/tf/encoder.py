@@ -11,27 +11,16 @@ import tensorflow as tf
 
 from byolkit.base.errors import UserError
 
-_BERT_NAMES = {
-    "block": "encoder.layer",
-    "query": "attention.self.query",
-    "key": "attention.self.key",
-    "value": "attention.self.value",
-    "attended": "attention.output.dense",
-    "attention_norm": "attention.output.LayerNorm",
-    "widen": "intermediate.dense",
-    "narrow": "output.dense",
-    "output_norm": "output.LayerNorm",
-}
-_DISTILBERT_NAMES = {
-    "block": "transformer.layer",
-    "query": "attention.q_lin",
-    "key": "attention.k_lin",
-    "value": "attention.v_lin",
-    "attended": "attention.out_lin",
-    "attention_norm": "sa_layer_norm",
-    "widen": "ffn.lin1",
-    "narrow": "ffn.lin2",
-    "output_norm": "output_layer_norm",
+_NAMES = {  # in BERT, and in DistilBERT
+    "block": ("encoder.layer", "transformer.layer"),
+    "query": ("attention.self.query", "attention.q_lin"),
+    "key": ("attention.self.key", "attention.k_lin"),
+    "value": ("attention.self.value", "attention.v_lin"),
+    "attended": ("attention.output.dense", "attention.out_lin"),
+    "attention_norm": ("attention.output.LayerNorm", "sa_layer_norm"),
+    "widen": ("intermediate.dense", "ffn.lin1"),
+    "narrow": ("output.dense", "ffn.lin2"),
+    "output_norm": ("output.LayerNorm", "output_layer_norm"),
 }
 _DISTILBERT_SETTINGS = {
     "hidden_size": "dim",
@@ -74,9 +63,8 @@ def dropout(x: tf.Tensor, rate: float, seed: tf.Tensor | None, place: int) -> tf
 
 def dense(stored_as: str, inputs: int, outputs: int, seed: int = 0, **settings: Any) -> Any:
     start = keras.initializers.RandomNormal(stddev=0.02, seed=seed) if seed else "zeros"
-    return _built(
-        keras.layers.Dense(outputs, kernel_initializer=start, **settings), stored_as, inputs
-    )
+    layer = keras.layers.Dense(outputs, kernel_initializer=start, **settings)
+    return _built(layer, stored_as, inputs)
 
 
 def _built(layer: Any, stored_as: str, inputs: int) -> Any:
@@ -93,23 +81,22 @@ def _norm(stored_as: str, settings: Mapping[str, Any]) -> Any:
 class Block(keras.layers.Layer):
     def __init__(self, settings: Mapping[str, Any], number: int) -> None:
         super().__init__()
-        names = _DISTILBERT_NAMES if settings["model_type"] == "distilbert" else _BERT_NAMES
+        is_distilled = settings["model_type"] == "distilbert"
+        names = {part: stored[is_distilled] for part, stored in _NAMES.items()}
         name = {part: f"{names['block']}.{number}.{stored}" for part, stored in names.items()}
         hidden, wide = settings["hidden_size"], settings["intermediate_size"]
         self.query, self.key, self.value, self.attended = (
             dense(name[part], hidden, hidden) for part in ("query", "key", "value", "attended")
         )
-        self.widen, self.narrow = (
-            dense(name["widen"], hidden, wide),
-            dense(name["narrow"], wide, hidden),
-        )
+        self.widen = dense(name["widen"], hidden, wide)
+        self.narrow = dense(name["narrow"], wide, hidden)
         self.attention_norm = _norm(name["attention_norm"], settings)
         self.output_norm = _norm(name["output_norm"], settings)
         self._heads, self._hidden = settings["num_attention_heads"], hidden
         self._activation = _ACTIVATIONS[settings["hidden_act"]]
         self._attention_rate = settings["attention_probs_dropout_prob"]
         self._rate = settings["hidden_dropout_prob"]
-        self._attended_rate = 0 if settings["model_type"] == "distilbert" else self._rate
+        self._attended_rate = 0 if is_distilled else self._rate
         self._place = 3 * number + 10
         self.built = True
 
@@ -139,11 +126,8 @@ class Encoder(keras.layers.Layer):
 
         self.words = table("word", settings["vocab_size"])
         self.positions = table("position", settings["max_position_embeddings"])
-        self.types = (
-            table("token_type", settings["type_vocab_size"])
-            if settings["type_vocab_size"]
-            else None
-        )
+        types = settings["type_vocab_size"]
+        self.types = table("token_type", types) if types else None
         self.norm = _norm("embeddings.LayerNorm", settings)
         self.blocks = [Block(settings, number) for number in range(settings["num_hidden_layers"])]
         self._first_position, self._rate = first_position, settings["hidden_dropout_prob"]

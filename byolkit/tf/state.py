@@ -14,9 +14,7 @@ _FIRST_LOSS_SCALE = 2.0**15
 _STEPS_BETWEEN_DOUBLINGS = 2000
 
 
-def loss_function(
-    name: str | None, is_regression: bool
-) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+def loss_function(name: str | None, is_regression: bool) -> Callable[..., tf.Tensor]:
     """From labels (batch, choices) and logits (batch, choices, classes) to each choice's loss.
 
     A Keras loss gets probabilities, and one-hot labels unless its name has `sparse` in it.
@@ -57,9 +55,9 @@ class Gradients:
         }
         self._sums = [tf.Variable(tf.zeros(v.shape), trainable=False, **local) for v in variables]
         self._is_scaled = keras.config.dtype_policy().name == "mixed_float16"
-        self.loss_scale = tf.Variable(
-            _FIRST_LOSS_SCALE if self._is_scaled else 1.0, trainable=False
-        )
+        scale = _FIRST_LOSS_SCALE if self._is_scaled else 1.0
+        self.loss_scale = tf.Variable(scale, trainable=False)
+        self.saved = {"loss_scale": self.loss_scale} if self._is_scaled else {}
 
     def add(self, gradients: Sequence[Any]) -> None:
         """On a replica: add a micro-batch's gradients of the scaled loss."""
@@ -82,17 +80,11 @@ class Gradients:
         if self._is_scaled and (not finite or step % _STEPS_BETWEEN_DOUBLINGS == 0):
             self.loss_scale.assign(self.loss_scale.numpy() * (2 if finite else 0.5))
 
-    @property
-    def saved(self) -> dict[str, tf.Variable]:
-        return {"loss_scale": self.loss_scale} if self._is_scaled else {}
-
 
 class TrainingState:
     """The model's and the optimizer's variables and the loss scale, as a tf.train.Checkpoint."""
 
-    def __init__(
-        self, model: keras.Model, optimizer: keras.optimizers.Optimizer, gradients: Gradients
-    ) -> None:
+    def __init__(self, model: keras.Model, optimizer: Any, gradients: Gradients) -> None:
         # As lists: tracking the Keras objects themselves leaves some of their state out.
         self._lists = {
             "model": [variable.value for variable in model.variables],
@@ -119,14 +111,12 @@ class TrainingState:
             return
         path = str(folder / "variables")
         try:
-            tf.train.Checkpoint(**self._lists).read(
-                path
-            ).expect_partial().assert_existing_objects_matched()
+            status = tf.train.Checkpoint(**self._lists).read(path)
+            status.expect_partial().assert_existing_objects_matched()
         except (AssertionError, ValueError) as error:
             raise UserError(
                 f"{folder} does not fit this script's model ({first_line(error)}). Use the script "
                 "and options that the run folder holds, or a new --output_dir."
             ) from None
-        tf.train.Checkpoint(**self._extra).read(
-            path
-        ).expect_partial()  # the precision may have changed
+        # The precision may have changed, and with it whether there is a loss scale.
+        tf.train.Checkpoint(**self._extra).read(path).expect_partial()

@@ -168,3 +168,16 @@ def test_a_start_must_read_the_texts_and_our_own_choice_gives_way(tiny_model, mo
     monkeypatch.setattr(kit.tasks, "MULTILINGUAL", "thai")
     ours = kit.Pretrained(tiny_model("bert"), is_our_choice=True)
     assert kit.load_task_data(options, ours, is_new=True).pretrained.name == "thai"
+
+
+def test_no_text_that_is_trained_on_is_scored_as_held_out(tiny_model):
+    texts = [f"w{n % 10} w{n // 10}" for n in range(300)]
+    Path("a.csv").write_text(
+        "text,label\n" + "".join(f"{t},{t[:2]}\n" for t in texts + texts[:150])
+    )
+    options = LabelledDataOptions(task="text-classification", train_file="a.csv", max_seq_length=16)
+    data = kit.load_task_data(options, kit.Pretrained(tiny_model("bert")))
+    trained, scored = ({e.inputs for e in s.examples} for s in (data.train, data.evaluation))
+    assert scored
+    assert not trained & scored
+    assert len(trained | scored) == 300

@@ -18,7 +18,6 @@ from support.scripts import (
     assert_resumes_exactly,
     edited_copy,
     flags,
-    launcher,
     logged,
     refusal,
     results,
@@ -208,9 +207,7 @@ def test_fp16_on_two_devices_skips_an_overflow_and_lowers_the_scale(toy):
     overflow = "            scaled *= tf.where(gradients.loss_scale > 9000, float('inf'), 1.0)\n"
     script = edited_copy(TF, Path("mine"), (line, line + overflow))
     options = toy(logical_cpus=2, max_steps=5, save_steps=1, save_total_limit=0)
-    assert "fp16" in run_process(
-        [*launcher(1, "--mixed_precision", "fp16"), script, *flags(options)]
-    )
+    assert "fp16" in run_forked(script, env={"ACCELERATE_MIXED_PRECISION": "fp16"}, **options)
     assert (results("run")["skipped_steps"], list(logged("run", "loss"))) == (2, [3, 4, 5])
     stored = [Path(f"run/checkpoint-{step}/model.safetensors").read_bytes() for step in (1, 2, 3)]
     assert stored[0] == stored[1] != stored[2]

@@ -101,6 +101,8 @@ def load_task_data(
     limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
     parts = (*hold_out(training, given, **limits), asked)
     train, held_out, to_predict = (Split(task, part, pretrained.tokenizer) for part in parts)
+    if given is None:
+        held_out = _without_copies(held_out, train, pretrained.tokenizer)
     labels = "regression" if task.is_regression else listing(task.labels)
     summary = {"task": options.task + f": {labels}" * (options.task != "question-answering")}
     if options.do_train:
@@ -121,6 +123,16 @@ def write_predictions(folder: Path, predictions: Sequence[Prediction], *, overwr
         for number, prediction in enumerate(predictions, 1):
             file.write(json.dumps({"row": number, **prediction}) + "\n")
     say(f"{len(predictions):,} predictions are in {path}")
+
+
+def _without_copies(held_out: Split, train: Split, tokenizer: Tokenizer) -> Split:
+    """A text that is also trained on would flatter the scores."""
+    seen = {tuple(example.inputs) for example in train.examples}
+    if not (unseen := [e for e in held_out.examples if tuple(e.inputs) not in seen]):
+        warn("every held-out text is also trained on. Remove repeats, or give an --eval_file.")
+    split = Split(held_out.task, unseen or held_out.examples, tokenizer)
+    split.fingerprint = held_out.fingerprint  # as checkpoints know it
+    return split
 
 
 def _able_to_read(pretrained: Pretrained, texts: list[str]) -> Pretrained:
