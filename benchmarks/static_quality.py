@@ -100,7 +100,7 @@ def main(options: Options) -> None:
     size = sum(path.stat().st_size for path in (run / "model").iterdir())
     print(format_table(table), f"The student's folder: {format_bytes(size)}", sep="\n\n")
     if options.timed_texts:
-        timed = {"teacher": models["teacher"], "student": student}
+        timed: dict[str, Embed] = {"teacher": models["teacher"], "student": student}
         timed["the student in model2vec"] = StaticModel.from_pretrained(run / "model").encode
         timed["model2vec's distillation"] = models["model2vec's distillation"]
         many = list(itertools.islice(itertools.cycle(texts), options.timed_texts))

@@ -68,7 +68,6 @@ from byolkit.checkpoints import list_checkpoints
 from byolkit.data.cache import digest
 from byolkit.data.examples import iterate
 from byolkit.data.randomness import uniform
-from byolkit.encoders.proof import Proof
 from byolkit.metrics.labelled import LEADING
 from byolkit.options import fill
 from byolkit.runs import Run, learning_rate_schedule
@@ -120,6 +119,7 @@ class Student(nn.Module):
         self.shared = nn.Linear(inputs.shape[1], size)
         self.own = nn.Embedding(len(pile) + 1, size, padding_idx=0)
         nn.init.zeros_(self.own.weight)
+        nn.init.zeros_(self.shared.bias)
 
     def rows(self, ids: Tensor) -> Tensor:
         rows = self.shared(self.inputs[ids]) + self.own(self.places[ids])
@@ -163,7 +163,7 @@ def train(
     whole_texts = pt.evaluation_loader(held_out, make_batch, accelerator, batch_size=size)
     evaluator = Evaluator(whole_texts, accelerator=accelerator)
     labelled = [row for row, _ in data.labelled]
-    proof = Proof([label for _, label in data.labelled], 0, "texts", labelled)
+    proof = encoders.Proof([label for _, label in data.labelled], 0, "texts", labelled)
 
     sample = training.take(range(0, len(data.train), len(data.train) // 20_000 + 1))
     target = Target(static.targets_of(sample), options.dim).to(accelerator.device)
@@ -173,8 +173,6 @@ def train(
     parts = {"online": online, "target": target, "optimizer": optimizer}
     state = pt.TrainingState(accelerator, exported=nn.Module(), **parts)  # model/ is in 16 bits
     state.load(run.checkpoint)
-    labelled = [row for row, _ in data.labelled]
-    proof = Proof([label for _, label in data.labelled], 0, "texts", labelled)
 
     def losses(model: nn.Module, batch: tuple[Bags, Tensor]) -> Tensor:
         return byol_loss(model(batch[0]), target(batch[1]), reduction="none")
@@ -235,7 +233,7 @@ def main(options: Options, accelerator: Accelerator, run: Run) -> None:
     data = run.processes.main_first(partial(corpus.load, teacher.tokenize, label_demo=True))
     exports = [train(options, teacher, data, accelerator, run)] if options.do_train else []
 
-    last = list_checkpoints(run.folder)[-1] if options.do_train else run.checkpoint
+    last = list_checkpoints(run.folder)[-1] if options.do_train else Path(run.checkpoint or "")
     conclusion, scores, table = static.beside_teacher(
         last, teacher, data, has_trained=options.do_train
     )

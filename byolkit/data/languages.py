@@ -46,7 +46,7 @@ def _unread_script(tokenizer: Tokenizer, text: str) -> str | None:
     encoding = tokenizer.encode(text, add_special_tokens=False)
     owners: list[list[int]] = [[] for _ in text]  # for each character, the widths of its tokens
     for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-        piece = tokenizer.id_to_token(token)
+        piece = tokenizer.id_to_token(token) or ""
         for place in range(start, stop) if piece != "▁" else ():  # it only marks a word's start
             is_unknown = piece.lower() in ("[unk]", "<unk>")
             owners[place].append(0 if is_unknown else len(text[start:stop].strip()))

@@ -1,25 +1,19 @@
-"""Hugging Face encoders on packed texts."""
+"""Hugging Face encoders on packed texts: the names that scripts use."""
 
 from byolkit.encoders.dropout import set_dropout, use_quick_dropout
 from byolkit.encoders.packed import PackedTexts, Packer, encode, pool
-from byolkit.encoders.pretrained import (
-    choose_model,
-    compile_layers,
-    enable_gradient_checkpointing,
-    text_tokenizer,
-)
-from byolkit.formats.model_files import is_static
+from byolkit.encoders.pretrained import choose_model, compile_layers, enable_gradient_checkpointing
+from byolkit.encoders.proof import Proof
 
 __all__ = [
     "PackedTexts",
     "Packer",
+    "Proof",
     "choose_model",
     "compile_layers",
     "enable_gradient_checkpointing",
     "encode",
-    "is_static",
     "pool",
     "set_dropout",
-    "text_tokenizer",
     "use_quick_dropout",
 ]

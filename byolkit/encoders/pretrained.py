@@ -168,12 +168,3 @@ def compile_layers(*models: nn.Module | None) -> None:
         if isinstance(module, nn.ModuleList):
             for layer in module:
                 layer.compile(dynamic=True)
-
-
-def stored_pooling(name: str | Path) -> str | None:
-    """How a sentence encoder pools, "mean" or "first"; None for a model that does not say."""
-    settings = model_json(name, "1_Pooling/config.json")
-    if not settings:
-        return None
-    is_first = settings.get("pooling_mode_cls_token") or settings.get("pooling_mode") == "cls"
-    return "first" if is_first else "mean"

@@ -51,6 +51,6 @@ def model_json(name: str | Path, file: str) -> Any:
 
 def is_static(name: str | Path) -> bool:
     """Whether it is a table with a row for each token, as model2vec and train_static.py save it."""
-    first = next(iter(model_json(name, "modules.json")), {})
+    first: dict[str, str] = next(iter(model_json(name, "modules.json")), {})
     is_model2vec = model_json(name, "config.json").get("model_type") == "model2vec"
     return is_model2vec or first.get("type", "").endswith(".StaticEmbedding")

@@ -106,7 +106,7 @@ def _texts(folder: Path, embedder: Embedder, sample: Sequence[Input], *, is_cut:
     tokenizer.enable_padding(pad_id=pad_id, **pad)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     # As a plain class, since transformers' others build their own normalizer.
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **pad}
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **pad}
     config |= {"model_input_names": ["input_ids", "attention_mask"]}
     config |= {"model_max_length": length} if is_cut and length else {}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -198,7 +198,7 @@ def _check(found: list[Tensor], expected: Feed, *, int8: bool, threshold: float 
     )
     if "scores" in expected:
         gap = (found[1] - expected["scores"]).abs().max()
-        is_close = is_close and (int8 or gap <= 10 * _LARGEST_ERROR)
+        is_close &= int8 or gap <= 10 * _LARGEST_ERROR
     if threshold is not None:
         best = (scores.max(1) for scores in (found[1], expected["scores"]))
         ours, theirs = (labels.where(score >= threshold, -1) for score, labels in best)

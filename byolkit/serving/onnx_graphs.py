@@ -100,7 +100,7 @@ class _Table(_Rounded):
 class _Linear(_Rounded):
     """Each token has a step of its own. onnxruntime's quantizer has one for a whole batch."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__(layer, 63)  # without VNNI, sums of 8-bit products overflow
         self.bias, self.rounded = layer.bias, self.rounded.T.contiguous()
         self.steps = self.steps.flatten()
