@@ -67,7 +67,7 @@ from byolkit.serving import Classifier, Embedder, sheets
 from byolkit.serving.neighbors import Floats, Pile, Rows, condensed, mean_of, sample
 
 FOLDS = 10
-USUAL_SHARPNESS = 8  # about the best on most sets; a few held-out rows move it little
+SHARPNESS, SHARPNESS_WITH_A_PILE = 8.0, 6.5  # about the best on most sets
 PILE_ROWS, PILE_ANCHORS = 20_000, 1000  # more would add time, and little else
 
 
@@ -121,7 +121,9 @@ def edge_of_the_classes(own: Floats, strangers: Floats) -> tuple[float, float]:
     return edge, max((np.median(own) - edge) / 6, 1e-3)
 
 
-def calibrated(learn: Learner, known: Labelled, strangers: Floats) -> tuple[Classifier, Floats]:
+def calibrated(
+    learn: Learner, known: Labelled, strangers: Floats, usual: float
+) -> tuple[Classifier, Floats]:
     """The classifier, and each labelled row's scores from one that has not seen the row."""
     targets = serving.one_hot(known.classes, len(known.labels))
     logits, nearness = torch.zeros(targets.shape), torch.zeros(len(targets))
@@ -135,20 +137,25 @@ def calibrated(learn: Learner, known: Labelled, strangers: Floats) -> tuple[Clas
     classifier.calibration[1:] = torch.tensor(edge_of_the_classes(nearness[telling].numpy(), far))
     # The sharpness under which the held-out scores best foretell which guesses are right.
     is_right, costs = logits.argmax(1).numpy() == known.classes, {}
-    for sharpness in USUAL_SHARPNESS * np.geomspace(1 / 8, 4, 51):
+    for sharpness in usual * np.geomspace(1 / 8, 4, 51):
         classifier.calibration[0] = sharpness
         scores = 0.005 + 0.99 * classifier.chances(logits, nearness).amax(1).numpy()
         surprise = -np.log(np.where(is_right, scores, 1 - scores))[telling].sum()
-        costs[sharpness] = surprise + 3 * np.log(sharpness / USUAL_SHARPNESS) ** 2
+        # It takes many rows to move it, and more to raise it: a few are easily all right.
+        costs[sharpness] = (
+            surprise + (12 if sharpness > usual else 3) * np.log(sharpness / usual) ** 2
+        )
     classifier.calibration[0] = min(costs, key=costs.__getitem__)
     return classifier, classifier.chances(logits, nearness).numpy()
 
 
 def fit(known: Labelled, strangers: Floats, pile: Pile | None) -> tuple[Classifier, Floats]:
-    plain = calibrated(partial(Classifier.fit, known.labels), known, strangers)
+    plain = calibrated(partial(Classifier.fit, known.labels), known, strangers, SHARPNESS)
     if pile is None:
         return plain
-    taught = calibrated(partial(with_the_pile, pile, plain[0]), known, strangers)
+    taught = calibrated(
+        partial(with_the_pile, pile, plain[0]), known, strangers, SHARPNESS_WITH_A_PILE
+    )
     was, now = (held.argmax(1) == known.classes for _, held in (plain, taught))
     gains = (now.astype(int) - was)[known.is_telling]
     if gains.sum() < -np.sqrt(abs(gains).sum()):  # worse, by more than a standard error

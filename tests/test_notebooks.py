@@ -16,6 +16,16 @@ from support.routing import write_table
 from support.scripts import IMAGE, ROOT, TEXT, flags, results, run_here, signal_at
 
 RUN = "My Drive/run"
+# Loading torch is most of a toy command's time, so explore and classify share the kernel's.
+IN_THE_KERNEL = f"""
+sys.path.append({str(ROOT / "tests")!r})
+from support.scripts import run_here
+
+def run(command, as_a_process=run, **flags):
+    if not command.startswith(("python explore", "python classify")):
+        return as_a_process(command, **flags)
+    assert run_here(*shlex.split(command)[1:], **flags) == 0
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +40,8 @@ def execute(name, **settings):
     notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
     [parameters] = [cell for cell in notebook.cells if cell.metadata.get("tags") == ["parameters"]]
     parameters.source += "".join(f"\n{name} = {value!r}" for name, value in settings.items())
+    [installing] = [cell for cell in notebook.cells if "def run(" in cell.source]
+    installing.source += IN_THE_KERNEL
     NotebookClient(notebook, timeout=300).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
