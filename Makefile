@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/accelerate launch scripts/pretrain_roberta_byol.py
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal -q
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q $(FLAGS)
 
 bench: install
 	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt
