@@ -48,7 +48,7 @@ class Options(PileOptions):
             raise UserError("--precision and --unlabelled_file need --labels_file, to fit anew.")
         if self.precision and self.threshold is not None:
             raise UserError("--precision sets the threshold. Leave it or --threshold out.")
-        if self.output_dir and any(Path(self.output_dir).expanduser().glob("*")):
+        if self.output_dir and any(Path(self.output_dir).glob("*")):
             raise UserError(f"--output_dir: {self.output_dir} holds files. Choose a new folder.")
         inputs = "labels_file", "unlabelled_file", "classifier", "input"
         check_files(self, *inputs, outputs=["save_classifier"])
@@ -280,7 +280,7 @@ def predictions(
                 label = given.get(item.id) or next(iter(given.values()))
             counts["labelled by you" if given else "labelled" if label else "below threshold"] += 1
             if options.output_dir:
-                sheets.copy_into(Path(options.output_dir).expanduser(), label, item.content)
+                sheets.copy_into(Path(options.output_dir), label, item.content)
             yield [item.id, label, f"{scores.max():.6f}", guess, runner_up, item.content]
     if counts.total() == counts["unusable"]:
         raise UserError("--input holds nothing that can be classified. Check the path.")
@@ -297,13 +297,13 @@ def classify(options: Options, device: torch.device) -> None:
     elif options.threshold is not None:
         classifier.threshold = options.threshold
     if options.save_classifier:
-        classifier.save(Path(options.save_classifier).expanduser())
+        classifier.save(Path(options.save_classifier))
         say(f"The classifier is in {options.save_classifier}")
     if options.input:
         rows = predictions(options, embedder, classifier, labelled)
         table = options.output or f"{options.output_dir}/labels.csv"
         header = ["id", "label", "score", "guess", "runner_up", embedder.column]
-        sheets.write_sheet(Path(table).expanduser(), header, rows)
+        sheets.write_sheet(Path(table), header, rows)
         say(f"The labels are in {table}")
 
 

@@ -46,7 +46,7 @@ def embed(options: Options, device: torch.device) -> None:
     batches = embedder.batches(embedder.inputs(options.input, "--input", options.text_column))
     if options.normalize:
         batches = ((items, unit(vectors)) for items, vectors in batches)
-    serving.write_vectors(Path(options.output).expanduser(), batches)
+    serving.write_vectors(Path(options.output), batches)
     if embedder.cut_texts:
         warn(
             f"{embedder.cut_texts:,} of the texts are longer than the model reads, and were cut as "

@@ -251,7 +251,7 @@ def explore(options: Options, device: torch.device) -> None:
     news = f" ({sum(are_new):,} new)" if are_new else ""
     copies = len(items) - len(originals)
     say(f"{len(items):,} rows in {len(names):,} groups{news}; {copies:,} repeat an earlier row.")
-    serving.write_findings(Path(options.output_dir).expanduser(), findings, inputs, embedder)
+    serving.write_findings(Path(options.output_dir), findings, inputs, embedder)
 
 
 if __name__ == "__main__":

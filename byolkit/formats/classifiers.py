@@ -20,7 +20,7 @@ def migrate_classifier(arrays: Arrays) -> Arrays:
 
 def encoder_of_format_1(name: str) -> tuple[str, str]:
     """The model that `--model` meant then, and how it took a picture by default."""
-    path = Path(name).expanduser()
+    path = Path(name)
     if (path / "environment.json").is_file() and (path / "model").is_dir():
         path, name = path / "model", str(path / "model")
     return name, stored_image_settings(path).get("image_fit", "crop")

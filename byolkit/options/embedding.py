@@ -38,6 +38,6 @@ class PileOptions(EmbeddingOptions, CacheOptions):
         if self.labels_file and self.classifier:
             raise UserError("--labels_file and --classifier are both given. Choose one.")
         if self.output_dir and self.input:
-            folder, pile = (Path(p).expanduser().resolve() for p in (self.output_dir, self.input))
+            folder, pile = (Path(name).resolve() for name in (self.output_dir, self.input))
             if folder.is_file() or folder.is_relative_to(pile):  # it would be read the next time
                 raise UserError(f"--output_dir: {self.output_dir} must be a folder beside --input.")

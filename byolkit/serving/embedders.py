@@ -236,7 +236,7 @@ def load_models(
     options: EmbeddingOptions, device: torch.device, job: str, stored: str | None
 ) -> tuple[Embedder, Classifier | None]:
     """The embedder for labels and groups, and any stored classifier, which must belong to it."""
-    classifier = Classifier.load(Path(stored).expanduser()) if stored else None
+    classifier = Classifier.load(Path(stored)) if stored else None
     is_old = classifier is not None and classifier.version == 1
     if is_old:
         model, fit = encoder_of_format_1(options.model)

@@ -14,7 +14,7 @@ from byolkit.base.atomic import checksum, disk_errors, unused_path, whole_file, 
 from byolkit.base.console import escaped, format_table, say
 from byolkit.base.errors import UserError
 from byolkit.base.paths import find_data_files, find_files
-from byolkit.readers.columns import LABEL
+from byolkit.readers.columns import LABEL, TEXT, Column
 from byolkit.readers.inputs import Input
 from byolkit.readers.labels import guarded, read_labels, unify_labels
 from byolkit.readers.tables import read_rows
@@ -24,30 +24,34 @@ _WRITTEN = ".byolkit-written.json"
 
 def labelled_texts(pattern: str, *, exact: bool = False, **columns: Any) -> list[Input]:
     """The rows that are filled in. A label without a text stands for its class by its name."""
-    rows = _class_names(pattern) or read_labels(pattern, exact=exact, **columns)
+    rows = _class_names(pattern, columns.get("label_column"))
+    rows = rows or read_labels(pattern, exact=exact, **columns)
     named = [row._replace(content=row.label.replace("_", " "), purpose="name") for row in rows]
     return [
         row if row.content else name for row, name in zip(rows, named, strict=True) if row.label
     ]
 
 
-def _class_names(pattern: str) -> list[Input]:
+def _class_names(pattern: str, column: str | None) -> list[Input]:
     """Nothing, unless the file is one column of a few short and distinct names."""
+    label = Column((*LABEL.usual, *LABEL.likely, "name"), LABEL.flag, column)
+    text = Column((*TEXT.usual, *TEXT.likely), required=False)  # a pile's column is not to be had
     with suppress(UserError):
         files = find_data_files(pattern, "--labels_file")
-        rows = list(read_rows(files, [LABEL], quiet=True, with_rest=True))
-        names = [(place, name) for place, (name, _) in rows if name]
-        are_short = all(re.fullmatch(r"[^\t,;]{1,80}", name) for _, name in names)
-        is_list = are_short and len({name for _, name in names}) == len(names) <= 500
-        if is_list and not any(rest for _, (_, rest) in rows):
-            return [Input(place, None, label=name) for place, name in names]
+        rows = list(read_rows(files, [label, text], quiet=True, with_rest=True))
+        names = {name: place for place, (name, *rest) in rows if name and not any(rest)}
+        is_table = sum(bool(re.search("[\t,;]", name)) for name in names) > len(names) / 2
+        is_list = len(names) == sum(bool(row.values[0]) for row in rows) <= 500 and not is_table
+        if is_list and names and all(len(name) <= 80 for name in names):
+            say(f"Taking the {len(names):,} rows of {pattern} for the names of classes.")
+            return [Input(place, None, label=name) for name, place in names.items()]
     return []
 
 
 def labelled_paths(pattern: str, *, exact: bool = False, **columns: Any) -> list[Input]:
     from byolkit.vision.labelled import picture_labels
 
-    named = Path(pattern).expanduser()
+    named = Path(pattern)
     tables = [named] if named.exists() else find_files(pattern, "--labels_file")
     label = columns.get("label_column")
     rows = [row for table in tables for row in picture_labels(str(table), label, exact=True)]

@@ -127,6 +127,12 @@ def test_class_names_alone_will_do(topical, content):
     assert [row["label"] for row in read_table()] == ["w60_w61", "w75", "w90"] * 20
 
 
+@pytest.mark.parametrize("content", ["text\nw1\nw2\n", "id,label\n1,a\n2,b\n"])
+def test_a_pile_or_a_table_of_ids_is_no_list_of_names(topical, content, capsys):
+    Path("labels.csv").write_text(content)
+    assert "column" in refusal(capsys, CLASSIFY, model=topical, labels_file="labels.csv")
+
+
 def test_labels_come_from_the_whole_text_and_embed_counts_what_it_cut(topical, capsys):
     encoder = save_sentence_encoder("encoder", topical, length=16)
     disclaimer = " ".join(off_topic(6))
