@@ -28,7 +28,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from byolkit.options import option, parse_options
-from byolkit.runs.environment import describe_environment
+from byolkit.runs.hardware import describe_environment
 
 ROOT = Path(__file__).resolve().parents[1]
 os.environ.update(HF_HUB_OFFLINE="1", TF_CPP_MIN_LOG_LEVEL="3", KERAS_BACKEND="tensorflow")

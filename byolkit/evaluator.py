@@ -1,7 +1,7 @@
 """Evaluation that counts every example once, on any number of processes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -45,14 +45,10 @@ class Evaluator:
         sampler = getattr(loader, "sampler", None)
         self._shard = sampler if isinstance(sampler, SequentialDistributedSampler) else None
         self._is_sharded = self._shard is not None and self._shard.num_replicas > 1
-        prepared = (
-            accelerator and accelerator.num_processes > 1 and hasattr(loader, "base_dataloader")
-        )
-        if (
-            prepared
-            or isinstance(sampler, DistributedSampler)
-            or getattr(loader, "drop_last", False)
-        ):
+        is_several = accelerator is not None and accelerator.num_processes > 1
+        is_prepared = is_several and hasattr(loader, "base_dataloader")
+        drops_some = getattr(loader, "drop_last", False)
+        if is_prepared or drops_some or isinstance(sampler, DistributedSampler):
             raise ValueError(
                 "this loader would count some examples twice or never. Give it a "
                 "SequentialDistributedSampler and no drop_last, and do not prepare it."
@@ -99,10 +95,8 @@ class Evaluator:
         return {key: _joined([part[key] for part in parts]) for key in parts[0]}
 
     def _count_rows(self, part: Outputs, batch: Any, seen: int) -> int:
-        size, sampler = (
-            getattr(self.loader, "batch_size", None),
-            getattr(self.loader, "sampler", None),
-        )
+        size = getattr(self.loader, "batch_size", None)
+        sampler = getattr(self.loader, "sampler", None)
         if size and hasattr(sampler, "__len__"):
             return min(size, len(sampler) - seen)  # type: ignore[arg-type]
         return next((len(v) for v in part.values() if v.ndim), None) or find_batch_size(batch)
@@ -119,12 +113,6 @@ def evaluation_mode(*models: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """Turns mixed precision off for a block."""
-    can_autocast = torch.amp.is_autocast_available(device.type)
-    return torch.autocast(device.type, enabled=False) if can_autocast else nullcontext()
 
 
 def _is_loss(key: str) -> bool:
@@ -151,9 +139,8 @@ def _joined(tensors: list[Tensor]) -> Tensor:
         return torch.cat(tensors)
     padded = []
     for tensor in tensors:
-        frame = tensor.new_full(
-            (len(tensor), *shape), 0 if tensor.dtype == torch.bool else _PADDING
-        )
+        filler = 0 if tensor.dtype == torch.bool else _PADDING
+        frame = tensor.new_full((len(tensor), *shape), filler)
         frame[tuple(map(slice, tensor.shape))] = tensor
         padded.append(frame)
     return torch.cat(padded)

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import pyarrow as pa
@@ -66,7 +65,6 @@ class CachedTable:
         if len(self.arrow) != about["rows"]:
             raise ValueError("rows are missing")
         self._columns = dict(zip(self.arrow.column_names, self.arrow.columns, strict=True))
-        self.dataset = SimpleNamespace(data=self.arrow)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return CachedTable, (self.folder,)  # a worker maps the file again, instead of a copy

@@ -10,9 +10,6 @@ from numpy.typing import NDArray
 
 from byolkit.base.console import warn
 from byolkit.data.randomness import Purpose, permute
-from byolkit.options.groups import SampleOptions
-
-T = TypeVar("T")
 
 MAX_HELD_OUT = 2000
 _HELD_OUT_SHARE = 0.05
@@ -98,7 +95,7 @@ class Selection:
 
 
 def indices_in_whole(examples: Examples) -> NDArray[np.int64]:
-    """Where the examples that `at_most` or `split_examples` returned stand in what it was given."""
+    """Where the examples that `at_most` or `hold_out` returned stand in what it was given."""
     everything = range(len(examples))
     return examples.rows(everything) if isinstance(examples, Part) else np.array(everything)
 
@@ -149,9 +146,9 @@ def hold_out(
 ) -> tuple[Data, Data]:
     """What is trained and evaluated on. Without evaluation data, a small part is held out."""
     if isinstance(training, list):
-        given = None if evaluation is None else Listed(evaluation, "")
+        given = None if evaluation is None else Listed(evaluation, "")  # type: ignore[arg-type]
         parts = hold_out(Listed(training, ""), given, max_train=max_train, max_eval=max_eval)
-        return list(iterate(parts[0])), list(iterate(parts[1]))
+        return tuple(list(iterate(part)) for part in parts)  # type: ignore[return-value]
     if evaluation is not None:
         return at_most(training, max_train), at_most(evaluation, max_eval)
     total = len(training)
@@ -161,18 +158,3 @@ def hold_out(
         return training, training
     stop = total if max_train is None else min(total, size + max_train)
     return Part(training, size, stop), Part(training, 0, size)
-
-
-def split_examples(
-    training: Examples, evaluation: Examples | None, options: SampleOptions
-) -> tuple[Examples, Examples]:
-    limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
-    return hold_out(training, evaluation, **limits)
-
-
-def split_lists(
-    training: list[T], evaluation: list[T] | None, options: SampleOptions
-) -> tuple[list[T], list[T]]:
-    held_out = None if evaluation is None else Listed(evaluation, "")
-    first, second = split_examples(Listed(training, ""), held_out, options)
-    return list(iterate(first)), list(iterate(second))

@@ -8,7 +8,7 @@ These loaders are already sharded, so never give one to `accelerator.prepare`.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -29,10 +29,6 @@ B = TypeVar("B")
 MakeBatch = Callable[[Any, Seeds], B]
 
 
-class EvaluationSettings(Protocol):
-    per_device_eval_batch_size: int
-
-
 class MicroBatches(list[B]):
     """One process's batches for one step."""
 
@@ -49,11 +45,9 @@ class StepLoader(Generic[B]):
         options: TorchOptions,
         accelerator: Accelerator,
     ) -> None:
-        self.order = DataOrder(
-            examples, options, accelerator.process_index, accelerator.num_processes
-        )
-        self._make_batch = make_batch
-        self._device = accelerator.device
+        place = accelerator.process_index, accelerator.num_processes
+        self.order = DataOrder(examples, options, *place)
+        self._make_batch, self._device = make_batch, accelerator.device
         self._workers = options.dataloader_num_workers
 
     def after(self, steps_done: int) -> Iterator[tuple[int, float, MicroBatches[B]]]:
@@ -91,34 +85,25 @@ def accumulate(batches: MicroBatches[B], model: nn.Module) -> Iterator[B]:
     """Each micro-batch, with dropout seeded for it. DDP exchanges gradients on the last alone."""
     for number, batch in enumerate(batches, 1):
         torch.manual_seed(int(mix(*batches.dropout_keys, number)[0]))
-        with gradient_exchange(model, enabled=number == len(batches)):
+        is_last = number == len(batches)
+        with nullcontext() if is_last else getattr(model, "no_sync", nullcontext)():
             yield batch
-
-
-def gradient_exchange(model: nn.Module, *, enabled: bool) -> Any:
-    no_sync = getattr(model, "no_sync", None)
-    return nullcontext() if enabled or no_sync is None else no_sync()
 
 
 def evaluation_loader(
     examples: Examples,
     make_batch: MakeBatch[B],
-    accelerator: Any,
-    old_accelerator: Accelerator | None = None,
+    accelerator: Accelerator,
     *,
-    batch_size: int = 0,
+    batch_size: int,
     workers: int = 0,
 ) -> DataLoader[Any]:
     """This process's shard, for an Evaluator. An example's seed is the same in every run."""
-    if old_accelerator is not None:
-        batch_size = accelerator.per_device_eval_batch_size
-        workers, accelerator = getattr(accelerator, "dataloader_num_workers", 0), old_accelerator
     indices: Any = range(len(examples))
+    place = accelerator.num_processes, accelerator.process_index
     return DataLoader(
         indices,
-        sampler=SequentialDistributedSampler(
-            indices, accelerator.num_processes, accelerator.process_index
-        ),
+        sampler=SequentialDistributedSampler(indices, *place),
         batch_size=batch_size,
         collate_fn=partial(_evaluation_batch, examples, make_batch),
         **_worker_settings(examples, workers, accelerator.device),

@@ -22,7 +22,7 @@ from byolkit.options import RunOptions
 from byolkit.options.config_file import dump_config
 from byolkit.runs import checkpoints, resuming
 from byolkit.runs.checkpoints import Progress, Writer, files_in, read_progress
-from byolkit.runs.environment import describe_environment
+from byolkit.runs.hardware import describe_environment
 from byolkit.runs.log import strict_json
 
 _ENVIRONMENT = "environment.json"

@@ -1,17 +1,23 @@
-"""Getting the most out of the hardware."""
+"""The machine that a run is on: getting the most out of it, and describing it."""
 
 import ctypes
 import math
 import os
 import platform
+import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import psutil
 
+import byolkit
 from byolkit.base.console import warn
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_TORCH = ("torch", "torchvision", "accelerate", "transformers", "tokenizers", "datasets", "numpy")
+_TENSORFLOW = ("tensorflow", "tensorflow-cpu", "keras")
 
 
 def threads_per_process(*, launched: bool = True) -> int:
@@ -71,3 +77,28 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def describe_environment(script: Path, hardware: Mapping[str, str]) -> dict[str, object]:
+    versions = {}
+    for package in _TORCH + _TENSORFLOW:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "byolkit": byolkit.__version__,
+        "script": script.name,
+        "git_commit": _git_commit(script.parent),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "versions": versions,
+        **hardware,
+    }
+
+
+def _git_commit(folder: Path) -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.strip() or None
