@@ -27,6 +27,7 @@ from byolkit.options import (
     refuse_changed,
 )
 
+Recipe = Literal["sentences", "documents", "adapted", "search", "masked_lm", "two_views"]
 share = partial(option, at_least=0, at_most=1)
 
 
@@ -42,6 +43,7 @@ class NeighborOptions:
     bank_whitening: float = share(None, "Evens out the bank's directions.")
     bank_word_weight: float = share(None, "TF-IDF's say in the neighbours.")
     bank_smoothing: int = option(None, "Rounds in which neighbours draw together.", at_least=0)
+    target_share: float = share(None, "Of the final weights. It keeps what the start knew.")
     int8: bool = option(False, "On a CPU, fill the bank in 8 bits.")
 
 
@@ -59,9 +61,7 @@ class TwoViewOptions:
 class Options(TextOptions, AdamOptions, TorchOptions, NeighborOptions, TwoViewOptions):
     """Masked LM + BYOL. What is None comes from the model, or from a recipe."""
 
-    recipe: Literal["sentences", "documents", "search", "masked_lm", "two_views"] | None = option(
-        None, "The defaults in brackets. Default: the one that suits the model and the texts."
-    )
+    recipe: Recipe | None = option(None, "Sets the defaults in brackets. Default: what suits.")
     num_neighbors: int = option(None, "0 is two views. Default: by the corpus.", at_least=0)
     mlm_weight: float = option(None, "Default: 1, or 0 without that head.", at_least=0)
     byol_weight: float = option(None, "0 leaves BYOL out. Default: 1, or less.", at_least=0)
@@ -86,6 +86,8 @@ class Options(TextOptions, AdamOptions, TorchOptions, NeighborOptions, TwoViewOp
         super().check()
         if self.do_train and self.mlm_weight == self.byol_weight == self.contrastive_weight == 0:
             raise UserError("every loss has weight 0. Raise --mlm_weight or --byol_weight.")
+        if self.recipe == "two_views" and self.num_neighbors:
+            raise UserError("--recipe two_views has no neighbours. Leave --num_neighbors out.")
         if not self.uses_neighbors:
             refuse_changed(self, NeighborOptions, "is for neighbours, which are off. Leave it out.")
             return
@@ -101,25 +103,27 @@ DEMO |= {"per_device_train_batch_size": 64, "save_total_limit": 1}
 
 # A sentence encoder's neighbours are good. Smoothed, they show the pile's groups, of any size.
 SENTENCES = {
-    "learning_rate": 3e-4, "num_train_epochs": 1, "dropout": 0.0, "ema_decay": 1.0,
+    "learning_rate": 3e-4, "dropout": 0.0, "ema_decay": 1.0, "target_share": 0.25,
     "neighbor_temperature": 0.12, "crop_length": 64, "online_crop_share": 1.0,
     "bank_centering": True, "bank_whitening": 0.0, "bank_word_weight": 0.25, "bank_smoothing": 8,
 }  # fmt: skip
+MOVING_TARGET = SENTENCES | {"num_train_epochs": 3, "bank_smoothing": 0, "target_share": 0.0}
 RECIPES: dict[str, dict[str, Any]] = {
     "sentences": SENTENCES,
     # The target reads a long text whole, and a short crop must tell its topic.
     "documents": SENTENCES | {"crop_length": 256, "online_crop_share": 0.25},
+    # An adapted encoder's groups are tight already, and drawing them tighter would merge them.
+    "adapted": SENTENCES | {"neighbor_temperature": 0.07, "bank_smoothing": 2, "target_share": 0.6},
     # Documents must stay apart: a crop as short as a query must find a longer one of its own.
-    "search": SENTENCES | {
-        "learning_rate": 4e-5, "num_train_epochs": 3, "ema_decay": 0.995, "num_neighbors": 1,
-        "neighbor_temperature": 0.05, "crop_length": 96, "online_crop_share": 0.25,
+    "search": MOVING_TARGET | {
+        "learning_rate": 4e-5, "ema_decay": 0.995, "num_neighbors": 1, "neighbor_temperature": 0.05,
+        "crop_length": 96, "online_crop_share": 0.25,
         "bank_centering": False, "bank_whitening": 0.2, "bank_word_weight": 0.0,
-        "bank_smoothing": 0,
     },
     # A masked LM's neighbours are poor at first, so the target follows, and shared words help.
-    "masked_lm": SENTENCES | {
-        "num_train_epochs": 3, "ema_decay": 0.9, "neighbor_temperature": 0.1,
-        "bank_whitening": 0.5, "bank_word_weight": 0.5, "bank_smoothing": 0,
+    "masked_lm": MOVING_TARGET | {
+        "ema_decay": 0.9, "neighbor_temperature": 0.1,
+        "bank_whitening": 0.5, "bank_word_weight": 0.5,
     },
     # As published, and masked LM alone.
     "two_views": {
@@ -315,28 +319,30 @@ def predict(method: Any, online: Any, batch: Batch) -> dict[str, Tensor]:
 def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes: int) -> Options:
     """The open options, from the model, the corpus and the length of the run."""
     texts, tokens = size
-    if not options.uses_neighbors:
-        options = fill(options, recipe="two_views", byol_weight=1.0, **RECIPES["two_views"])
-    guess = ("documents" if tokens > 96 else "sentences") if start.embeds_sentences else "masked_lm"
-    options = fill(options, recipe=guess)
     batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * processes
     seen = options.max_steps * batch if options.max_steps else math.inf
     if not options.eval_file and texts / 20 > (enough := max(32, seen / 8)):
         options = fill(options, max_eval_samples=int(enough))  # a short run is quick
     if not options.uses_neighbors:
-        return options
+        return fill(options, recipe="two_views", byol_weight=1.0, **RECIPES["two_views"])
 
-    if options.ema_decay is not None or options.bank_smoothing:  # only one of them can hold
+    kind = "documents" if tokens > 96 else "sentences"
+    kind = kind if start.adapted_from is None else "adapted"
+    options = fill(options, recipe=kind if start.embeds_sentences else "masked_lm")
+    if options.ema_decay not in (None, 1) or options.bank_smoothing:  # only one of them can hold
         options = fill(options, ema_decay=1.0, bank_smoothing=0)
+    config, recipe = start.model.config, RECIPES[str(options.recipe)]
     # Neighbours pull a masked LM away from its task, and it needs many texts to find back.
     firmness = min(1, seen / 2000) if options.mlm_weight else 1
-    config, recipe = start.model.config, RECIPES[str(options.recipe)]
-    gentleness = min(1, 8 * 384 / (config.hidden_size * config.num_hidden_layers))
-    rate = recipe["learning_rate"] * gentleness * max(0.2, firmness)
-    rows = int(min(16_384, max(256, 2 * seen)))
-    options = fill(options, learning_rate=rate, byol_weight=firmness**2, bank_size=rows)
-    rows = min(options.bank_size, options.max_train_samples or texts, texts)
-    return fill(options, **{"num_neighbors": min(50, max(2, round(rows / 200)))} | recipe)
+    smallness = min(1, 8 * 384 / (config.hidden_size * config.num_hidden_layers))
+    rate = recipe["learning_rate"] * smallness * max(0.2, firmness)
+    options = fill(options, learning_rate=rate, byol_weight=firmness**2)
+    options = fill(options, **recipe, bank_size=int(min(16_384, max(256, 2 * seen))))
+    # A target that stays has taught what it knows after one pass, or 100 steps, or 32,000 texts.
+    texts = min(texts, options.max_train_samples or texts)
+    epochs = round(min(5, max(1, 100 * batch / texts), 32_000 / texts), 3)
+    neighbors = min(50, max(2, round(min(texts, options.bank_size) / 200)))
+    return fill(options, num_train_epochs=epochs, num_neighbors=neighbors)
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
@@ -352,7 +358,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     data = run.processes.main_first(load)
 
     has_target = options.byol_weight > 0 and (options.do_train or run.checkpoint)
-    chosen = Plain if not has_target else Neighbors if options.num_neighbors else TwoViews
+    chosen = Plain if not has_target else Neighbors if has_bank else TwoViews
     method: Any = chosen(start, options)
     model = Online(start, options.mlm_weight > 0).to(accelerator.device)
     encoders.set_dropout(model, options.dropout)
@@ -414,6 +420,8 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         else:
             state.roll_back()
         optimizer.zero_grad()
+        if step == run.total_steps and options.target_share:
+            update_ema(model.encoder, target.encoder, decay=1 - options.target_share)
 
         run.log(step, learning_rate=learning_rate(step), ema_decay=ema_decay(step))
         if run.should_save(step):

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from support.encoders import save_vision_model
 from support.models import sentences
+from support.routing import fill_in
 from support.scripts import (
     IMAGE,
     ROOT,
     SCRIPTS,
     edited_copy,
     import_script,
-    logged,
     read_log,
     run_here,
     toy_jobs,
@@ -25,14 +25,12 @@ from byolkit.options.fields import specs_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EDITING = (ROOT / "docs/editing.md").read_text()
-EXAMPLES = re.findall(r"## ([^\n]+)\n\nIn `(\w+\.py)`.*?```diff\n(.*?)```", EDITING, re.S)
-UNEDITED = {}  # each script's log
+_EDIT = r"## ([^\n]+)\n\nIn `(\w+\.py)`.*?```diff\n(.*?)```"
+EXAMPLES = {title: (name, diff) for title, name, diff in re.findall(_EDIT, EDITING, re.S)}
 OTHER_PROGRAMS_FLAGS = """
-    config config_file cpu help machine_rank main_process_ip main_process_port mixed_precision
-    multi_gpu num_machines num_processes quiet kills jobs contests turns text_batch_size paired
-    resolution data_dir logdir nodes ntasks_per_node gpus_per_node no_deps a_b flag a minutes
-    seeds rows sentences stsb_dir sst2_dir test_dir recipe test_file steps adapted model
-    peer_points
+    config help config_file cpu machine_rank main_process_ip main_process_port mixed_precision
+    multi_gpu num_machines num_processes quiet logdir nodes ntasks_per_node gpus_per_node no_deps
+    a_b a flag
 """
 
 
@@ -42,22 +40,26 @@ def replacements(diff):
         yield tuple("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
 
 
-def test_each_scripts_loss_forward_and_views_are_edited():
-    assert len(EXAMPLES) == 4 * 3 + 1
+# For each edit: what it must change by step 1, and what it must leave as it was.
+EFFECTS = {
+    "Text: a loss over the whole batch": ({"loss", "grad_norm"}, {"mlm_loss", "byol_loss"}),
+    "Text: the forward": ({"byol_loss"}, {"mlm_loss", "eval_byol_loss", "eval_spread"}),
+    "Images: the views": ({"loss", "eval_byol_loss"}, {"eval_knn_accuracy"}),
+    "COIL: the loss": ({"loss", "grad_norm"}, {"eval_ndcg@10"}),
+    "A metric": ({"eval_confidence"}, {"loss", "eval_accuracy"}),
+}
 
 
-@pytest.mark.parametrize(("title", "name", "diff"), EXAMPLES, ids=[e[0] for e in EXAMPLES])
-def test_an_edit_runs_and_changes_the_log(
-    title, name, diff, tiny_model, corpus, pictures, beir, labelled
-):
+@pytest.mark.parametrize("title", EFFECTS)
+def test_an_edit_does_what_it_says(title, tiny_model, corpus, pictures, beir, labelled):
+    assert EXAMPLES.keys() == EFFECTS.keys()
+    (name, diff), (changed, kept) = EXAMPLES[title], EFFECTS[title]
     jobs = toy_jobs(tiny_model("bert"), corpus, pictures, beir, labelled).values()
-    options = dict(jobs)[SCRIPTS / name] | {"max_steps": 2}
-    if name not in UNEDITED:
-        assert run_here(SCRIPTS / name, **options | {"output_dir": "unedited"}) == 0
-        UNEDITED[name] = read_log("unedited")
+    options = dict(jobs)[SCRIPTS / name] | {"max_steps": 1}
+    assert run_here(SCRIPTS / name, **options | {"output_dir": "unedited"}) == 0
     assert run_here(edited_copy(SCRIPTS / name, Path("mine"), *replacements(diff)), **options) == 0
-    assert list(logged("run", "loss")) == [1, 2]
-    assert read_log("run") != UNEDITED[name]
+    before, after = (read_log(run)[0] | read_log(run)[1] for run in ("unedited", "run"))
+    assert {key for key in changed | kept if after[key] != before.get(key)} == changed
 
 
 def commands_of(page):
@@ -70,10 +72,9 @@ def commands_of(page):
 @pytest.mark.parametrize(
     ("page", "written"),
     [
-        ("README.md", "vectors.npy"),
+        ("README.md", "onnx/model.onnx"),
         ("docs/text.md", "runs/a/model"),
         ("docs/images.md", "vectors.npy"),
-        ("docs/retrieval.md", "index/shard-00000"),
         ("docs/tensorflow.md", "runs/e/predictions.jsonl"),
         ("docs/search.md", "index/shard-00000"),
         ("docs/walkthrough.md", "sorter/model.onnx"),
@@ -84,7 +85,7 @@ def test_a_pages_commands_run_at_toy_size(
 ):
     for name in ("corpus.txt", "sentences.txt"):
         shutil.copy(corpus, name)
-    for name in ("train.csv", "test.csv", "new.csv", "more.csv"):
+    for name in ("train.csv", "test.csv", "new.csv", "more.csv", "pile.csv"):
         shutil.copy(labelled / "texts.csv", name)
     shutil.copytree(pictures, "photos")
     shutil.copytree(ROOT / "configs", "configs")
@@ -100,6 +101,8 @@ def test_a_pages_commands_run_at_toy_size(
         "init_from": "none",
         "teacher": save_vision_model("teacher", "dinov2"),
         "teacher_image_size": 16,
+        "head_hidden_size": None,
+        "projection_size": None,
     }
     for script, *words in commands_of(page):
         toy = toys.get(ROOT / script, {}) if "--do_train" not in words else {}
@@ -110,6 +113,8 @@ def test_a_pages_commands_run_at_toy_size(
             if f"--{name}" not in words and not name.endswith(("_file", "_dir"))
         }
         assert run_here(ROOT / script, *words, **sizes) == 0, words
+        if script.endswith("explore.py"):
+            fill_in(f"{words[words.index('--output_dir') + 1]}/to_label.csv")
     assert Path(written).exists()
     if Path("index").exists():
         names = {}
@@ -132,10 +137,15 @@ def real_flags():
     return {name for found in classes for options in found.values() for name in specs_of(options)}
 
 
+def benchmarks_flags():
+    source = "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
+    return set(re.findall(r"^    (\w+): .* = option\(", source, re.M))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_a_page_names_only_flags_and_files_that_exist(page):
     text = page.read_text()
-    known = real_flags() | set(OTHER_PROGRAMS_FLAGS.split())
+    known = real_flags() | benchmarks_flags() | set(OTHER_PROGRAMS_FLAGS.split())
     named = {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)}
     assert named - known == set()
     paths = [
@@ -146,3 +156,6 @@ def test_a_page_names_only_flags_and_files_that_exist(page):
     ]
     paths += [page.parent / link for link in re.findall(r"\w\]\((?!http)([^)#]+)", text)]
     assert [path for path in paths if not path.exists()] == []
+    for link, anchor in re.findall(r"\]\(([\w/.]*)#([\w-]+)\)", text):
+        titles = re.findall(r"^#+ (.*)", (page.parent / link if link else page).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], link

@@ -11,6 +11,8 @@ import torch
 import yaml
 from sklearn.metrics import average_precision_score
 from sklearn.metrics.pairwise import cosine_similarity
+from support.encoders import save_sentence_encoder
+from support.models import sentences
 from support.scripts import (
     TEXT,
     assert_close_logs,
@@ -23,8 +25,11 @@ from support.scripts import (
     run_here,
     run_on_two_processes,
     signal_at,
+    weights,
 )
 from support.text import neighbor_options, table_of, topical_rows
+
+from byolkit.data.languages import MULTILINGUAL
 
 
 @pytest.fixture
@@ -87,8 +92,8 @@ def test_no_learning_is_no_clear_change_and_labels_change_no_weight(toy, capsys)
     assert run_here(TEXT, **toy(labels_file=None, output_dir="without")) == 0
     assert "They cannot show that the encoder is better" in capsys.readouterr().out
     assert "verdict" not in results("without")
-    weights = [Path(run, "model/model.safetensors").read_bytes() for run in ("run", "without")]
-    assert weights[0] == weights[1]
+    stored = [Path(run, "model/model.safetensors").read_bytes() for run in ("run", "without")]
+    assert stored[0] == stored[1]
 
 
 @pytest.mark.parametrize("change", [{}, {"streaming": True}, {"max_seq_length": 8}])
@@ -244,3 +249,43 @@ def test_without_one_methods_block_the_others_still_run(toy, block, others):
         assert run_here(Path("mine.py"), **options | {"output_dir": f"cut-{number}"}) == 0
         assert run_here(TEXT, **options | {"output_dir": f"whole-{number}"}) == 0
         assert_same_run(f"cut-{number}", f"whole-{number}")
+
+
+def test_the_final_weights_keep_a_share_of_the_start(toy, tiny_model):
+    options = toy(recipe="sentences", labels_file=None)
+    assert run_here(TEXT, **options) == 0
+    assert run_here(TEXT, **options | {"output_dir": "whole", "target_share": 0}) == 0
+    start, whole, final = map(weights, (tiny_model(), "whole/model", "run/model"))
+    name, share = "roberta.encoder.layer.0.output.dense.weight", config()["target_share"]
+    assert abs(whole[name] - start[name]).max() > 1e-3
+    np.testing.assert_allclose(
+        final[name], share * start[name] + (1 - share) * whole[name], atol=1e-7
+    )
+
+
+def test_an_adapted_start_is_recognised(toy, tiny_model, capsys):
+    save_sentence_encoder("start", tiny_model("bert"))
+    assert run_here(TEXT, **toy(model_name_or_path="start", labels_file=None)) == 0
+    assert "adapted already" not in capsys.readouterr().err
+    assert run_here(TEXT, **toy(model_name_or_path="run", output_dir="next")) == 0
+    assert "better to start from start again" in capsys.readouterr().err
+    assert (config()["recipe"], config("next")["recipe"]) == ("sentences", "adapted")
+
+
+def test_a_short_run_of_a_masked_lm_reads_little_and_leans_on_masked_lm(toy, capsys):
+    Path("many.txt").write_text("\n".join(sentences(3000, shortest=8)))
+    assert run_here(TEXT, **toy(train_file="many.txt", labels_file=None, byol_weight=None)) == 0
+    output = capsys.readouterr().out
+    assert "Filling the bank with 256 texts" in output
+    assert "32 examples held out" in output
+    assert 0 < config()["byol_weight"] < 0.01
+
+
+def test_a_model_that_cannot_read_the_texts_is_refused_or_replaced(toy, tiny_model, capsys):
+    Path("thai.txt").write_text("\n".join(f"สวัสดี{'ครับ' * n}" for n in range(30)))
+    options = toy(train_file="thai.txt", labels_file=None)
+    assert f"Thai writing becomes unknown tokens or single letters. Use {MULTILINGUAL}" in refusal(
+        capsys, TEXT, **options
+    )
+    ours = {"model_name_or_path": None, "default_model": tiny_model()}
+    assert MULTILINGUAL in refusal(capsys, TEXT, **options | ours)  # which tests cannot download
