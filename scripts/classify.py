@@ -115,10 +115,11 @@ def edge_of_the_classes(own: Floats, strangers: Floats) -> tuple[float, float]:
 
     It lies a third of the way from the strangers to the held-out rows, and below nearly all these.
     """
-    far = np.median(strangers)
+    far = float(np.median(strangers))
     own = np.append(own, [far + (1 - far) / 4] * 5)  # usual values stand in where rows are few
-    edge = min(far + (np.median(own) - far) / 3, np.quantile(own, 0.05))
-    return edge, max((np.median(own) - edge) / 6, 1e-3)
+    fringe, middle = np.quantile(own, [0.05, 0.5]).tolist()
+    edge = min(far + (middle - far) / 3, fringe)
+    return edge, max((middle - edge) / 6, 1e-3)
 
 
 def calibrated(
@@ -207,7 +208,7 @@ def review(known: Labelled, held: Floats, ids: list[str], threshold: float) -> N
 
     # A slip leaves its own class no chance at all, where a hard row has it as the runner-up.
     odds = scores / (held[np.arange(len(held)), known.classes] + 1e-30)
-    odds *= known.is_telling & (np.bincount(known.classes)[known.classes] > 1) & (scores > 0.4)
+    odds *= known.is_telling & (np.bincount(known.classes)[known.classes] > 1)
     most = np.clip(len(odds) // 20, 10, 30)
     suspects = [row for row in np.argsort(-odds, kind="stable")[:most] if odds[row] > 3]
     if suspects:

@@ -53,10 +53,10 @@ from byolkit.serving.neighbors import Floats, Pile, Rows, nearest, sample, sums_
 FITTED_ROWS = 20_000  # k-means looks at no more, and then places the rest
 LANDMARKS = 2000  # and t-SNE at no more than these
 FILLERS = ENGLISH_STOP_WORDS - {"amount", "bill", "call", "fire", "interest", "system", "top"}
-# A word; in a script without spaces, a few letters stand in for one.
+# A word, but not half of "didn't"; in a script without spaces, a few letters stand in for one.
 WORD = regex.compile(
     r"(?V1)(?=([\p{Han}\p{Hiragana}\p{Katakana}]{2}|\p{Line_Break=SA}{5}))"
-    r"|([[\p{L}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}]]{2,})"
+    r"|([[\p{L}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}]]{2,}+)(?!['\u2019]t)"
 )
 
 
@@ -129,7 +129,7 @@ def worth_labelling(
         return free[:count]
     if known is None:
         cells = k_means(points, count, seed)
-        worth = np.bincount(cells)
+        worth = np.bincount(cells).astype(float)
     else:
         cells = k_means(points, round(1.3 * (count + min(len(known.anchors), 4 * count))), seed)
         homes = cells[nearest(known.anchors.numpy(), pile.vectors, 1)[1][:, 0]]

@@ -65,7 +65,7 @@ def test_names_are_the_telling_words_in_any_script():
     groups = [
         ["My top up failed", "the top-ups failed again"],
         ["信用卡丢了", "我的信用卡"],
-        ["my 7"],
+        ["my 7 didn't"],
     ]
     names = import_script(EXPLORE).names_of(groups)
     assert names == ["failed, top, ups", "信用, 用卡, 丢了, 卡丢", "group 3"]
