@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.base.atomic import whole_file
-from byolkit.base.console import format_table, printable, say, warn
+from byolkit.base.console import format_table, printable, remark, say, warn
 from byolkit.base.errors import plain_errors
 from byolkit.options import UserError, check_files, option, parse_command
 
@@ -114,7 +114,8 @@ class SearchOptions(JobOptions):
             where.setdefault(key.strip(), []).append(value)
         is_run = self.queries_file and (self.qrels_file or not self.gives_json)
         limits = {"top_k": self.top_k or (1000 if is_run else 5), "min_score": self.min_score}
-        return limits | {"path": self.path, "where": where, "one_per_file": self.one_per_file}
+        filters = {"path": self.path or None, "where": where, "one_per_file": self.one_per_file}
+        return limits | filters
 
     @property
     def gives_json(self) -> bool:
@@ -260,6 +261,8 @@ def show(index: Index, query: str, hits: list[Hit], options: SearchOptions) -> N
 def answer_lines(index: Index, options: SearchOptions) -> None:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
+        if sys.stdin.isatty():
+            remark("Type a query, or Ctrl-D to end.")
     for query in map(str.strip, sys.stdin):
         try:
             index.refresh()

@@ -30,7 +30,7 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
     """COIL."""
 
     model_name_or_path: str = option(
-        "sentence-transformers/all-MiniLM-L6-v2", "Any encoder, or a trained retriever."
+        None, "Any encoder, or a trained retriever. Default: a MiniLM that reads the texts."
     )
     query_prompt: str = option(None, "Put before each query. Default: the model's own.")
     passage_prompt: str = option(None, "Likewise, before each passage.")
@@ -75,6 +75,7 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
                 raise UserError(f"LayerNorm erases a lone number. Give --{name}_layer_norm false.")
 
 
+USUAL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEMO = {"train_group_size": 4, "num_train_epochs": 1, "eval_depth": 20, "max_eval_samples": 60}
 RECIPES = {
     # Training starts from 20 times the score of an index that had no training.
@@ -166,10 +167,12 @@ def backward_pass(
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    start = coil.Start(run.checkpoint or options.model_name_or_path)
+    texts = [] if run.checkpoint else coil.sample_texts(options)
+    name = options.model_name_or_path or encoders.choose_model(USUAL_MODEL, texts)
+    start = coil.Start(run.checkpoint or name, texts)
     is_whole = options.token_dim and options.cls_dim and options.head_init == "encoder"
     recipe = RECIPES["both halves" if is_whole else "one half, or random heads"]
-    options = fill(fill(options, **start.facts), **recipe)
+    options = fill(fill(options, model_name_or_path=name, **start.facts), **recipe)
     retriever = start.retriever(Model, asdict(options))
     data = run.processes.main_first(lambda: coil.load_training_data(options, retriever))
     groups = coil.GroupSampler(data.collection, retriever.preprocess, options.train_group_size)

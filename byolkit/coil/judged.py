@@ -1,5 +1,6 @@
 """Every training layout, brought to one form: a collection, and queries with their judgments."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ from byolkit.coil.train_files import Group, demo_groups, read_groups
 from byolkit.options import RetrievalDataOptions
 from byolkit.readers.trec import read_qrels
 from byolkit.retrieval.passages import Passage
-from byolkit.retrieval.texts import ANSWER, QUESTION, AnswerIds, read_queries
+from byolkit.retrieval.texts import ANSWER, QUESTION, AnswerIds, read_corpus, read_queries
 
 
 @dataclass
@@ -43,13 +44,19 @@ def own_passages(options: RetrievalDataOptions, tokenizer: Any) -> Iterator[Pass
             yield from [Passage(passage, text)] if is_new else []
 
 
+def sample_texts(options: RetrievalDataOptions) -> list[str]:
+    """The first passages, to tell which model can read them."""
+    passages = own_passages(options, None)
+    if options.corpus_file:
+        passages = read_corpus(options.corpus_file, options.id_column, options.text_column)
+    return [passage.text for passage in itertools.islice(passages, 10_000)]
+
+
 def _groups(options: RetrievalDataOptions, tokenizer: Any) -> list[Iterable[Group]]:
     def decode(ids: list[int]) -> str:
-        if ids and max(ids) >= len(tokenizer):
-            raise ValueError(
-                "these token ids are another tokenizer's. Train the model that made them."
-            )
-        return tokenizer.decode(ids, skip_special_tokens=True)
+        if tokenizer and ids and max(ids) >= len(tokenizer):
+            raise ValueError("these token ids are another tokenizer's. Train that one's model.")
+        return tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ""
 
     if not options.has_data:
         return [demo_groups(), []]

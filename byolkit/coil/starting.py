@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from byolkit.data.languages import check_reads
 from byolkit.evaluator import evaluation_mode
 from byolkit.formats.model_files import model_json
 from byolkit.formats.models import model_folder
@@ -27,9 +28,11 @@ _MATCH_BESIDE_BM25 = 0.02  # which already counts matches
 class Start:
     """`facts` are what the model brings along: its prompts, and if trained its BM25 weight."""
 
-    def __init__(self, name: str | Path) -> None:
+    def __init__(self, name: str | Path, texts: Sequence[str] = ()) -> None:
+        """A model that cannot read `texts` is refused."""
         self._name = name = model_folder(str(name), _FLAG, "train")
         self._parts, stamp = encoder_and_tokenizer(name, _FLAG), read_stamp(Path(name))
+        check_reads(self._parts[1].backend_tokenizer, texts, name, _FLAG)
         own, self._is_trained = stamp.get("settings", {}), stamp.get("kind") == "coil"
         pooling = model_json(name, "1_Pooling/config.json")
         is_first = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"

@@ -15,7 +15,7 @@ from byolkit.readers.tables import JSON_SUFFIXES, read_rows, sample_rows
 from byolkit.retrieval.texts import ANSWER, QUESTION, with_title
 
 _NEGATIVE = Column(("negative", "neg", "hard_negative"))
-_NAMES = [("negatives", "hard_negatives")]
+_NAMES: list[tuple[str, ...]] = [("negatives", "hard_negatives")]
 _NAMES += [tuple(f"{name}_{n}" for name in _NEGATIVE.usual) for n in range(101)]
 _NEGATIVES = [Column(names, kind="any", required=False) for names in (_NEGATIVE.usual, *_NAMES)]
 _LABEL = Column(("label", "relevant", "relevance"), required=False)

@@ -1,5 +1,6 @@
 """Relevance judgments and runs, in TREC's and BEIR's layouts."""
 
+import csv
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from byolkit.base.lines import read_lines
 from byolkit.base.paths import WORKBOOK_SUFFIXES, data_suffix, find_data_files
 from byolkit.metrics.ranking import ranked
 from byolkit.readers.columns import Column, as_number, parse_number
-from byolkit.readers.tables import JSON_SUFFIXES, read_rows
+from byolkit.readers.tables import JSON_SUFFIXES, read_rows, sample_rows
 
 Scores = dict[str, dict[str, float]]
 
@@ -32,9 +33,7 @@ def read_qrels(pattern: str, flag: str) -> Scores:
             if grades.setdefault(check_id(passage, place), grade) != grade:
                 raise UserError(f"{place}: {query} and {passage} have two grades. Keep one.")
     if not qrels:
-        raise UserError(
-            f"{flag}: {pattern} holds no judgments. Write `query 0 passage grade` lines."
-        )
+        raise UserError(f"{flag}: {pattern} holds no judgments. Write `query 0 passage grade`.")
     return qrels
 
 
@@ -66,14 +65,11 @@ def _holds_ranks(path: Path, run: Scores) -> bool:
     lists = [list(values.values()) for values in run.values()]
     if not all(value.is_integer() for values in lists for value in values):
         return False
-    are_distinct = all(len(set(values)) == len(values) for values in lists)
-    rise = all(values == sorted(values) for values in lists)
     fall = all(values == sorted(values, reverse=True) for values in lists)
     count_from_one = all(sorted(values) == list(range(1, len(values) + 1)) for values in lists)
-    if are_distinct and (rise or (count_from_one and not fall)):
-        return True
-    if fall:
-        return False
+    rise = all(values == sorted(set(values)) for values in lists)
+    if rise or fall or count_from_one:
+        return rise or not fall
     raise UserError(
         f"{path}: cannot tell whether the third field is a rank or a score. Add the header "
         "`qid docid rank` or `qid docid score`."
@@ -98,31 +94,12 @@ def check_id(value: str, place: str) -> str:
 
 
 def _judgments(path: Path) -> Iterator[tuple[str, tuple[str, str, float]]]:
-    if data_suffix(path) in (*JSON_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet") or _names_its_columns(
-        path
-    ):
+    is_lines = data_suffix(path) not in (*JSON_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet")
+    if not is_lines or sample_rows(path, _JUDGMENT, by_position=False):
         yield from read_rows([path], _JUDGMENT)
         return
     for place, fields in _records(path, {4: 3, 3: 2}, "query 0 passage grade"):
         yield place, (fields[0], fields[-2], parse_number(fields[-1], place))
-
-
-def _names_its_columns(path: Path) -> bool:
-    for number, line in read_lines(path):
-        names = re.split(r"[\t,;|]", line)
-        if all(column.find(names) is not None for column in _JUDGMENT):
-            return True
-        if number > _MAX_TITLE_LINES:
-            break
-    return False
-
-
-def _unquoted(fields: list[str]) -> list[str]:
-    """A spreadsheet quotes every text. Otherwise a quote belongs to its id."""
-    texts = [field for field in fields if as_number(field) is None]
-    if all(len(field) > 1 and field[0] == field[-1] == '"' for field in texts):
-        return [field[1:-1].replace('""', '"') if field in texts else field for field in fields]
-    return fields
 
 
 def _records(
@@ -136,15 +113,12 @@ def _records(
     for number, line in read_lines(path):
         if not line.strip(" \t,;"):
             continue
-        splits = (line.split(), *(line.strip(f" {mark}").split(mark) for mark in "\t;,"))
-        fitting = (s for s in splits if len(s) == width or (not width and len(s) in number_at))
-        fields = _unquoted([field.strip(" ") for field in next(fitting, [])])
-        is_data = (
-            width is not None
-            or number > _MAX_TITLE_LINES
-            or "Q0" in line
-            or line.split()[1:2] == ["0"]
-        )
+        # A spreadsheet quotes its texts. Between spaces, a quote belongs to its id.
+        splits = (next(csv.reader([line.strip(f" {mark}")], delimiter=mark)) for mark in "\t;,")
+        ways = [splits, [line.split()]] if line[0] == '"' else [[line.split()], splits]
+        fitting = (s for way in ways for s in way if len(s) in ([width] if width else number_at))
+        fields = [field.strip(" ") for field in next(fitting, [])]
+        is_data = width or number > _MAX_TITLE_LINES or re.search(r"Q0|^\s*\S+\s+0\s", line)
         if not is_data and (not fields or as_number(fields[number_at[len(fields)]]) is None):
             warn(f"{path}: took line {number} for a title or a header.")
             continue

@@ -83,8 +83,7 @@ class Update:
             added = np.flatnonzero(are_added(old.keys("source")))
             gone = deleted | set(old.column("id", added))
             for entry in entries(old, deleted, retriever):
-                is_new = gone and isinstance(entry, Passage)
-                if not (is_new and gone & {entry.id, entry.source and entry.content_id()}):
+                if not (gone and isinstance(entry, Passage) and gone & entry.names()):
                     yield entry
             yield added
 
@@ -175,7 +174,7 @@ class Update:
         # Not those of a killed update, so that it ends with the bytes of an unbroken one.
         known = (shard.keys for shard in shards[: len(index_stamp(self.folder)["shards"])])
         find = Lookup(np.concatenate([np.zeros(0, np.int64), *known]))
-        total, done = sum(map(len, plan.new.values())), 0
+        total, done = sum(map(len, plan.new.values())), 0.0
         with self._progress("passages", total=total, delay=total <= self.batch_size) as bar:
             for name, slots in own:
                 table = pa.concat_tables(stock.table.slice(slot, 1) for slot in slots.tolist())

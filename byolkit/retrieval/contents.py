@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,6 @@ Masks = Sequence[NDArray[np.bool_]]  # for each shard, the pieces that may be hi
 Rows = NDArray[np.int64]
 
 _HALF_PRECISION = 1e-3  # of |query| |passage|: the most that a product in fp16 can be off
-_LIGHT_SHARE = 0.02  # of a query's weights
 
 
 class Contents:
@@ -115,8 +113,8 @@ class Contents:
             found = zip(rows.tolist(), weights, shard.pooled, strict=True)
             yield from (piece for piece in found if piece[0] >= 0)
 
-    def allowed(self, paths: Sequence[str] = (), where: Where | None = None) -> Masks:
-        if not (paths or where):
+    def allowed(self, paths: Sequence[str] | None = None, where: Where | None = None) -> Masks:
+        if paths is None and not where:
             return self._alive
         fitting = (passing(shard.table, paths, where or {})[shard.owners] for shard in self.shards)
         return list(map(np.logical_and, self._alive, fitting))
@@ -148,12 +146,6 @@ class Contents:
         is_rough = count == 1 and any(shard.pooled.dtype == np.float16 for shard in self.shards)
         longest = max((shard.longest for shard in self.shards), default=0)
         margin = 2 * _HALF_PRECISION * float(queries.pooled.norm()) * longest * is_rough
-        common = None
-        if is_rough and queries.terms.words is not None:
-            # Common words weigh little and have the longest lists, so they too wait for the best.
-            common, rare = queries.terms.words.split_off_lightest(_LIGHT_SHARE)
-            queries = queries._replace(terms=replace(queries.terms, words=rare))
-            margin += float(common.values.sum())
         leading = torch.full((count, min(top_k, sum(map(len, self.rows)) + 1)), -torch.inf)
         found = [(np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros(0, np.int32))]
         for shard, rows, chosen in zip(self.shards, self.rows, allowed, strict=True):
@@ -179,8 +171,6 @@ class Contents:
             exact = scores[owners, slots]
             if is_rough:
                 exact += pooled[slots].float() @ queries.pooled[0] - rough[slots]
-            if common is not None and self._statistics:
-                exact += shard.bm25_of(slots, common, self._statistics)
             found.append((owners, exact.numpy(), rows[slots]))
         owners, values, rows = map(np.concatenate, zip(*found, strict=True))
         order = np.lexsort((rows, -values, owners))

@@ -141,8 +141,8 @@ class Index:
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
         contents, retriever = self.collection, self._for_queries  # whatever a refresh does
-        paths = [path] if isinstance(path, str | os.PathLike) else path or ()
-        allowed = contents.allowed(list(map(str, paths)), where or {})
+        paths = [path] if isinstance(path, str | os.PathLike) else path
+        allowed = contents.allowed(paths if paths is None else list(map(str, paths)), where or {})
         floor = -np.inf if min_score is None else min_score
 
         def answers(some: Sequence[str]) -> Iterator[list[Hit]]:
@@ -150,7 +150,7 @@ class Index:
             found = contents.best(encoded, top_k, allowed, one_per_file=one_per_file)
             for query, scores in zip(some, found, strict=True):
                 rows = [row for row in scores if query.strip() and scores[row] >= floor]
-                yield list(map(Hit, contents.column("id", rows), map(scores.get, rows), rows))
+                yield list(map(Hit, contents.column("id", rows), scores.values(), rows))
 
         starts = range(0, len(queries), _QUERIES_AT_ONCE)
         return (hits for at in starts for hits in answers(queries[at : at + _QUERIES_AT_ONCE]))

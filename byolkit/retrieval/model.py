@@ -18,8 +18,6 @@ from byolkit.retrieval.word_pieces import Statistics, WordPieces, Words
 
 Ids = Sequence[Sequence[int]]
 
-_SIDES = ("query", "document")
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -107,19 +105,16 @@ class Preprocessor:
         query_terms, query_offsets = self._terms(queries, len(self.queries.prefix))
         passage_terms, passage_offsets = self._terms(passages, len(self.passages.prefix))
         if self.bm25_weight and whole:
-            asked = self.pieces.count(list(map(self.queries.text, queries)))
-            asked = whole.statistics.of_queries(asked)
-            asked = asked._replace(values=self.bm25_weight * asked.values)
             found = whole.statistics.of_passages(self.pieces.count(whole.passages))
-            query_terms = replace(query_terms, words=asked)
+            query_terms = replace(query_terms, words=self.bm25_weights(queries, whole.statistics))
             passage_terms = replace(passage_terms, words=found)
-        positions = [
-            starts[query_terms.owners] + query_offsets,
-            starts[len(queries) + passage_terms.owners] + passage_offsets,
-        ]
-        return Inputs(
-            texts, torch.from_numpy(np.concatenate(positions)), query_terms, passage_terms
-        )
+        owners = np.concatenate([query_terms.owners, len(queries) + passage_terms.owners])
+        positions = starts[owners] + np.concatenate([query_offsets, passage_offsets])
+        return Inputs(texts, torch.from_numpy(positions), query_terms, passage_terms)
+
+    def bm25_weights(self, queries: Ids, statistics: Statistics) -> Words:
+        asked = statistics.of_queries(self.pieces.count(list(map(self.queries.text, queries))))
+        return asked._replace(values=self.bm25_weight * asked.values)
 
     def _terms(self, sequences: Ids, prompt_tokens: int) -> tuple[Terms, NDArray[np.int64]]:
         lengths = np.array([len(sequence) for sequence in sequences], dtype=np.int64)
@@ -172,9 +167,11 @@ class UntrainedRetriever(Retriever):
         self, encoder: Any, tokenizer: Any, modules: SentenceModules, prompts: Sequence[str]
     ) -> None:
         length = modules.max_seq_length = modules.length_for(encoder, tokenizer)
-        lengths = (modules.side_lengths.get(f"{side}_length", length) for side in _SIDES)
-        sizes = 0, 0, "mean", False, False, False, False, *lengths
-        super().__init__(encoder, tokenizer, Settings(*sizes, 1.0, *prompts))  # type: ignore[arg-type]
+        asked, found = (
+            modules.side_lengths.get(f"{s}_length", length) for s in ("query", "document")
+        )
+        sizes = 0, 0, "mean", False, False, False, False, asked, found
+        super().__init__(encoder, tokenizer, Settings(*sizes, 1.0, prompts[0], prompts[1]))
         self.modules_after, sides = modules, (self.preprocess.queries, self.preprocess.passages)
         self.poolers = nn.ModuleList()
         for side, prompt in zip(sides, prompts, strict=True):

@@ -56,11 +56,15 @@ class Passage(NamedTuple):
         spaceless = re.sub(r"[\s%]", lambda found: quote(found[0]), self.path)
         return f"{spaceless}#{text_key(self.text) % 16**12:012x}"
 
+    def names(self) -> set[str]:
+        """Those under which it may have been deleted. An id that we made may have been another."""
+        return {self.id, self.content_id()} if self.source else {self.id}
 
-def passing(table: pa.Table, patterns: Sequence[str], where: Where) -> NDArray[np.bool_]:
+
+def passing(table: pa.Table, patterns: Sequence[str] | None, where: Where) -> NDArray[np.bool_]:
     """For each row: whether its path matches a pattern or lies below it, and its fields fit."""
     chosen = np.ones(len(table), bool)
-    if patterns:
+    if patterns is not None:
         paths, fitting = table["path"].unique().to_pylist(), []
         for pattern in map(os.path.normpath, patterns):
             fitting += [p for p in paths if pattern == "." or f"{p}/".startswith(f"{pattern}/")]

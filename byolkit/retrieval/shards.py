@@ -128,16 +128,6 @@ class Shard:
             shares = saturation(self.words.values[entries], damping.take(passages))
             np.add.at(rows[owner], passages, weight * shares)
 
-    def bm25_of(self, slots: NDArray[np.int64], asked: Words, statistics: Statistics) -> Tensor:
-        """One query's scores for a few slots, which are looked up in the lists."""
-        counts = np.zeros((len(slots), len(asked.ids)), np.uint8)
-        for column, entries in zip(counts.T, self.words.spans(asked.ids), strict=True):
-            if len(passages := self.words.passages[entries]):
-                places = passages[:-1].searchsorted(slots.astype(passages.dtype))
-                column[:] = self.words.values[entries][places] * (passages[places] == slots)
-        shares = saturation(counts, statistics.damping(self.lengths[slots, None]))
-        return torch.from_numpy((shares * asked.values).sum(1))
-
     def add_tokens(self, scores: Tensor, queries: Encoded) -> None:
         """Each list is read once for all the query tokens that need it."""
         by_id = np.argsort(queries.terms.ids, kind="stable")

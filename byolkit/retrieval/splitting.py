@@ -21,7 +21,7 @@ from byolkit.retrieval.passages import Passage
 _LONGEST_PASSAGE = 512  # tokens, for an encoder that would take far more
 # A reader sees a ligature's letters, and no soft hyphen or joiner.
 _AS_SEEN = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
-_AS_SEEN |= dict.fromkeys((0xAD, 0x2060, 0xFEFF), "")
+_AS_SEEN |= dict.fromkeys((0, 0xAD, 0x2060, 0xFEFF, 0xFFFE), "")
 
 
 class Splitter:

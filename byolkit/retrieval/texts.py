@@ -106,8 +106,8 @@ def _with_ids(path: Path, columns: Sequence[Column], several: bool) -> Iterator[
     if not is_plain:
         warn(f"{path} has no column of ids, so its rows' numbers are the ids.")
     prefix = "_".join(path.stem.split()) + "-" if several else ""
-    for number, (place, values) in enumerate(read_rows([path], by_rule[1:], with_rest=True), 1):
-        yield from [(place, f"{prefix}{number}", NUMBERED, *values)] if any(values[:-1]) else []
+    for number, (place, cells) in enumerate(read_rows([path], by_rule[1:], with_rest=True), 1):
+        yield from [(place, f"{prefix}{number}", NUMBERED, *cells)] if any(cells[:-1]) else []
 
 
 def _sample(path: Path, columns: Sequence[Column], by_position: bool = False) -> list[Any]:

@@ -22,13 +22,6 @@ class Words(NamedTuple):
     owners: Whole  # rising
     values: NDArray[Any]
 
-    def split_off_lightest(self, share: float) -> tuple["Words", "Words"]:
-        """Those that together have at most this share of the weight, and the others."""
-        order = self.values.argsort(kind="stable")
-        count = (self.values[order].cumsum() <= share * self.values.sum()).sum()
-        light, others = (Words(*(part[some] for part in self)) for some in np.split(order, [count]))
-        return light, others
-
 
 class Statistics(NamedTuple):
     frequencies: Whole  # for each id, the passages that hold it

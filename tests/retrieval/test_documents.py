@@ -59,9 +59,9 @@ def paragraph(text, style="Normal"):
     return f'<w:p><w:pPr><w:pStyle w:val="{style}"/></w:pPr>{run(text)}</w:p>'
 
 
-def pdf_file(path, *pages):
+def pdf_file(path, *pages, font_type=42):
     """A page is its texts, each with a column and a row, in the order of drawing; or a scan."""
-    with matplotlib.rc_context({"pdf.fonttype": 42}), PdfPages(path) as file:
+    with matplotlib.rc_context({"pdf.fonttype": font_type}), PdfPages(path) as file:
         for texts in pages:
             figure = Figure((8, 8))
             if texts == "scan":
@@ -76,16 +76,17 @@ def cells(*columns):
     return [(c, r, text) for c, own in enumerate(columns) for r, text in enumerate(own)]
 
 
+@pytest.mark.parametrize("font_type", [3, 42])
 @pytest.mark.parametrize(
     "order",
     [lambda c: c[:2], lambda c: (c[1], c[0]), lambda c: (-c[0], c[1])],
     ids=["by-column", "line-by-line", "right-first"],
 )
-def test_pdf_columns_are_read_down_and_tables_across_however_they_were_drawn(order):
+def test_pdf_columns_are_read_down_and_tables_across_however_they_were_drawn(order, font_type):
     table = cells(["Plan", "Basic", "Plus"], ["Seats", "1", "2"], ["Days", "5", "7"])
     title = [(0, -3, "A title that is drawn last, and that runs across both of the columns")]
     pages = sorted(cells(LEFT, RIGHT), key=order) + title, sorted(table, key=order)
-    first, second = read(pdf_file("a.pdf", *pages))
+    first, second = read(pdf_file("a.pdf", *pages, font_type=font_type))
     assert flat([first]) == " ".join([title[0][2], *LEFT, *RIGHT])
     assert second.text == "Plan Seats Days\nBasic 1 5\nPlus 2 7"
     assert [(p.page, p.line_start) for p in (first, second)] == [(1, None), (2, None)]
@@ -100,6 +101,21 @@ def test_pdf_words_are_whole_and_scans_are_named(capsys):
         "confirmation in München. 7 Конец."
     )
     assert re.search(r"a\.pdf: .* page 3\.", capsys.readouterr().err)
+
+
+def test_a_forms_answers_are_text():
+    stream = b"BT /F 12 Tf 2 5 Td (Acme Limited) Tj ET"
+    font = b"/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
+    objects = [
+        b"<</Type/Catalog/Pages 2 0 R/AcroForm<</Fields[4 0 R]>>>>",
+        b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 300 300]/Annots[4 0 R]>>",
+        b"<</Subtype/Widget/FT/Tx/T(name)/F 4/Rect[10 10 210 30]/AP<</N 5 0 R>>>>",
+        b"<</Subtype/Form/BBox[0 0 200 20]%s/Length %d>>stream\n%s\nendstream"
+        % (font, len(stream), stream),
+    ]
+    body = b"".join(b"%d 0 obj\n%s\nendobj\n" % pair for pair in enumerate(objects, 1))
+    assert flat(read("a.pdf", b"%PDF-1.4\n" + body + b"trailer<</Root 1 0 R>>")) == "Acme Limited"
 
 
 def test_real_pdfs_have_the_words_that_pdftotext_finds():

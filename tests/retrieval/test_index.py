@@ -20,7 +20,7 @@ from support.scripts import COIL, ROOT, SEARCH, logged, refusal, run_here, run_p
 
 from byolkit.base.atomic import write_whole
 from byolkit.readers.trec import read_run
-from byolkit.retrieval import Index, building, contents, shards
+from byolkit.retrieval import Index, building, shards
 from byolkit.retrieval.loading import load_retriever
 from byolkit.retrieval.passages import Passage
 from byolkit.retrieval.splitting import Splitter
@@ -44,7 +44,6 @@ def bm25_shares(query, texts):
 @pytest.mark.parametrize("largest_exact", [32, 0], ids=["fp32", "fp16"])
 def test_the_score_is_bm25s_share_plus_the_encoders_cosine(encoder, largest_exact, monkeypatch):
     monkeypatch.setattr(shards, "_LARGEST_EXACT_POOLED", largest_exact)
-    monkeypatch.setattr(contents, "_LIGHT_SHARE", 0.8)  # so that the words put off matter
     texts = sentences(
         50, 1, 3, 60
     )  # some are longer than the encoder, and count by their best piece

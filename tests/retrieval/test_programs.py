@@ -61,7 +61,7 @@ def test_choices_apply_before_the_best_are_taken(index, capsys):
     assert index.search("w7", min_score=everything[2].score) == everything[:3]
     chosen = [hit for hit in firsts if not hit.id.startswith("b/")]
     assert index.search("w7", path=["a", Path("c")], one_per_file=True) == chosen
-    assert index.search("") == index.search(" \n") == []
+    assert index.search("") == index.search(" \n") == index.search("w7", path=[]) == []
     capsys.readouterr()
     words = "--path", "./a/", "--path", "c/*", "--one_per_file", "--json"
     floor = (chosen[1].score + chosen[2].score) / 2
@@ -203,13 +203,15 @@ def test_an_index_of_a_runs_final_model_goes_on_when_the_run_means_another(tiny_
     assert len(Index("final", model="run")) == 2
 
 
-def test_the_model_must_read_the_texts(encoder, monkeypatch):
+def test_the_model_must_read_the_texts(encoder, monkeypatch, capsys):
     thai = {"a": "บัตรหาย", "b": "โอนเงิน"}
     shutil.copytree("encoder", "thai")
     file = Path("thai/tokenizer.json")
     file.write_text(file.read_text().replace('"w1"', '"บัตรหาย"').replace('"w2"', '"โอนเงิน"'))
     with pytest.raises(UserError, match=r"cannot read .* Use sentence-transformers/paraphrase"):
         Index.build("index", thai, model="encoder")
+    Path("faq.csv").write_text("question,answer\n" + "".join(f"w1,{t}\n" for t in thai.values()))
+    assert "Thai" in refusal(capsys, COIL, model_name_or_path="encoder", train_file="faq.csv")
     monkeypatch.setattr(index_model, "DEFAULT_MODEL", "encoder")
     monkeypatch.setattr(building, "MULTILINGUAL", "thai")
     index = Index.build("other", ({"id": name, "text": text} for name, text in thai.items()))

@@ -13,12 +13,13 @@ from markdown_it import MarkdownIt
 from byolkit.retrieval.pages import Line
 
 _BLOCKS, _INLINE = MarkdownIt().enable("table").disable("inline"), MarkdownIt()
+_SHOWN = ("text", "text_special", "code_inline", "softbreak", "hardbreak")
 _FRONT_MATTER = regex.compile(r"(?s)(---|\+\+\+) *\n(.{1,20000}?)\n\1 *(?=\n|\Z)")
 _MARKS = regex.compile(
     r"""(?sx) (?P<code> (?P<ticks>`++) .{1,2000}? (?P=ticks) )
     | \\ (?P<shown> [[:punct:]] ) | (?P<entity> &\#?\w{1,30}; )
     | !? \[ (?P<shown> (?: [^][] | \[ [^][]*+ \] ){0,2000}+ ) \] \( (?: [^()] | \([^()]*+\) )*+ \)
-    | <!-- .*? (?:-->|\Z) | <(?P<tag>script|style)\b .*? </(?P=tag)>
+    | <!-- .*? --> | <(?P<tag>script|style)\b .*? </(?P=tag)>
     | (?P<gap> </\w+> | <\w+\s [^<>=]*+ = [^<>]*+ > | <(?:br|p|b|i|li|ul|t[dhr]|details)\ ?/?> )"""
 )
 
@@ -56,9 +57,6 @@ def read_markdown(text: str) -> tuple[list[Line], dict[str, Any]]:
             lines[first:last] = [Line("")] * (last - first)
             lines[first] = Line(title, first + 1, last, int(token.tag[1]))
     return lines, fields
-
-
-_SHOWN = ("text", "text_special", "code_inline", "softbreak", "hardbreak")
 
 
 def _seen(found: Any) -> str:

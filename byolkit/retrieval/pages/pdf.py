@@ -16,7 +16,7 @@ from pypdfium2 import raw
 from byolkit.retrieval.pages import Line
 
 _WORD = regex.compile(r"([^\s\x02]+\x02?)\s*")  # \x02 is a hyphen at the end of a line
-_BROKEN = regex.compile(r"\b(\p{L}+)[-\x02\xad\u2010](\n+|(?:\n+\d+)?\f)(\p{L}+)(\S*) ?")
+_BROKEN = regex.compile(r"\b(\p{L}+)[-\x02\xad\u2010](\n+|(?:\n+\d+)?\f)(\p{L}+)(\S*)[ \n]?")
 _LOOSE_ACCENT = regex.compile(r"([\xa8\xb4\xb8\u02c6\u02c7\u02d8-\u02dd])(\p{Latin})")  # as in TeX
 _TEX_LIGATURES = dict(zip(range(0x1B, 0x20), ("ff", "fi", "fl", "ffi", "ffl"), strict=True))
 _RIGHT_TO_LEFT = regex.compile(r"[\p{Arabic}\p{Hebrew}]")
@@ -43,6 +43,8 @@ def read_pdf(file: Path) -> tuple[list[Line], list[int]]:
     """The lines, and the numbers of the pages that are only pictures."""
     pages, scans = [], []
     with closing(pypdfium2.PdfDocument(file)) as document:
+        for page in document if document.get_formtype() else ():
+            raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)  # a form's answers become its text
         for number, page in enumerate(document, 1):
             with closing(page):
                 pages.append(_page_text(page.get_textpage()))

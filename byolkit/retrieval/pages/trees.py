@@ -19,7 +19,7 @@ _FURNITURE = etree.XPath(
         re:test(name(), '^(head|script|style|nav|template|noscript|iframe|select|dialog|r[tp])$')
         or @hidden[. != 'until-found'] or @role[re:test(., '^(navigation|search|contentinfo)$')]
         or @style[re:test(., 'display *: *none')] or @class[re:test(., $classes)]
-        or (self::header[not(.//h1)] or self::footer or self::aside[../main])
+        or (self::header[not(.//h1 | .//h2)] or self::footer or self::aside[../main])
             and not(ancestor::article or ancestor::main or ancestor::section)
     ][not(self::html or self::body or .//main)]""",
     namespaces={"re": "http://exslt.org/regular-expressions"},
@@ -31,6 +31,8 @@ _BLOCKS = re.compile(
     "p|div|section|article|main|aside|header|footer|blockquote|figure|figcaption|address|details"
     "|summary|form|fieldset|legend|button|center|hr|[uod]l|li|d[td]|h[1-6]|pre|table|caption|t[rdh]"
 )
+_IN_LAYOUT_TABLES = """.//table | .//pre | .//h1 | .//h2 | .//h3
+    | .//text()[normalize-space()][not(ancestor::tr | ancestor::caption)]"""
 _WORD_TAGS = {"p": "p", "tbl": "table", "tr": "tr", "tc": "td", "br": "br", "cr": "br"}
 _WORD_SIGNS = {"tab": " ", "ptab": " ", "noBreakHyphen": "-"}
 _WORD_UNSEEN = """//*[local-name() = 'del' or local-name() = 'moveFrom' or local-name() = 'Fallback'
@@ -134,8 +136,8 @@ class _Page:
                 mark.text = "\n"
             rows = enumerate("".join(node.itertext()).split("\n"), self._at)
             self.lines += [Line(row.rstrip(), number, number) for number, row in rows]
-        elif tag == "table" and not node.xpath(".//table|.//pre|.//h1|.//h2|.//h3"):
-            self._table(node)  # and the others only lay a page out
+        elif tag == "table" and not node.xpath(_IN_LAYOUT_TABLES):
+            self._table(node)
         elif is_block and (tag == "dt" or tag[1:].isdigit()):
             self.lines.append(self._as_one(node)._replace(level=int(tag[1:].strip("dt") or 0)))
         else:
