@@ -193,7 +193,7 @@ def train(
 
     run.start(
         loader,
-        summary={"teacher": f"{options.teacher} ({teacher.describe()})"} | data.summary,
+        summary={"teacher": teacher.describe()} | data.summary,
         evaluation_data=digest(held_out.fingerprint, data.labelled),
         checkpoint_bytes=state.size_in_bytes() + 2 * len(student.inputs) * target.size,
         default_metric=LEADING if labelled else "eval_loss",
