@@ -1,13 +1,14 @@
 """A static student beside its teacher, the untouched start and model2vec: scores, size and speed.
 
     python benchmarks/static_quality.py --teacher runs/a --train_file train.csv \\
-        --test_file test.csv --output_dir runs/static --public minishlab/potion-base-8M
+        --test_file test.csv --output_dir runs/static --distil --public minishlab/potion-base-8M
 
-model2vec's distillation needs `pip install skeletoken`. Speeds include tokenizing, and are medians
-of alternating turns; the teacher gets a fiftieth of the texts. What has finished is kept.
+--distil needs `pip install skeletoken`. Speeds include tokenizing, and are medians
+of alternating turns; the teacher gets one in 200 of the texts. What has finished is kept.
 """
 
 import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -31,6 +32,7 @@ from byolkit.text.encoder import load_for_embedding
 
 Embed = Callable[[list[str]], Any]
 SHOWN = ["eval_1shot_accuracy", "eval_5shot_accuracy", "eval_map"]
+NEGATION = r"\b(not|no|never|cannot)\b|n['’]t\b"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Options:
     output_dir: Path = option(..., "For the students.")
     start: str = option("sentence-transformers/all-MiniLM-L6-v2", "What the teacher began with.")
     public: str | None = option(None, "A static model on the Hub, to score too.")
+    distil: bool = option(False, "Score model2vec's own distillation of the teacher too.")
     seeds: tuple[int, ...] = option((1, 2), "A student is trained with each.", at_least=0)
     timed_texts: int = option(100_000, "Texts in a timed turn; 0 times nothing.", at_least=0)
 
@@ -65,8 +68,8 @@ def distilled(teacher: str, folder: Path) -> Embed:
 
 def speeds(models: dict[str, Embed], texts: list[str]) -> list[list[str]]:
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in models}
-    for _, (name, embed) in itertools.product(range(5), models.items()):
-        some = texts[: len(texts) // 50] if name == "teacher" else texts
+    for _, (name, embed) in itertools.product(range(3), models.items()):
+        some = texts[: len(texts) // 200] if name == "teacher" else texts
         wall, cpu = time.perf_counter(), time.process_time()
         embed(some)
         seconds = time.perf_counter() - wall, time.process_time() - cpu
@@ -83,26 +86,29 @@ def main(options: Options) -> None:
     )
     texts = [row.content for row in rows]
     labels = np.unique([row.label for row in rows], return_inverse=True)[1]
-    models = {"untouched": transformer(options.start), "teacher": transformer(teacher)}
+    models = {"untouched": transformer(options.start)} if teacher != options.start else {}
+    models["teacher"] = transformer(teacher)
     for seed in options.seeds:
         run = options.output_dir / f"seed-{seed}"
         job = {"teacher": teacher, "train_file": options.train_file, "output_dir": run}
         run_script("train_static.py", **job, seed=seed, report_to="none")
         student = partial(in_batches, StaticEncoder(str(run / "model")).embed, 4096)
         models[f"student, seed {seed}"] = student
-    models["model2vec's distillation"] = distilled(teacher, options.output_dir / "distilled")
+    if options.distil:
+        models["model2vec's distillation"] = distilled(teacher, options.output_dir / "distilled")
     if options.public:
         models[options.public] = StaticModel.from_pretrained(options.public).encode
-    table = [["", *SHOWN]]
+    table = [["", *SHOWN, "5-shot, with a negation"]]
+    is_negated = np.array([bool(re.search(NEGATION, text, re.I)) for text in texts])
     for name, embed in models.items():
-        scores = labelled.scores(labelled.mark_rows(embed(texts), labels))
-        table.append([name, *(f"{scores[metric]:.3f}" for metric in SHOWN)])
+        marks = labelled.mark_rows(embed(texts), labels)
+        figures = [*(marks[metric] for metric in SHOWN), marks[SHOWN[1]][:, is_negated]]
+        table.append([name, *(f"{np.nanmean(own):.3f}" for own in figures)])
     size = sum(path.stat().st_size for path in (run / "model").iterdir())
     print(format_table(table), f"The student's folder: {format_bytes(size)}", sep="\n\n")
     if options.timed_texts:
         timed: dict[str, Embed] = {"teacher": models["teacher"], "student": student}
         timed["the student in model2vec"] = StaticModel.from_pretrained(run / "model").encode
-        timed["model2vec's distillation"] = models["model2vec's distillation"]
         many = list(itertools.islice(itertools.cycle(texts), options.timed_texts))
         print(format_table(speeds(timed, many)))
 

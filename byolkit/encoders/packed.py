@@ -24,9 +24,6 @@ class PackedTexts(NamedTuple):
     lengths: Tensor  # (texts,)
 
 
-Pooling = str | nn.Module
-
-
 @dataclass(frozen=True)
 class Packer:
     """Call it on lists of token ids. `Packer.for_encoder` finds out what the model allows."""
@@ -83,10 +80,8 @@ def encode(encoder: nn.Module, texts: PackedTexts) -> Tensor:
     return encoder(**model_inputs(encoder, texts))[0].flatten(0, 1)
 
 
-def pool(states: Tensor, texts: PackedTexts, pooling: Pooling) -> Tensor:
-    """One vector for each text: the "mean" of its token states, the "first", or a module's."""
-    if not isinstance(pooling, str):
-        return pooling(states, texts)
+def pool(states: Tensor, texts: PackedTexts, pooling: str) -> Tensor:
+    """One vector for each text: the "mean" of its token states, or the "first"."""
     if pooling == "first":
         return states.index_select(0, texts.starts).float()
     sums = states.new_zeros((len(texts.starts) + 1, states.shape[1]), dtype=torch.float32)

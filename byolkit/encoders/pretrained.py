@@ -14,7 +14,7 @@ from byolkit.base.console import say, warn
 from byolkit.base.errors import UserError, first_line
 from byolkit.data.languages import MULTILINGUAL, unread_script
 from byolkit.data.tokenizing import TextTokenizer
-from byolkit.formats.model_files import is_static, model_json
+from byolkit.formats.model_files import is_static, model_json, sentence_config
 from byolkit.formats.stamps import read_stamp
 
 _T5 = ("t5", "mt5", "umt5")
@@ -67,8 +67,7 @@ def load_tokenizer(name: str | Path, flag: str) -> Any:
     from transformers import AutoTokenizer
 
     with loading(name, flag):
-        config = model_json(name, "sentence_bert_config.json")
-        arguments = config.get("tokenizer_args") or config.get("processor_kwargs") or {}
+        arguments = sentence_config(name)["tokenizer_args"]
         arguments.pop("trust_remote_code", None)
         if unknown := arguments.keys() - _TOKENIZER_ARGUMENTS:
             raise ValueError(f"its sentence_bert_config.json sets the tokenizer's {min(unknown)}")

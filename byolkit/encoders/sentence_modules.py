@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from byolkit.encoders.packed import PackedTexts, pool
 from byolkit.encoders.pretrained import max_positions, quietly
-from byolkit.formats.model_files import model_file, model_json
+from byolkit.formats.model_files import model_file, model_json, sentence_config
 
 _MODES = {  # in the order in which the older configs join them
     "cls": "pooling_mode_cls_token",
@@ -26,7 +26,6 @@ _MODES = {  # in the order in which the older configs join them
     "lasttoken": "pooling_mode_lasttoken",
 }
 _POOLED = "sentence_embedding"
-_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 class _Dense(nn.Module):
@@ -66,18 +65,16 @@ class SentenceModules:
 
     @property
     def prompt(self) -> str:
-        return (self.settings.get("prompts") or {}).get(
-            self.settings.get("default_prompt_name"), ""
-        )
+        prompts = self.settings.get("prompts") or {}
+        return prompts.get(self.settings.get("default_prompt_name"), "")
 
     @property
     def layer_kinds(self) -> list[str]:
         return [type(layer).__name__.lstrip("_") for layer in self.layers]
 
     def length_for(self, model: Any, tokenizer: Any) -> int:
-        return min(
-            self.max_seq_length or tokenizer.model_max_length, max_positions(model.base_model)
-        )
+        own = self.max_seq_length or tokenizer.model_max_length
+        return min(own, max_positions(model.base_model))
 
     def use_prompt(self, prompt: str) -> None:
         """Make it the default, under the name that the model has for it, or a new one."""
@@ -97,14 +94,18 @@ class SentenceModules:
         listed = model_json(name, "modules.json")
         if not listed:
             return None
-        configs = (model_json(name, f"sentence_{family}_config.json") for family in _FAMILIES)
-        config: dict[str, Any] = next(filter(None, configs), {})
-        # A length for every call overrules those of the two sides.
-        sides = (
-            () if "max_length" in _call_settings(config) else ("query_length", "document_length")
-        )
+        config = sentence_config(name)
+        calls = config.get("processing_kwargs") or {}
+        call = calls.get("text", {}) | calls.get("common", {})
+        changes = call.keys() - {"max_length", "padding", "truncation", "return_tensors"}
+        changes |= set(filter(config.get, ("config_args", "config_kwargs", "query_expansion")))
+        changes |= config.get("modality_config", {}).keys() & {"message"}  # a chat template
+        if changes:
+            raise ValueError(f"its sentence_bert_config.json sets {min(changes)}")
+        length = call.get("max_length") or config["tokenizer_args"].get("model_max_length")
+        sides = () if "max_length" in call else ("query_length", "document_length")  # it overrules
         found = cls(
-            max_seq_length=_length(config),
+            max_seq_length=length or config.get("max_seq_length"),
             side_lengths={side: config[side] for side in sides if config.get(side)},
             lower_case=config.get("do_lower_case", False),
             settings=model_json(name, "config_sentence_transformers.json"),
@@ -175,15 +176,8 @@ class SentenceModules:
             pooling["include_prompt"] = False
         kinds = ["Transformer", "Pooling", *self.layer_kinds]
         paths = [f"{index}_{kind}" * (index > 0) for index, kind in enumerate(kinds)]
-        listed = [
-            {
-                "idx": i,
-                "name": str(i),
-                "path": paths[i],
-                "type": f"sentence_transformers.models.{k}",
-            }
-            for i, k in enumerate(kinds)
-        ]
+        types = enumerate(f"sentence_transformers.models.{kind}" for kind in kinds)
+        listed = [{"idx": i, "name": str(i), "path": paths[i], "type": t} for i, t in types]
         length = {"max_seq_length": self.max_seq_length, "do_lower_case": self.lower_case}
         length |= self.side_lengths
         files = {"modules.json": listed, "sentence_bert_config.json": length | arguments}
@@ -198,27 +192,6 @@ class SentenceModules:
                 save_file(layer.state_dict(), folder / path / "model.safetensors")
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content, indent=2) + "\n")
-
-
-def _call_settings(config: dict[str, Any]) -> dict[str, Any]:
-    calls = config.get("processing_kwargs") or {}
-    return calls.get("text", {}) | calls.get("common", {})
-
-
-def _length(config: dict[str, Any]) -> int | None:
-    """Where `encode` cuts. A ValueError names any other setting that would change its vectors."""
-    call = _call_settings(config)
-    changes = call.keys() - {"max_length", "padding", "truncation", "return_tensors"}
-    changes |= {
-        key for key in ("config_args", "config_kwargs", "query_expansion") if config.get(key)
-    }
-    changes |= config.get("modality_config", {}).keys() & {"message"}  # a chat template
-    if changes:
-        raise ValueError(f"its sentence_bert_config.json sets {min(changes)}, which cannot be kept")
-    tokenizer = config.get("tokenizer_args") or config.get("processor_kwargs") or {}
-    return (
-        call.get("max_length") or tokenizer.get("model_max_length") or config.get("max_seq_length")
-    )
 
 
 class Pooler(nn.Module):
@@ -255,9 +228,8 @@ class Pooler(nn.Module):
         return self.layers(torch.cat(pooled, 1))
 
     def finished(self, embeddings: Tensor) -> Tensor:
-        return (functional.normalize(embeddings) if self._normalizes else embeddings)[
-            :, : self._kept
-        ]
+        embeddings = functional.normalize(embeddings) if self._normalizes else embeddings
+        return embeddings[:, : self._kept]
 
 
 def _pooled(tokens: Tensor, lengths: Tensor, mode: str, skipped: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from byolkit.base.errors import UserError, first_line
 
 _FIRST_FILES = ("config.json", "tokenizer_config.json", "modules.json")  # a model has one at least
+_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 def model_file(name: str | Path, file: str) -> str | None:
@@ -47,6 +48,14 @@ def model_json(name: str | Path, file: str) -> Any:
         return json.loads(Path(path).read_bytes()) if path else {}
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Copy the model again.") from None
+
+
+def sentence_config(name: str | Path) -> dict[str, Any]:
+    """A sentence encoder's settings for its transformer, which once had the family's name."""
+    files = (f"sentence_{family}_config.json" for family in _FAMILIES)
+    configs = (model_json(name, file) for file in files) if model_json(name, "modules.json") else ()
+    config: dict[str, Any] = next(filter(None, configs), {})
+    return {"tokenizer_args": config.get("processor_kwargs") or {}} | config
 
 
 def is_static(name: str | Path) -> bool:
