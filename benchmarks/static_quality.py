@@ -32,7 +32,7 @@ from byolkit.text.encoder import load_for_embedding
 
 Embed = Callable[[list[str]], Any]
 SHOWN = ["eval_1shot_accuracy", "eval_5shot_accuracy", "eval_map"]
-NEGATION = r"\b(not|no|never|cannot)\b|n['’]t\b"
+NEGATION = r"\b(not|no|never|cannot)\b|n\Wt\b"
 
 
 @dataclass(frozen=True)
