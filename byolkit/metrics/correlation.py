@@ -7,7 +7,7 @@ from scipy.stats import rankdata
 
 def pearson(first: ArrayLike, second: ArrayLike) -> float:
     with np.errstate(invalid="ignore"):
-        return float(np.corrcoef(first, second)[0, 1]) if np.size(first) > 1 else np.nan
+        return float(np.corrcoef(np.array([first, second]))[0, 1]) if np.size(first) > 1 else np.nan
 
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:

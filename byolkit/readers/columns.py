@@ -16,7 +16,8 @@ from byolkit.base.errors import UserError, suggestion
 from byolkit.data.words import split_words
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|no|nr|number|key|uuid|guid)\.?)|.*[a-z]I[dD]|#")
-_CODE = re.compile(r"[!-~]*?([\d/@]|\.\w)[!-~]*")  # as T-1001, a path or an address
+# As T-1001, a path, an address, or a date in words.
+_CODE = re.compile(r"[!-~]*?([\d/@]|\.\w)[!-~]*|(?=.{,32}$).*\b\d\d?\b.*\b(19|20)\d\d\b.*")
 _WORDS_OF_PROSE = 3
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
@@ -47,11 +48,6 @@ class Column:
         """With the value of its flag."""
         return replace(self, given=given or None)
 
-    def overruled(self, options: object, name: str) -> "Column":
-        """By the option of that name, if the script has it and the user gave it."""
-        given = getattr(options, name, None)
-        return replace(self, flag=f"--{name}", given=given) if given else self
-
     def find(self, names: Sequence[str]) -> int | None:
         """Its index among `names`. Case, spaces and punctuation count only to break a tie."""
         plain = [plain_name(name) for name in names]
@@ -80,7 +76,7 @@ class Column:
             )
         shown = ", ".join(repr(name[:30]) for name in names[:12])
         cure = f"Choose one with {self.flag}." if self.flag else f"Name one {self.label!r}."
-        hint = suggestion(self.label, names)
+        hint = suggestion(self.given, names) if self.given else ""
         return UserError(f"{place}: no column {self.label!r}; there are {shown}.{hint} {cure}")
 
     def convert(self, cell: Any, place: str) -> Any:
@@ -197,8 +193,12 @@ def _claims(
     if column.role != "text":
         return []
     full = [i for i in own if 2 * len(free[i]) >= count]  # or it holds a note here and there
-    worded = [i for i in full if _is_worded(free[i]) and _variety(free[i]) > 0.5]
-    return [i for i in full if i in likely or (i in worded and _is_prose(free[i]))] or worded
+    worded = [i for i in full if _is_worded(free[i])]
+    prose = [i for i in worded if _is_prose(free[i])]
+    varied = [i for i in worded if _variety(free[i]) > 0.5]
+    # Single words in the first column name their rows, whatever its header says.
+    plain = [i for i in varied if i or not names[0] or any(" " in cell for cell in free[0])]
+    return [i for i in full if i in likely or (i in prose and i in varied)] or prose or plain
 
 
 def filled_cells(rows: Sequence[Sequence[Any]], width: int) -> list[list[str]]:
@@ -221,12 +221,12 @@ def _is_worded(cells: list[str]) -> bool:
 
 def _is_prose(cells: list[str]) -> bool:
     words = sum(has_letters(word) for cell in cells for word in split_words(cell[:200], 2))
-    return words >= _WORDS_OF_PROSE * len(cells) and _variety(cells) > 0.5
+    return words >= _WORDS_OF_PROSE * max(len(cells), 1)
 
 
 def _are_classes(cells: list[str]) -> bool:
     if _is_worded(cells):
-        return not _is_prose(cells)
+        return _variety(cells) <= 0.5 or not _is_prose(cells)
     return 0 < _variety(cells) < 1 and max(map(len, cells)) < len("2024-1-1")
 
 

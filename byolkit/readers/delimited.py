@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -11,7 +12,7 @@ from byolkit.base.errors import UserError
 from byolkit.base.lines import MAX_LINE_CHARACTERS, read_lines
 from byolkit.base.paths import data_suffix
 from byolkit.readers.columns import Column, is_known_name
-from byolkit.readers.layout import Record, usual_width, without_titles
+from byolkit.readers.layout import Located, Record, grid_rows, usual_width, without_titles
 
 T = TypeVar("T")
 
@@ -25,20 +26,22 @@ class Dialect(NamedTuple):
     is_quoted: bool
 
 
-def find_dialect(path: Path, columns: Sequence[Column]) -> tuple[Dialect, list[Record]]:
-    """The separator that gives the plainest header, or else the most regular rows; and those."""
+def delimited_rows(
+    path: Path, columns: Sequence[Column], by_position: bool, quiet: bool
+) -> Iterator[Located]:
+    """By the separator that gives the plainest header, or else the most regular rows."""
     separators = ",;\t|" if data_suffix(path) == ".csv" else "\t,;|"
     # Only tabs are written both with and without quoting. Spare a CSV the search for quotes.
     may_be_tsv = separators[0] == "\t" or any(
         "\t" in line for _, line in first_few(read_lines(path))
     )
     dialects = [Dialect(s, s != "\t" or not may_be_tsv or _uses_quoting(path)) for s in separators]
-    samples = {own: list(first_few(read_records(path, own, strict=False))) for own in dialects}
+    samples = {own: list(first_few(_records(path, own, strict=False))) for own in dialects}
+    if not all(samples.values()):  # nothing but separators
+        return
     wanted = sum(column.required for column in columns)
 
     def fitness(dialect: Dialect) -> tuple[int, ...]:
-        if not samples[dialect]:  # nothing but separators
-            return (1 << 30,)
         rows = [cells for _, cells in without_titles(samples[dialect], columns)]
         width, share = usual_width(rows)
         known = sum(is_known_name(cell, columns) for cell in rows[0])
@@ -49,7 +52,8 @@ def find_dialect(path: Path, columns: Sequence[Column]) -> tuple[Dialect, list[R
         return size, is_table, is_table and width == wanted, share == 1
 
     best = max(samples, key=fitness)
-    return best, samples[best]
+    records = partial(_records, path, best)
+    yield from grid_rows(f"{path}, line", samples[best], records, columns, by_position, quiet)
 
 
 def first_few(rows: Iterable[T]) -> Iterator[T]:
@@ -62,17 +66,13 @@ def first_few(rows: Iterable[T]) -> Iterator[T]:
             return
 
 
-def read_records(
-    path: Path, dialect: Dialect, start: int = 1, *, strict: bool = True, keeps_empty: bool = False
+def _records(
+    path: Path, dialect: Dialect, start: int = 1, width: int = 0, *, strict: bool = True
 ) -> Iterator[Record]:
-    """All rows that are not blank. Unless `strict`, broken quoting is read as well as it can be.
-
-    `keeps_empty` is for a table of one column, where a writer quotes an empty cell to keep its row.
-    """
+    """All rows that are not blank. Unless `strict`, broken quoting is read as well as it can be."""
     numbered = itertools.islice(read_lines(path), start - 1, None)
     if not dialect.is_quoted:
-        records = ((number, line.split("\t")) for number, line in numbered)
-        yield from (record for record in records if _has_content(record[1]))
+        yield from ((number, line.split("\t")) for number, line in numbered if line.strip())
         return
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     last = ""
@@ -81,7 +81,8 @@ def read_records(
     first_line, has_rows = start, False
     try:
         for cells in reader:
-            if _has_content(cells) or (keeps_empty and last == '""'):
+            # In a table of one column, a writer quotes an empty cell to keep its row.
+            if "".join(cells).strip() or (width == 1 and last == '""'):
                 has_rows = True
                 yield start, cells
             start = first_line + reader.line_num
@@ -92,10 +93,6 @@ def read_records(
                 f"{path}, line {start}: a cell opens with a quote and does not end with one"
                 f'{limit}. Put the whole cell in quotes, and double those inside it ("").'
             ) from None
-
-
-def _has_content(cells: list[str]) -> bool:
-    return any(cell.strip() for cell in cells)
 
 
 def _uses_quoting(path: Path) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from byolkit.base.errors import UserError, first_line
 from byolkit.readers.columns import Column
-from byolkit.readers.tables import Row, class_names, rows_of, with_names
+from byolkit.readers.tables import Row, class_names, converted, keyed_rows, with_names
 
 _EVALUATION_SPLITS = ("validation", "valid", "dev")
 
@@ -58,8 +58,9 @@ def split_files(split: Any) -> list[Path]:
 
 def split_rows(split: Any, name: str, columns: Sequence[Column]) -> Iterator[Row]:
     classes = class_names(split.features or {})
-    records = enumerate(_records(split, name), 1)
-    return rows_of(((f"{name}, row {n}", with_names(row, classes)) for n, row in records), columns)
+    numbered = enumerate(_records(split, name), 1)
+    records = ((f"{name}, row {n}", with_names(row, classes)) for n, row in numbered)
+    return (converted(row, columns) for row in keyed_rows(records, columns))
 
 
 def _records(split: Any, name: str) -> Iterator[dict[str, Any]]:

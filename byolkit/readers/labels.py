@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from byolkit.base.console import listing, warn
@@ -17,9 +17,6 @@ from byolkit.readers.tables import read_rows
 MAX_ROWS = 20_000  # to score, since every row is compared with every other
 
 Rows = list[tuple[str, str]]  # a text or a picture's path, and its label
-
-TEXT_NAMES = TEXT.usual
-LABEL_NAMES = (*LABEL.usual, *LABEL.likely)
 
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]00?")
@@ -42,20 +39,14 @@ def read_labels(
     where they fit. `content` is for a table of other things than texts, such as paths.
     """
     files = find_data_files(pattern, "--labels_file")
-    label, ids = LABEL.named(label_column), _preferring(ID, id_column)
+    label, ids = LABEL.named(label_column), _preferring(replace(ID, kind="text"), id_column)
 
     def read(text: Column) -> list[Input]:
         rows = read_rows(files, (text, label, ids, PURPOSE), by_position=True)
+        cells = ((row.place, *(unguarded(cell or "") for cell in row.values)) for row in rows)
         return [
-            Input(
-                place,
-                unguarded(text) or None,
-                "blank",
-                None if own in (None, "") else unguarded(str(own).strip()),
-                unguarded(label),
-                _plain(purpose or ""),
-            )
-            for place, (text, label, own, purpose) in rows
+            Input(place, text or None, "blank", own or None, label, _plain(purpose))
+            for place, text, label, own, purpose in cells
         ]
 
     numbered = content.named(text_column)
@@ -131,44 +122,15 @@ def _with_several(classes: set[str]) -> set[str]:
     lists = {name: own for name, own in parts.items() if len(own) > 1 and all(own)}
     # In `a;b` beside `b;c`, b is no level of a hierarchy.
     firsts = classes | {own[0] for own in lists.values()}
-    found = {
-        name for name, own in lists.items() if own[0] in classes or firsts & {*own[1:]} - {own[0]}
-    }
+    found = {n for n, own in lists.items() if own[0] in classes or firsts & {*own[1:]} - {own[0]}}
     joined = {name: re.split(r"\s*[/+&]\s*| and | or ", name) for name in classes}
     found |= {name for name, own in joined.items() if len(own) > 1 and classes.issuperset(own)}
     return found | set(filter(_LISTED.fullmatch, classes))
 
 
-def class_name(label: str) -> str:
-    """A spreadsheet's 1.0 is the class 1."""
-    whole = re.fullmatch(r"([-\N{MINUS SIGN}]?\d+)[.,]0+|(\N{MINUS SIGN}\d+)", label)
-    return str(int((whole[1] or whole[2]).replace("\N{MINUS SIGN}", "-"))) if whole else label
-
-
-def warn_of_lookalikes(classes: Iterable[str]) -> None:
-    """`Card` and `card.` may be one class typed twice, but only the user can tell."""
-    first: dict[str, str] = {}
-    for name in sorted(classes):
-        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
-        if (other := first.setdefault(plain, name)) != name:
-            warn(f"{other!r} and {name!r} count as two classes. If they are one, spell them alike.")
-
-
-def read_labelled(name: str, columns: Sequence[Column], noun: str = "texts") -> tuple[Rows, str]:
-    table = read_rows(find_data_files(name, "--labels_file"), columns, by_position=True)
-    return usable_rows([row.values for row in table], name, noun)
-
-
 def rows_to_score(inputs: Sequence[Input], name: str, noun: str = "texts") -> tuple[Rows, str]:
-    """From `read_labels`: the rows that a run is scored on, and what its summary says of them."""
-    return usable_rows([(row.content, row.label) for row in inputs], name, noun, exact=True)
-
-
-def usable_rows(
-    cells: Sequence[Sequence[str]], name: str, noun: str, *, exact: bool = False
-) -> tuple[Rows, str]:
-    labels = unify_labels([(name, label) for _, label in cells], exact=exact)
-    usable = [(row[0], own) for row, own in zip(cells, labels, strict=True) if row[0] and own]
+    """The rows that a run is scored on, and what its summary says of them."""
+    usable = [(row.content, row.label) for row in inputs if row.content and row.label]
     rows = list(iterate(at_most(Listed(usable, ""), MAX_ROWS)))
     classes = Counter(label for _, label in rows)
     if len(classes) < 2 or max(classes.values()) < 2:
@@ -179,16 +141,8 @@ def usable_rows(
         )
     count = f"{len(rows):,}" + f" of {len(usable):,}" * (len(rows) < len(usable))
     notes = [f"{name}: {count} rows in {len(classes):,} classes ({listing(sorted(classes))})"]
-    if skipped := len(cells) - len(usable):
+    if skipped := len(inputs) - len(usable):
         notes.append(f"{skipped:,} without a {noun[:-1]} or a label skipped")
     if repeats := len(rows) - len({example for example, _ in rows}):
         notes.append(f"{repeats:,} repeat another row's {noun[:-1]}, and count once")
     return rows, "; ".join(notes)
-
-
-def labelled_columns(text_column: str | None, label_column: str | None) -> tuple[Column, Column]:
-    """`--text_column` is also the training file's, so here a name is only the first choice."""
-    label = LABEL.named(label_column)
-    return TEXT.named(text_column) if label.position is not None else _preferring(
-        TEXT, text_column
-    ), label

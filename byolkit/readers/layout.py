@@ -1,57 +1,67 @@
-"""Which row of a table is its header, judged from its first rows."""
+"""From a grid of cells to rows: its titles, its header, and its wanted columns."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.readers.columns import Column, filled_cells, find_columns, has_letters, is_known_name
 
 Record = tuple[int, list[str]]  # the line where it starts, and its cells
+# A row's place, its columns' names, the index of each wanted one, and its cells.
+Located = tuple[str, Sequence[str], Sequence[int | None], Sequence[Any]]
 
 _MAX_TITLE_ROWS = 20
 _NAME = re.compile(r"(?=.{1,30}$)#?[^\W\d][\w-]*([ /][\w()-]+){0,2}|")
 
 
-class Layout(NamedTuple):
-    first_line: int  # of the header, or of the data if there is none
-    header: list[str] | None
-    width: int
-    indices: list[int | None]  # of each wanted column; None if an optional one is absent
-    guess: str  # what the user should be told
-
-
-def find_layout(
-    where: str, rows: list[Record], columns: Sequence[Column], *, by_position: bool
-) -> Layout:
-    """`where` is a place but for its number. `by_position`: the columns have a customary order."""
-    (line, first), *others = without_titles(rows, columns)
-    place, first = f"{where} {line}", [cell.strip() for cell in first]
+def grid_rows(
+    where: str,
+    head: list[Record],
+    records_from: Callable[[int, int], Iterable[Record]],
+    columns: Sequence[Column],
+    by_position: bool,
+    quiet: bool,
+) -> Iterator[Located]:
+    """`where` is a place but for its number. `records_from` takes a line and the grid's width."""
+    (start, first), *others = without_titles(head, columns)
+    place, first = f"{where} {start}", [cell.strip() for cell in first]
     below = [cells for _, cells in others if [cell.strip() for cell in cells] != first]
     is_numbered = any(column.position is not None for column in columns)
     has_header = _names_all(first, columns) or _is_header(first, below, columns)
-    if len(first) == 1 and not is_known_name(first[0], columns):
-        # The usual name further down is a header under a title, or else one of the texts.
-        has_header = None if [columns[0].label] in below[:_MAX_TITLE_ROWS] else has_header
-
-    has_names = bool(has_header) or (has_header is None and not is_numbered)
-    names, body = (first, below) if has_names else ([""] * len(first), [first, *below])
+    has_names = has_header or (has_header is None and not is_numbered)
+    width = len(first) if has_names else max(len(first), usual_width([first, *below])[0])
+    names, body = (first, below) if has_names else ([""] * width, [first, *below])
     indices = find_columns(columns, names, body, place, by_position=by_position)
-    flags = [
-        f"{c.flag} {i + 1}"
-        for c, i in zip(columns, indices, strict=True)
-        if c.flag and i is not None
-    ]
-    if has_header is None and flags and not is_numbered:
+    wanted = zip(columns, indices, strict=True)
+    found = [(column.flag, i + 1) for column, i in wanted if column.required and i is not None]
+    flags = " ".join(f"{flag} {number}" for flag, number in found if flag)
+    if has_header is None and has_names and flags:
         raise UserError(
             f"{place}: cannot tell whether {first} is a header or data. Start the file with a "
-            f"header that has {columns[0].label!r}, or say that there is none: {' '.join(flags)}."
+            f"header that has {columns[0].label!r}, or say that there is none: {flags}."
         )
-    is_sure = is_numbered or has_header is False or any(is_known_name(c, columns) for c in first)
-    guess = f"took {first} for {'a header' if has_header else 'data'}"
-    width = len(first) if has_header else max(len(first), usual_width([first, *below])[0])
-    return Layout(line, first if has_header else None, width, indices, "" if is_sure else guess)
+    if head[0][0] < start and not quiet:
+        warn(f"{place}: took what stands above it for a title.")
+    if has_names and not (quiet or is_numbered or any(is_known_name(n, columns) for n in names)):
+        kind = "a header" if has_header else "data"
+        warn(f"{place}: took {first} for {kind}. The usual names would leave no doubt.")
+
+    # Editors drop the empty cells that end a row, so an optional one may be missing.
+    needed = max((number for _, number in found), default=0)
+    for line, cells in records_from(start, width):
+        may_be_header = has_header and (line == start or width > 1)  # joined files repeat it
+        if may_be_header and [cell.strip() for cell in cells] == first:
+            continue
+        if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
+            raise UserError(
+                f"{where} {line}: {len(cells)} cells where the table has {width}. Mend the row; a "
+                "text that holds the separator or a line break needs quotes."
+            )
+        padded = cells + [""] * (width - len(cells))
+        yield f"{where} {line}", first if has_header else (), indices, padded
 
 
 def without_titles(rows: list[Record], columns: Sequence[Column]) -> list[Record]:
@@ -72,6 +82,8 @@ def without_titles(rows: list[Record], columns: Sequence[Column]) -> list[Record
         start = next((n for n in range(start) if len(filled[n]) > 1), start)
     known = [sum(is_known_name(cell, columns) for cell in rows[n][1]) for n in top]
     for n in top[start + 1 :]:
+        if len(filled[n - 1]) > 1 and rows[n - 1][1][0].strip().isdecimal():
+            break  # numbered rows are data, so no header follows them
         is_wider = len(filled[n]) > max(map(len, filled[:n]))
         # With one column, only a blank line or its own mark sets a title apart.
         (above, (cell, *_)), line = rows[n - 1], rows[n][0]
@@ -97,6 +109,9 @@ def _names_all(cells: list[str], columns: Sequence[Column], least: int = 1) -> b
 
 def _is_header(first: list[str], below: list[list[str]], columns: Sequence[Column]) -> bool | None:
     """For a first row that lacks some usual name. None if there is no telling."""
+    if len(first) == 1 and [columns[0].label] in below[:_MAX_TITLE_ROWS]:
+        # The usual name further down is a header under a title, or else one of the texts.
+        return is_known_name(first[0], columns) or None
     pairs = [pair for pair in zip(first, filled_cells(below, len(first)), strict=True) if pair[0]]
     are_names = all(map(_NAME.fullmatch, first))
     # `question` may be a class, which then comes again.

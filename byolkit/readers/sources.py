@@ -7,7 +7,6 @@ from typing import Any
 
 from byolkit.base.paths import data_suffix, find_data_files
 from byolkit.data.cache import digest, hash_files
-from byolkit.options.data_groups import DatasetOptions
 from byolkit.readers.columns import Column
 from byolkit.readers.hub import load_splits, split_files, split_rows
 from byolkit.readers.tables import Row, read_rows
@@ -45,25 +44,5 @@ def dataset_sources(
 ) -> tuple[Source, Source | None]:
     """`--dataset_name`'s training split, and its validation split if it has one."""
     train, dev = load_splits(name, config, streaming=streaming)
-    return Source(name, split=train), None if dev is None else Source(
-        f"{name} (validation)", split=dev
-    )
-
-
-def named_source(options: object, flag: str, find: Finder = find_data_files) -> Source | None:
-    pattern = getattr(options, flag)
-    return Source(pattern, find(pattern, f"--{flag}")) if pattern else None
-
-
-def find_sources(
-    options: DatasetOptions, training: str, evaluation: str, find: Finder = find_data_files
-) -> tuple[Source | None, Source | None]:
-    """What the options of these two names give, or else `--dataset_name`'s splits."""
-    first, second = (named_source(options, flag, find) for flag in (training, evaluation))
-    if name := options.dataset_name:
-        streaming = getattr(options, "streaming", False)
-        train, validation = load_splits(name, options.dataset_config_name, streaming=streaming)
-        first = Source(name, split=train)
-        if second is None and validation is not None:
-            second = Source(f"{name} (validation)", split=validation)
-    return first, second
+    validation = None if dev is None else Source(f"{name} (validation)", split=dev)
+    return Source(name, split=train), validation

@@ -6,15 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byolkit.base.console import listing, warn
 from byolkit.base.errors import UserError, first_line
 from byolkit.base.lines import read_lines
 from byolkit.base.paths import WORKBOOK_SUFFIXES, data_suffix
-from byolkit.readers.columns import Column, find_columns, is_known_name
-from byolkit.readers.delimited import find_dialect, first_few, read_records
+from byolkit.readers.columns import Column, find_columns
+from byolkit.readers.delimited import delimited_rows, first_few
 from byolkit.readers.json_values import read_json_values
-from byolkit.readers.layout import Layout, Record, find_layout, without_titles
-from byolkit.readers.workbooks import read_sheets
+from byolkit.readers.layout import Located
+from byolkit.readers.workbooks import workbook_rows
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (*JSON_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet", ".csv", ".tsv", ".tab")
@@ -41,17 +40,17 @@ def read_rows(
     for path in files:
         suffix = data_suffix(path)
         if suffix == ".parquet":
-            yield from _parquet_rows(path, columns, with_rest)
+            rows = _parquet_rows(path, columns, with_rest)
         elif suffix in JSON_SUFFIXES:
-            yield from rows_of(_json_records(path, columns), columns, with_rest)
+            rows = keyed_rows(_json_records(path, columns), columns)
         elif suffix in WORKBOOK_SUFFIXES:
-            yield from _workbook_rows(path, columns, by_position, quiet, with_rest)
+            rows = workbook_rows(path, columns, by_position, quiet)
         elif suffix in TABLE_SUFFIXES or _is_wanted_as_table(path, columns, by_position):
-            yield from _delimited_rows(path, columns, by_position, quiet, with_rest)
+            rows = delimited_rows(path, columns, by_position, quiet)
         else:
-            for number, line in read_lines(path):
-                values = tuple(line.strip() if column.required else None for column in columns)
-                yield Row(f"{path}, line {number}", values + ({},) * with_rest)
+            indices = [0 if column.required else None for column in columns]
+            rows = ((f"{path}, line {n}", (), indices, [line]) for n, line in read_lines(path))
+        yield from (converted(row, columns, with_rest) for row in rows)
 
 
 def _is_wanted_as_table(path: Path, columns: Sequence[Column], by_position: bool) -> bool:
@@ -74,13 +73,19 @@ def sample_rows(path: Path, columns: Sequence[Column], *, by_position: bool) -> 
     return [first, *itertools.islice(rows, 50)]
 
 
-def rows_of(
-    records: Iterable[tuple[str, Mapping[str, Any]]],
-    columns: Sequence[Column],
-    with_rest: bool = False,
-) -> Iterator[Row]:
+def converted(row: Located, columns: Sequence[Column], with_rest: bool = False) -> Row:
+    place, names, indices, cells = row
+    found = zip(columns, indices, strict=True)
+    values = [None if i is None else column.convert(cells[i], place) for column, i in found]
+    if with_rest:
+        values.append({name: cells[i] for i, name in enumerate(names) if name and i not in indices})
+    return Row(place, tuple(values))
+
+
+def keyed_rows(
+    records: Iterator[tuple[str, Mapping[str, Any]]], columns: Sequence[Column]
+) -> Iterator[Located]:
     """From places and mappings. The first few decide which key each column has."""
-    records = iter(records)
     head = list(first_few(records))
     if head and any(column.role for column in columns):
         names = list(dict.fromkeys(name for _, record in head for name in record))
@@ -88,34 +93,18 @@ def rows_of(
         found = zip(columns, find_columns(columns, names, cells, head[0][0]), strict=True)
         columns = [c if i is None else replace(c, usual=(names[i], *c.usual)) for c, i in found]
     for place, record in itertools.chain(head, records):
-        yield row_of(record, columns, place, with_rest)
+        names = list(record)
+        indices = [column.index(names, place) for column in columns]
+        for column, index in zip(columns, indices, strict=True):
+            if index is None and column.required:
+                raise column.missing(place, names)
+        yield place, names, indices, list(record.values())
 
 
 def row_of(
     record: Mapping[str, Any], columns: Sequence[Column], place: str, with_rest: bool = False
 ) -> Row:
-    """The wanted columns of a JSON object, or of any other mapping."""
-    names = list(record)
-    indices = [column.index(names, place) for column in columns]
-    for column, index in zip(columns, indices, strict=True):
-        if index is None and column.required:
-            raise column.missing(place, names)
-    return _row(place, columns, indices, list(record.values()), names if with_rest else None)
-
-
-def _row(
-    place: str,
-    columns: Sequence[Column],
-    indices: list[int | None],
-    cells: Sequence[Any],
-    names: list[str] | None,
-) -> Row:
-    found = zip(columns, indices, strict=True)
-    values = [None if i is None else column.convert(cells[i], place) for column, i in found]
-    if names is not None:
-        named = enumerate(zip(names, cells, strict=False))
-        values.append({name: cell for i, (name, cell) in named if name and i not in indices})
-    return Row(place, tuple(values))
+    return converted(next(keyed_rows(iter([(place, record)]), columns)), columns, with_rest)
 
 
 def class_names(features: Mapping[str, Any]) -> dict[str, Sequence[str]]:
@@ -153,72 +142,7 @@ def _json_records(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, 
         yield f"{path}, line {line}", item
 
 
-def _delimited_rows(
-    path: Path, columns: Sequence[Column], by_position: bool, quiet: bool, with_rest: bool
-) -> Iterator[Row]:
-    dialect, head = find_dialect(path, columns)
-    if head:
-        where = f"{path}, line"
-        layout = _layout(where, head, columns, by_position, quiet)
-        records = read_records(path, dialect, layout.first_line, keeps_empty=layout.width == 1)
-        yield from _table_rows(where, records, layout, columns, with_rest)
-
-
-def _workbook_rows(
-    path: Path, columns: Sequence[Column], by_position: bool, quiet: bool, with_rest: bool
-) -> Iterator[Row]:
-    """Of several sheets, all that have the header with the most known names."""
-    sheets = read_sheets(path)
-    tops = {name: without_titles(rows[:100], columns)[0][1] for name, rows in sheets.items()}
-    known = {name: [c for c in top if is_known_name(c, columns)] for name, top in tops.items()}
-    best = max(sheets, key=lambda name: (len(known[name]), len(sheets[name])), default="")
-    chosen = [n for n in sheets if n == best or (known[n] and set(known[n]) == set(known[best]))]
-    if len(sheets) > 1 and not quiet:
-        warn(f"{path}: of its {len(sheets)} sheets, read {listing(chosen)}.")
-    for name in chosen:
-        where = f"{path}, sheet {name}, row" if len(sheets) > 1 else f"{path}, row"
-        layout = _layout(where, sheets[name][:100], columns, by_position, quiet)
-        records = (record for record in sheets[name] if record[0] >= layout.first_line)
-        yield from _table_rows(where, records, layout, columns, with_rest)
-
-
-def _layout(
-    where: str, head: list[Record], columns: Sequence[Column], by_position: bool, quiet: bool
-) -> Layout:
-    layout = find_layout(where, head, columns, by_position=by_position)
-    if head[0][0] < layout.first_line and not quiet:
-        warn(f"{where} {layout.first_line}: took what stands above it for a title.")
-    if layout.guess and not quiet:
-        warn(f"{where} {layout.first_line}: {layout.guess}. The usual names would leave no doubt.")
-    return layout
-
-
-def _table_rows(
-    where: str,
-    records: Iterable[Record],
-    layout: Layout,
-    columns: Sequence[Column],
-    with_rest: bool,
-) -> Iterator[Row]:
-    # Editors drop the empty cells that end a row, so an optional one may be missing.
-    found = zip(columns, layout.indices, strict=True)
-    needed = max((i + 1 for c, i in found if i is not None and c.required), default=0)
-    for line, cells in records:
-        may_be_header = line == layout.first_line or layout.width > 1  # joined files repeat it
-        if may_be_header and [cell.strip() for cell in cells] == layout.header:
-            continue
-        place = f"{where} {line}"
-        if len(cells) < needed or any(cell.strip() for cell in cells[layout.width :]):
-            raise UserError(
-                f"{place}: {len(cells)} cells where the table has {layout.width}. Mend the row; a "
-                "text that holds the separator or a line break needs quotes."
-            )
-        cells = cells + [""] * (layout.width - len(cells))
-        names = layout.header or [] if with_rest else None
-        yield _row(place, columns, layout.indices, cells, names)
-
-
-def _parquet_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Iterator[Row]:
+def _parquet_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Iterator[Located]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -236,8 +160,7 @@ def _parquet_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Ite
         batches = file.iter_batches(1024, columns=wanted)
         records = (with_names(row, classes) for batch in batches for row in batch.to_pylist())
         for number, record in enumerate(records, 1):
-            cells, place = list(map(record.get, names)), f"{path}, row {number}"
-            yield _row(place, columns, indices, cells, names if with_rest else None)
+            yield f"{path}, row {number}", names, indices, list(map(record.get, names))
     except (pa.ArrowException, OSError) as error:
         raise UserError(
             f"{path} is not a whole parquet file ({first_line(error)}). Copy or export it again."

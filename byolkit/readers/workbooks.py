@@ -4,18 +4,42 @@ import datetime
 import re
 import warnings
 import zipfile
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from byolkit.base.console import listing, warn
 from byolkit.base.errors import UserError, first_line
-from byolkit.readers.layout import Record
+from byolkit.readers.columns import Column, is_known_name
+from byolkit.readers.layout import Located, Record, grid_rows, without_titles
 
 MAX_UNPACKED_BYTES = 200_000_000
 
 _DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000.0
 
 
-def read_sheets(path: Path) -> dict[str, list[Record]]:
+def workbook_rows(
+    path: Path, columns: Sequence[Column], by_position: bool, quiet: bool
+) -> Iterator[Located]:
+    """Of several sheets, all that have the header with the most known names."""
+    sheets = _sheets(path)
+    tops = {name: without_titles(rows[:100], columns)[0][1] for name, rows in sheets.items()}
+    known = {name: {c for c in top if is_known_name(c, columns)} for name, top in tops.items()}
+    best = max(sheets, key=lambda name: (len(known[name]), len(sheets[name])), default="")
+    chosen = [name for name in sheets if name == best or known[name] == known[best] != set()]
+    if len(sheets) > 1 and not quiet:
+        warn(f"{path}: of its {len(sheets)} sheets, read {listing(chosen)}.")
+
+    def below(name: str, start: int, width: int) -> Iterator[Record]:
+        return (record for record in sheets[name] if record[0] >= start)
+
+    for name in chosen:
+        where, head = f"{path}, sheet {name}, row", sheets[name][:100]
+        yield from grid_rows(where, head, partial(below, name), columns, by_position, quiet)
+
+
+def _sheets(path: Path) -> dict[str, list[Record]]:
     """The rows that are not blank, of each visible sheet that has any."""
     import openpyxl
 
@@ -37,7 +61,7 @@ def _records(sheet: Any) -> list[Record]:
     # `iter_rows` would make every cell up to the last coloured one, which may be a million down.
     shown = {place: text for place, cell in sheet._cells.items() if (text := _shown(cell)).strip()}
     for block in sheet.merged_cells.ranges:  # one label beside several rows
-        if text := shown.get((block.min_row, block.min_col)):
+        if text := shown.get((block.min_row, block.min_col), ""):
             shown |= dict.fromkeys(block.left, text)
     used = {column for _, column in shown}
     every = sorted(

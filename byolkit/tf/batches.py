@@ -22,8 +22,8 @@ from byolkit.tf.tasks.base import Window
 
 Batch = dict[str, Any]
 
-_INPUTS, _TARGETS = ("input_ids", "attention_mask", "token_type_ids"), ("labels", "weights")
-_WINDOW_SPECS = dict.fromkeys(_INPUTS, tf.TensorSpec([None] * 3, tf.int32))
+INPUTS, _TARGETS = ("input_ids", "attention_mask", "token_type_ids"), ("labels", "weights")
+_WINDOW_SPECS = dict.fromkeys(INPUTS, tf.TensorSpec([None] * 3, tf.int32))
 _WINDOW_SPECS |= dict.fromkeys(_TARGETS, tf.TensorSpec([None] * 3, tf.float32))
 _STEP_SPECS = {
     "seed": tf.TensorSpec([None, 2], tf.int64),

@@ -1,7 +1,9 @@
 """A fine-tuned model for transformers, and a SavedModel for TensorFlow Serving."""
 
+import importlib.util
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
+from byolkit.base.console import warn
 from byolkit.formats.cards import write_card
 from byolkit.formats.stamps import read_stamp, write_stamp
+from byolkit.tf.batches import INPUTS
 from byolkit.tf.model import TaskModel, load_task_model
 from byolkit.tf.pretrained import FAMILIES, HEAD_CLASSES, Pretrained
-from byolkit.tf.strings import string_inputs
 
 _USAGE = """
     from transformers import AutoModelFor{head}, AutoTokenizer
@@ -24,7 +28,7 @@ _USAGE = """
     outputs = model(**tokenizer("Some text.", return_tensors="pt"))
 """
 _OUTSIDE_THE_ENCODER = ("classifier", "pre_classifier", "qa_outputs")
-_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_TRIAL = ["Hello, World! It's 3.50€ at Café Müller\t(unaffordable).", "密码 ok", ""]
 
 
 def export_model(
@@ -79,14 +83,14 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
     def serve(
         input_ids: tf.Tensor, attention_mask: tf.Tensor, token_type_ids: tf.Tensor
     ) -> dict[str, tf.Tensor]:
-        logits = plain(dict(zip(_INPUTS, (input_ids, attention_mask, token_type_ids), strict=True)))
+        logits = plain(dict(zip(INPUTS, (input_ids, attention_mask, token_type_ids), strict=True)))
         if model.task == "question-answering":
             return {"start_logits": logits[:, 0], "end_logits": logits[:, 1]}
         return {"logits": logits[:, 0] if model.task == "text-classification" else logits}
 
     module = tf.Module()
     module.weights = [variable.value for variable in plain.variables]
-    signature = [tf.TensorSpec([None, None], tf.int32, name) for name in _INPUTS]
+    signature = [tf.TensorSpec([None, None], tf.int32, name) for name in INPUTS]
     module.serve = tf.function(serve, input_signature=signature, autograph=False)
     module.labels = tf.function(lambda: {"labels": tf.constant(model.labels)}, input_signature=[])
     signatures = {"serving_default": module.serve, "labels": module.labels}
@@ -94,7 +98,7 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
 
     length = read_stamp(folder).get("max_seq_length", pretrained.max_length)
     tokenizing = pretrained.tokenizer, length, pretrained.pad_id
-    if model.task == "text-classification" and (inputs_of := string_inputs(*tokenizing)):
+    if model.task == "text-classification" and (inputs_of := _string_inputs(*tokenizing)):
 
         def serve_texts(texts: tf.Tensor) -> dict[str, tf.Tensor]:
             outputs = serve(*inputs_of(texts))
@@ -123,3 +127,38 @@ def saved_model_of(source: Path, folder: Path) -> None:
         return
     model = load_task_model(pretrained, stamp["kind"], pretrained.labels)
     export_saved_model(folder, model, pretrained)
+
+
+def _string_inputs(tokenizer: Tokenizer, length: int, pad_id: int) -> Callable[..., Any] | None:
+    """From strings to ids, mask and types, for WordPiece. None unless they are `tokenizer`'s."""
+    rules = json.loads(tokenizer.to_str())
+    if rules["model"]["type"] != "WordPiece":
+        return None
+    if importlib.util.find_spec("tensorflow_text") is None:
+        warn("the SavedModel takes no raw strings. For those, run: pip install tensorflow-text")
+        return None
+    import tensorflow_text
+
+    reference = Tokenizer.from_str(tokenizer.to_str())
+    reference.enable_truncation(length)
+    opening, closing = reference.encode("").ids
+    vocabulary = rules["model"]["vocab"]
+    pieces = tensorflow_text.FastBertTokenizer(
+        sorted(vocabulary, key=vocabulary.get),
+        token_out_type=tf.int32,
+        unknown_token=rules["model"]["unk_token"],
+        lower_case_nfd_strip_accents=(rules["normalizer"] or {}).get("lowercase", False),
+    )
+
+    def inputs_of(texts: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        words = pieces.tokenize(texts)[:, : length - 2]
+        ones = tf.ones([tf.size(texts), 1], tf.int32)
+        ids = tf.concat([opening * ones, words, closing * ones], 1)
+        mask = tf.ones_like(ids).to_tensor()
+        return ids.to_tensor(pad_id), mask, tf.zeros_like(mask)
+
+    ids, mask, _ = inputs_of(tf.constant(_TRIAL))
+    if tf.ragged.boolean_mask(ids, mask > 0).to_list() != [reference.encode(t).ids for t in _TRIAL]:
+        warn("tensorflow-text splits texts otherwise, so the SavedModel takes no raw strings.")
+        return None
+    return inputs_of

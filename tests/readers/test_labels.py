@@ -45,6 +45,7 @@ def texts(name, **flags):
     [
         {"id": [7, 8, 9], "message": [A, B, C], "label": ["card", "refund", "card"]},
         {"ticket_id": [7, 8, 9], "created": ["2024-01-05 10:00"] * 3, "body": [A, B, C]},
+        {"id": [7, 8, 9], "at": [f"Mon {n} May 2024 10:00 AM" for n in "123"], "x": [A, B, C]},
         {"Kunde": ["Jo Doe", "Al", "Li Na"], "Ticket No.": [7, 8, 9], "Anliegen": [A, B, C]},
         {"customer_id": [1, 1, 2], "ticketId": [7, 8, 9], "What went wrong?": [A, B, C]},
         {
@@ -84,6 +85,7 @@ def test_real_doubt_is_refused_and_the_named_flag_settles_it(name):
         "label,ticket_id\ncard,1\nrefund,2\n",
         "path,label\ncats/a.jpg,cat\ndogs/b.jpg,dog\n",
         "1,card\n2,refund\n",
+        "Ticket,label\nabc,card\ndef,refund\n",
         "id,label,annotator\n1,card,Ann\n2,refund,Ann\n",
         "id,label,comment\n1,card,Not sure of this one\n2,refund,\n3,card,\n",
     ],
@@ -116,6 +118,14 @@ def test_the_label_is_found_by_the_same_rule(content):
 def test_a_cell_of_data_never_becomes_the_header(header, word):
     Path("a.csv").write_text(f"{header}\n1,first\n2,{word}\n3,third\n")
     assert texts("a.csv") == [("1", "first"), ("2", word), ("3", "third")]
+
+
+def test_no_header_follows_a_numbered_row_and_texts_may_repeat():
+    Path("a.csv").write_text("nr,inhalt\n1,first\nid,text\n3,third\n")
+    with pytest.raises(UserError, match="line 1: cannot tell whether"):
+        texts("a.csv")
+    Path("a.csv").write_text("id,complaint\n" + f"1,{A}\n" * 3)
+    assert texts("a.csv") == [("1", A)] * 3
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])

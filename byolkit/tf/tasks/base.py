@@ -14,7 +14,7 @@ from byolkit.options import LabelledDataOptions
 from byolkit.readers.columns import as_number
 from byolkit.readers.sources import Source
 
-Logits = NDArray[np.float64]
+Logits = NDArray[np.floating[Any]]
 Prediction = dict[str, Any]
 
 
