@@ -17,7 +17,7 @@ from byolkit.base.errors import UserError, first_line
 
 MAX_LINE_CHARACTERS = 10_000_000
 
-_SEARCHED_MEGABYTES, _SAMPLE_BYTES = 100, 100_000
+_SEARCHED_BYTES, _SAMPLE_BYTES = 100_000_000, 100_000
 _ERA = chardet.EncodingEra.MODERN_WEB
 # "surrogateescape" turns each byte that its encoding lacks into one of these code points.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
@@ -83,8 +83,8 @@ def _encoding(path: Path, *version: int) -> str | None:
         return form
     lines: list[bytes] = []
     with _open_bytes(path) as raw:
-        for _ in range(_SEARCHED_MEGABYTES):
-            block = raw.read(1 << 20) + raw.readline(1 << 20)
+        for _ in range(_SEARCHED_BYTES // _SAMPLE_BYTES):
+            block = raw.read(_SAMPLE_BYTES) + raw.readline(_SAMPLE_BYTES)
             lines += () if block.isascii() else (n for n in block.splitlines() if not n.isascii())
             if not block or sum(map(len, lines)) > _SAMPLE_BYTES:
                 break
