@@ -23,7 +23,7 @@ from byolkit.vision.decoding import UnreadableImageError, decode
 from byolkit.vision.deep import find_pixel_range
 from byolkit.vision.labelled import picture_labels
 from byolkit.vision.sources import PictureSet
-from byolkit.vision.store import ImageStore, Look, Pictures
+from byolkit.vision.store import ImageStore, Look
 
 _IMAGES = ("image", "img", "jpg", "jpeg", "png", "webp")
 _LABELS = ("label", "labels", "fine_label", "cls", "class")
@@ -64,23 +64,6 @@ class ImageData:
         return replace(self, evaluation=evaluation, probe=probe, labelled=labelled)
 
 
-@dataclass
-class _Numbered:
-    """Pictures whose `rows` count from 0, whatever they are a part of."""
-
-    whole: Examples
-
-    @property
-    def fingerprint(self) -> str:
-        return self.whole.fingerprint
-
-    def __len__(self) -> int:
-        return len(self.whole)
-
-    def take(self, indices: Sequence[int]) -> Pictures:
-        return self.whole.take(indices)._replace(rows=torch.tensor(list(indices)))
-
-
 def load_images(
     options: ImageDataOptions, device: torch.device, largest_view: int = 0
 ) -> ImageData:
@@ -113,7 +96,8 @@ def load_images(
         summary["pixels"] = f"{ends[0]:g} is black and {ends[1]:g} white (--pixel_range)"
     if classes:
         summary["classes"] = listing(named)
-    data, rows = ImageData(_Numbered(train), held_out, ends, summary), indices_in_whole(train)
+    data, rows = ImageData(train, held_out, ends, summary), indices_in_whole(train)
+    store.rows[rows] = range(len(rows))
 
     asked = set(eval_store.labels[indices_in_whole(held_out)].tolist()) - {-1}
     if len(asked) >= 2:

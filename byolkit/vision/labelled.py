@@ -52,7 +52,3 @@ def picture_labels(
             raise UserError(f"--labels_file: {fault} Write each path from the table's own folder.")
         warn(fault)
     return [row for row in rows if os.path.isfile(row.name)]
-
-
-def labelled_pictures(name: str, label_column: str | None) -> list[tuple[str, str]]:
-    return [(row.name, row.label) for row in picture_labels(name, label_column)]

@@ -38,7 +38,7 @@ class Pictures(NamedTuple):
     pixels: Tensor  # uint8, (batch, 3, stored size, stored size)
     sizes: NDArray[np.int64]  # (batch, 2): the height and width that views take it to have
     labels: Tensor  # -1 where there is none
-    rows: Tensor  # to look up what a bank or a teacher has for each
+    rows: Tensor  # each one's place in the training data, to look up its vector in a bank
 
 
 class Look(NamedTuple):
@@ -73,6 +73,7 @@ class ImageStore:
             raise UserError(f"none of the pictures in {source.name} can be read. Check the files.")
         self.numbers, self.hashes = self._index[:, 0], self._index[:, 3]
         self.labels = np.array([classes.get(source.labels[i] or "", -1) for i in self.numbers])
+        self.rows = np.full(len(self), -1)  # until the training data is chosen
         self._fit(look.fit)
         self._mapped: Any = None
         self.is_on_device = self.storage == "device"
@@ -101,8 +102,8 @@ class ImageStore:
             pixels = torch.from_numpy(np.array(self._mapped[rows]))
         else:
             pixels = torch.from_numpy(np.stack([self._decode_again(n) for n in self.numbers[rows]]))
-        labels = torch.tensor(self.labels[rows])
-        return Pictures(pixels, self._sizes[rows], labels, torch.tensor(rows))
+        labels, places = (torch.from_numpy(own[rows]) for own in (self.labels, self.rows))
+        return Pictures(pixels, self._sizes[rows], labels, places)
 
     def _fit(self, fit: str) -> None:
         """Squashed or padded, a picture is a square for good. A set of squares needs neither."""
