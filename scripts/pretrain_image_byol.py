@@ -341,9 +341,9 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     method: Any = chosen(options, accelerator)
     heads = method.heads(vision.feature_size(backbone, options.image_size))
     model = Online(backbone.train(not options.freeze_batch_norm), *heads).to(accelerator.device)
-    model.to(memory_format=augment.memory_format(accelerator.device))  # type: ignore[call-overload]
+    model.to(memory_format=augment.memory_format(accelerator.device))
     pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
-    target = Target(model) if method.has_target else None
+    target: Any = Target(model) if method.has_target else None
     for network in filter(None, (model, target)) if options.torch_compile else ():
         network.backbone.compile()
     online, optimizer = accelerator.prepare(model, build_optimizer(model, options))
@@ -360,7 +360,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     state.load(run.checkpoint)
     settings = settings_of(options)
     untouched = start.untouched(settings) if is_new and options.baseline == "own" else settings
-    card = {"run": run, "start": options.init_from, "teacher": options.teacher}
+    card: Any = {"run": run, "start": options.init_from, "teacher": options.teacher}
     export = partial(vision.export_image_model, backbone=backbone, settings=settings, **card)
 
     def predict(model: Online, batch: Batch) -> dict[str, Tensor]:
@@ -371,15 +371,14 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         return {"view_accuracy": match_accuracy(*outputs["views"].unbind(1))}
 
     def evaluate(step: int) -> None:
-        scored, seen = {"backbone": backbone, "settings": settings}, data
+        scored, its, seen = backbone, settings, data
         if step == 0 and untouched != settings:  # "before" is what the user had without this run
-            scored = {"backbone": start.load(untouched), "settings": untouched}
-            seen = data.seen_with(untouched)
+            scored, its, seen = start.load(untouched), untouched, data.seen_with(untouched)
         held_out = passes.loader(data.evaluation, Batch)
         evaluator = Evaluator(held_out, compute_metrics=view_accuracy, accelerator=accelerator)
-        metrics = passes.scores(**scored, data=seen, step=step) | evaluator.evaluate(model, predict)
+        metrics = passes.scores(scored, its, seen, step) | evaluator.evaluate(model, predict)
         if run.log_evaluation(step, metrics, may_be_best=not (data.proof and data.proof.is_worse)):
-            run.save_best(partial(export, **scored))
+            run.save_best(partial(export, backbone=scored, settings=its))
         warn_of_collapse(metrics, run.first_evaluation)
 
     weights = sum(weight.numel() for weight in backbone.parameters())

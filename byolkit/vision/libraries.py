@@ -56,7 +56,9 @@ def _processor_settings(name: str, flag: str) -> dict[str, Any]:
         "image_mean": black / (black - white),
         "image_std": 1 / (white - black),
     }.items():
-        stated = _processor_json(name).get(key)  # has the digits that stored classifiers hashed
+        stated: Any = _processor_json(name).get(
+            key
+        )  # has the digits that stored classifiers hashed
         is_true = isinstance(stated, list) and torch.tensor(stated).sub(seen).abs().max() < 1e-5
         settings[key] = tuple(stated if is_true else [round(v, 6) + 0.0 for v in seen.tolist()])
     return settings
@@ -70,7 +72,8 @@ def timm_backbone(arch: str, image_size: int, source: str | None = None) -> nn.M
     if not timm.is_model(name):
         hint = suggestion(name, timm.list_models(), "timm/") or " timm.list_models() has the names."
         raise UserError(f"--arch: timm has no model {name!r}.{hint}")
-    config = model_json(source, "config.json") if source else {"architecture": name.split(".")[0]}
+    config: Any = model_json(source, "config.json") if source else {}
+    config.setdefault("architecture", name.partition(".")[0])
     usual = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     own = config.get("pretrained_cfg") or vars(usual)
     sized: dict[str, Any] = {"img_size": image_size} if own.get("fixed_input_size") else {}

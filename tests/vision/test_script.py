@@ -37,7 +37,8 @@ def toy(pictures):
 def test_the_demo_learns_shows_pictures_and_does_not_warn(capsys):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    assert run_here(IMAGE, output_dir="run", max_steps=180, eval_steps=180, num_threads=1) == 0
+    quick = {"image_size": 16, "head_hidden_size": 256, "max_probe_samples": 120, "num_threads": 1}
+    assert run_here(IMAGE, output_dir="run", max_steps=180, eval_steps=180, **quick) == 0
     printed = capsys.readouterr()
     assert "a demo on generated shapes" in printed.out
     assert "collapsing" not in printed.err
