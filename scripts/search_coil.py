@@ -188,11 +188,10 @@ from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.pt.collectives import TorchProcesses
 from byolkit.readers.trec import read_qrels, read_run, write_run
 from byolkit.retrieval import Hit, Index
-from byolkit.retrieval.anserini import export_anserini
 from byolkit.retrieval.building import Update
+from byolkit.retrieval.engines import export_anserini, export_qdrant
 from byolkit.retrieval.loading import load_retriever
 from byolkit.retrieval.matches import snippet
-from byolkit.retrieval.qdrant import export_qdrant
 from byolkit.retrieval.texts import is_the_query, read_corpus, read_queries
 
 Scores = Mapping[str, Mapping[str, float]]

@@ -95,7 +95,7 @@ from torch.nn.functional import cross_entropy
 from byolkit import coil, encoders, pt
 from byolkit.coil import TrainingBatch
 from byolkit.metrics.ranking import ranking_metrics
-from byolkit.retrieval.export import export_retriever
+from byolkit.retrieval.loading import export_retriever
 from byolkit.retrieval.model import Encoded, Retriever
 from byolkit.retrieval.scoring import bm25_scores, equal_tokens, join
 from byolkit.runs import Run, learning_rate_schedule
@@ -215,14 +215,13 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         started_from=options.model_name_or_path,
     )
 
-    def compute_metrics(scores: dict[str, dict[str, float]]) -> dict[str, float]:
+    def evaluate(step: int) -> None:
+        scores = reranker.scores(score)
         metrics = ranking_metrics(scores, held_out.qrels) | held_out.bm25_metrics
         if held_out.new_qrels:  # which learning the training passages by heart cannot raise
             metrics["new_ndcg@10"] = ranking_metrics(scores, held_out.new_qrels)["ndcg@10"]
-        return metrics
-
-    def evaluate(step: int) -> None:
-        if run.log_evaluation(step, reranker.evaluate(score, compute_metrics)):
+        named = {f"eval_{name}": value for name, value in metrics.items()}
+        if run.log_evaluation(step, run.processes.broadcast(named)):  # all must agree on best/
             run.save_best(export)
 
     shape = f"tokens {options.token_dim}, {retriever.settings.pooling}-pooled {options.cls_dim}"

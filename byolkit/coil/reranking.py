@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from byolkit.data.tokenizing import bounded_batches
 from byolkit.evaluator import Evaluator
 from byolkit.pt import evaluation_loader, full_precision
 from byolkit.pt.collectives import TorchProcesses
-from byolkit.retrieval.export import Score
+from byolkit.retrieval.loading import Score
 from byolkit.retrieval.model import Inputs, Preprocessor, Retriever
 from byolkit.retrieval.passages import Passage
 from byolkit.retrieval.scoring import coil_score
@@ -52,20 +52,8 @@ class Reranker:
         )
 
     def scores(self, score: Score = coil_score) -> Scores:
-        evaluator = Evaluator(self._loader, accelerator=self._accelerator)
-        return self._by_query(evaluator.outputs(self._retriever, partial(_predict, score=score)))
-
-    def evaluate(self, score: Score, compute_metrics: Callable[[Scores], Any]) -> dict[str, float]:
-        """`compute_metrics` gets {query id: {passage id: score}}."""
-        evaluator = Evaluator(
-            self._loader,
-            compute_metrics=lambda outputs: compute_metrics(self._by_query(outputs)),
-            accelerator=self._accelerator,
-        )
-        return evaluator.evaluate(self._retriever, partial(_predict, score=score))
-
-    def _by_query(self, outputs: Mapping[str, Tensor]) -> Scores:
-        scores: Scores = {}
+        evaluator, scores = Evaluator(self._loader, accelerator=self._accelerator), Scores()
+        outputs = evaluator.outputs(self._retriever, partial(_predict, score=score))
         values = outputs["scores"].tolist()
         for (_, query), name, value in zip(self._pairs, self._ids, values, strict=True):
             own, passage = scores.setdefault(query, {}), name.split()[0]

@@ -15,8 +15,7 @@ from byolkit.formats.model_files import model_json
 from byolkit.formats.models import model_folder
 from byolkit.formats.stamps import read_stamp
 from byolkit.pt.optimizers import freeze_unused
-from byolkit.retrieval.export import PROBE_TEXTS
-from byolkit.retrieval.loading import encoder_and_tokenizer, load_heads, own_prompts
+from byolkit.retrieval.loading import PROBE_TEXTS, encoder_and_tokenizer, load_heads, own_prompts
 from byolkit.retrieval.model import Retriever, Settings
 
 _FLAG = "--model_name_or_path"

@@ -12,8 +12,7 @@ from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.coil.bm25 import BM25
 from byolkit.coil.collection import Collection, files_content
-from byolkit.coil.judged import Query, own_passages, read_judged
-from byolkit.coil.train_files import demo_groups
+from byolkit.coil.judged import Query, demo_groups, own_passages, read_judged
 from byolkit.data import python_reference
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest
 from byolkit.data.examples import Examples, Listed, hold_out

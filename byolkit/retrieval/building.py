@@ -134,8 +134,9 @@ class Update:
         """A passage lives on in its text; or, in the same source, in its file or under its id."""
         sources, stays = old.keys("source"), np.isin(old.keys("key"), new.keys("key"))
         if is_same := index_stamp(self.folder).get("source") == place:
-            paths = pc.is_in(old.table["path"], new.paths()).to_numpy()[old.slots]
-            stays |= np.where(sources > 0, paths, np.isin(old.keys("id_key"), new.keys("id_key")))
+            paths = pc.is_in(old.table["path"], new.table["path"].take(new.slots)).to_numpy()
+            ids = np.isin(old.keys("id_key"), new.keys("id_key"))
+            stays |= np.where(sources > 0, paths[old.slots], ids)
         lost = ~stays[~are_added(sources)]
         if 2 * lost.sum() > len(lost) and not self.allow_dropping:
             cause = "Is a drive not mounted?" if is_same else "It was built from another corpus."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +37,7 @@ class Contents:
         rows = np.full(len(self.table), -1, np.int32)  # where a passage was dropped
         rows[self.slots] = np.arange(len(self.slots))
         self.rows = [rows[first:][s.owners] for s, first in zip(shards, self.firsts, strict=False)]
+        self._alive = [rows >= 0 for rows in self.rows]
         self._statistics: Statistics | None = None
 
     @classmethod
@@ -70,9 +70,6 @@ class Contents:
         """A column of hashes, row by row."""
         return self.table[name].to_numpy()[self.slots]
 
-    def paths(self) -> pa.Array:
-        return self.table["path"].take(self.slots).unique()
-
     def passage(self, row: int) -> Passage:
         return Passage.from_stored(self.table.slice(int(self.slots[row]), 1).to_pylist()[0])
 
@@ -85,9 +82,8 @@ class Contents:
         """What no source can give again, for when the order of the slots is lost."""
         rows = np.flatnonzero(are_added(self.keys("source")))
         latest = dict(zip(self.column("id", rows), rows, strict=True))
-        return Contents(
-            self.shards, np.array(sorted(map(latest.pop, latest.keys() - deleted)), int)
-        )
+        slots = sorted(row for name, row in latest.items() if name not in deleted)
+        return Contents(self.shards, np.array(slots, int))
 
     def refuse_repeated_ids(self, name: str) -> None:
         _, firsts, counts = np.unique(self.keys("id_key"), return_index=True, return_counts=True)
@@ -176,7 +172,3 @@ class Contents:
         order = np.lexsort((rows, -values, owners))
         for part in np.split(order, owners[order].searchsorted(np.arange(1, count))):
             yield values[part[:top_k]].tolist(), rows[part[:top_k]].tolist()
-
-    @cached_property
-    def _alive(self) -> list[NDArray[np.bool_]]:
-        return [rows >= 0 for rows in self.rows]

@@ -14,12 +14,12 @@ from byolkit.formats.index import ADDED, NUMBERED, index_stamp, text_key
 from byolkit.formats.stamps import STAMP, DamagedError
 from byolkit.retrieval.building import Update
 from byolkit.retrieval.contents import Contents
+from byolkit.retrieval.engines import sparse_queries
 from byolkit.retrieval.index_model import check_model
 from byolkit.retrieval.loading import load_for_queries, load_retriever
 from byolkit.retrieval.matches import matched_words
 from byolkit.retrieval.model import Encoded, Retriever, WholeTexts
 from byolkit.retrieval.passages import Passage, Where
-from byolkit.retrieval.qdrant import sparse_queries
 from byolkit.retrieval.texts import Passages, as_passages, read_corpus
 from byolkit.retrieval.unchanged import has_whole_model
 

@@ -10,8 +10,7 @@ from byolkit.base.atomic import checksum, whole_folder
 from byolkit.base.errors import UserError
 from byolkit.formats.models import model_folder
 from byolkit.formats.stamps import read_stamp, write_stamp
-from byolkit.retrieval.export import export_untrained
-from byolkit.retrieval.loading import Prompts, load_retriever
+from byolkit.retrieval.loading import Prompts, export_untrained, load_retriever
 from byolkit.retrieval.model import Retriever, Settings, UntrainedRetriever
 from byolkit.retrieval.unchanged import has_whole_model, model_fingerprint
 

@@ -9,7 +9,7 @@ from support.scripts import COIL, import_script, real_data
 from byolkit import coil
 from byolkit.base.errors import UserError
 from byolkit.coil.bm25 import BM25
-from byolkit.coil.train_files import read_groups
+from byolkit.coil.judged import read_groups
 from byolkit.data.randomness import mix
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.readers.trec import read_qrels, read_run, write_run

@@ -1,12 +1,18 @@
-"""Handing an index over to Qdrant, for collections that outgrow one machine."""
+"""Handing an index over to Qdrant or Anserini, for collections that outgrow one machine."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from byolkit.base.atomic import whole_file
+from byolkit.base.console import warn
 from byolkit.base.errors import UserError, first_line
 from byolkit.retrieval.contents import Contents
 from byolkit.retrieval.model import Encoded
@@ -16,6 +22,8 @@ _SERVER = re.compile(r"\w+://.*|(localhost|[^/]*:.*|[\w-]+(\.[\w-]+){2,})/?")
 _TIMEOUT_SECONDS = 300  # a busy cluster takes long to make a collection
 _INDEX_KINDS = {str: "keyword", bool: "bool", int: "integer", float: "float"}
 _LONGEST_KEYWORD = 200
+_UNICOIL = 1, 0, True, 0
+_SCALE = 100  # Lucene's impacts are whole numbers
 
 
 def sparse_queries(query: Encoded, vocabulary: int) -> dict[str, list[Any]]:
@@ -100,3 +108,45 @@ def _payload(passage: Passage) -> dict[str, Any]:
     del ours["source"], ours["metadata"]
     theirs = passage.metadata.items()
     return {"metadata_" * (ours.get(k, v) != v) + k: v for k, v in theirs} | ours
+
+
+def export_anserini(index: Any, path: Path, queries: Mapping[str, str] | None = None) -> None:
+    """The passages' vectors as JSON Lines; or, given queries, their topics as TSV.
+
+    A topic repeats each token as often as its weight says, which is how Anserini takes weights.
+    """
+    settings = index.retriever.settings
+    if (
+        settings.token_dim,
+        settings.cls_dim,
+        settings.token_relu,
+        settings.bm25_weight,
+    ) != _UNICOIL:
+        raise UserError(
+            "only uniCOIL has one weight for each token. "
+            "Train with --token_dim 1 --token_relu --cls_dim 0 --bm25_weight 0."
+        )
+    tokenizer = index.retriever.tokenizer
+    vocabulary = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    lines = _passages(index, vocabulary) if queries is None else _topics(index, vocabulary, queries)
+    with whole_file(path) as staging, staging.open("w", encoding="utf-8") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def _passages(index: Any, vocabulary: list[str]) -> Iterator[str]:
+    """A long passage has each token's largest weight in any of its pieces."""
+    pieces = index.collection.pieces(len(vocabulary))
+    for row, own in itertools.groupby(pieces, lambda piece: piece[0]):
+        pairs = sorted((round(w * _SCALE), i) for _, weights, _ in own for i, w in weights.items())
+        vector = {vocabulary[i - len(vocabulary)]: impact for impact, i in pairs if impact}
+        yield json.dumps({"id": index.collection.passage(row).id, "contents": "", "vector": vector})
+
+
+def _topics(index: Any, vocabulary: list[str], queries: Mapping[str, str]) -> Iterator[str]:
+    for name, text in queries.items():
+        sparse = index.query_vectors(text)[0]
+        tokens = np.repeat(sparse["indices"], [round(w * _SCALE) for w in sparse["values"]])
+        if words := [vocabulary[token - len(vocabulary)] for token in tokens]:
+            yield f"{name}\t{' '.join(words)}"
+        else:
+            warn(f"query {name} has no token with a weight, and Anserini takes no empty topic.")
