@@ -1,9 +1,9 @@
-"""Backbones: torchvision's classifiers without their last layer, and a small one for CPUs."""
+"""A backbone from wherever it is: a run, a weights file, torchvision, timm or transformers."""
 
 import inspect
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torchvision
@@ -13,10 +13,61 @@ from torch import Tensor, nn
 from byolkit.base.errors import UserError, first_line, suggestion
 from byolkit.evaluator import evaluation_mode
 from byolkit.formats.model_files import model_file
-from byolkit.formats.models import model_folder
-from byolkit.vision.libraries import timm_backbone
+from byolkit.formats.models import model_folder, stored_image_settings
+from byolkit.pt.optimizers import freeze_unused
+from byolkit.vision.libraries import IMAGENET, TransformersBackbone, library_settings, timm_backbone
 
+Settings = dict[str, Any]  # what a model stores, with the keys of USUAL
+
+USUAL: Settings = {"arch": "resnet18", "small_stem": False, "image_size": 224, **IMAGENET}
+USUAL |= {"image_fit": "squash", "pixel_range": ()}
 _CLASSIFIERS = ("fc.", "classifier.", "head.", "heads.", "aux", "AuxLogits.")
+
+
+class Found(NamedTuple):
+    source: str  # empty for random weights
+    own: Settings  # as far as its files tell
+    flag: str
+
+    def untouched(self, used: Settings) -> Settings:
+        """The settings that it has by default, where a run gives it those `used`."""
+        own = {"image_fit": USUAL["image_fit"], **self.own, "pixel_range": used["pixel_range"]}
+        return used | own if self.source else used
+
+    def load(self, settings: Settings) -> nn.Module:
+        source, own, flag = self.source, self.own.get("arch", ""), self.flag
+        arch, size = settings["arch"], settings["image_size"]
+        backbone: nn.Module
+        if own.startswith("transformers/"):
+            if arch != own:
+                raise UserError(f"{flag}: {source} is a {own}, and no {arch}. Leave --arch out.")
+            backbone = TransformersBackbone(source, flag)
+        elif arch == own and arch.startswith("timm/"):
+            backbone = timm_backbone(arch, size, source)
+        else:
+            backbone = build_backbone(arch, size, small_stem=settings["small_stem"])
+            load_backbone_weights(backbone, source, arch, flag)
+        feature_size(backbone, size)  # refuses a size that it cannot take
+        freeze_unused(backbone, lambda: backbone(torch.zeros(1, 3, size, size)))
+        return backbone
+
+
+def find_model(name: str | Path | None, flag: str) -> Found:
+    """What a name means, without loading any weights."""
+    if not name:
+        return Found("", {}, flag)
+    source = model_folder(str(name), flag, "train")
+    if _is_torchvisions(source):
+        return Found(source, {"image_size": 224, **IMAGENET}, flag)
+    own = stored_image_settings(Path(source)) or library_settings(source, flag)
+    return Found(source, own, flag)
+
+
+def looks_trained(backbone: nn.Module) -> bool:
+    """A norm's gains and variances all start alike, and only training sets them apart."""
+    norms = (module for module in backbone.modules() if "Norm" in type(module).__name__)
+    states = (getattr(norm, name, None) for norm in norms for name in ("weight", "running_var"))
+    return any(torch.is_tensor(state) and bool(state.min() < state.max()) for state in states)
 
 
 def small_cnn() -> nn.Module:
@@ -62,18 +113,14 @@ def build_backbone(arch: str, image_size: int, *, small_stem: bool = False) -> n
     return model
 
 
-def _torchvision_backbone(arch: str, image_size: int) -> tuple[nn.Module, list[str]]:
-    settings: dict[str, Any] = {}
-    if arch.startswith("vit_"):
-        settings = {"image_size": image_size}
-    elif arch.startswith("maxvit"):
-        settings = {"input_size": (image_size, image_size)}
-    elif arch in ("googlenet", "inception_v3"):
-        settings = {"aux_logits": False, "init_weights": True}
+def _torchvision_backbone(arch: str, size: int) -> tuple[nn.Module, list[str]]:
+    needs: Settings = {"vit": {"image_size": size}, "maxvit": {"input_size": (size, size)}}
+    needs["googlenet"] = needs["inception"] = {"aux_logits": False, "init_weights": True}
+    settings = needs.get(arch.partition("_")[0], {})
     try:
         model = torchvision.models.get_model(arch, **settings)
     except (AssertionError, ValueError) as error:
-        raise _wrong_size(image_size, error) from None
+        raise _wrong_size(size, error) from None
     *_, last = (n for n, part in model.named_modules() if isinstance(part, nn.Linear | nn.Conv2d))
     model.set_submodule(last, nn.Identity())
     arguments = ", ".join(f"{name}={value}" for name, value in settings.items())
@@ -94,7 +141,7 @@ def _wrong_size(size: int, error: Exception) -> UserError:
     return UserError(f"this --arch cannot take --image_size {size} ({first_line(error)}). Try 224.")
 
 
-def is_torchvisions(name: str) -> bool:
+def _is_torchvisions(name: str) -> bool:
     return bool(re.fullmatch(r"DEFAULT|IMAGENET1K_\w+", name.upper())) and not Path(name).exists()
 
 
@@ -127,7 +174,7 @@ def load_backbone_weights(
 
 
 def _read_weights(source: str, arch: str) -> dict[str, Tensor]:
-    if is_torchvisions(source):
+    if _is_torchvisions(source):
         choices = torchvision.models.get_model_weights(arch)
         return dict(choices[source.upper()].get_state_dict(check_hash=True, weights_only=True))
     if Path(source).is_file() and not source.endswith(".safetensors"):

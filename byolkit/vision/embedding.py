@@ -12,9 +12,8 @@ from byolkit import pt
 from byolkit.base.errors import UserError
 from byolkit.readers.inputs import Input
 from byolkit.vision.augment import centre_crop, memory_format, normalize
-from byolkit.vision.backbones import feature_size
+from byolkit.vision.backbones import USUAL, Settings, feature_size, find_model
 from byolkit.vision.decoding import UnreadableImageError, decode, square, warn_of_cropping
-from byolkit.vision.starting import USUAL, Settings, find_model
 from byolkit.vision.store import Pictures
 
 

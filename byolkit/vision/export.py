@@ -11,8 +11,8 @@ from byolkit.encoders.pretrained import quietly
 from byolkit.formats.cards import write_card
 from byolkit.formats.stamps import write_stamp
 from byolkit.runs import Run
+from byolkit.vision.backbones import Settings
 from byolkit.vision.libraries import TransformersBackbone, processor_config
-from byolkit.vision.starting import Settings
 
 _USAGE = """\
 import torchvision

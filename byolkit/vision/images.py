@@ -19,8 +19,7 @@ from byolkit.readers.columns import Column
 from byolkit.readers.labels import rows_to_score
 from byolkit.readers.sources import dataset_sources, file_source
 from byolkit.vision import sources
-from byolkit.vision.decoding import UnreadableImageError, decode
-from byolkit.vision.deep import find_pixel_range
+from byolkit.vision.decoding import UnreadableImageError, decode, find_pixel_range
 from byolkit.vision.labelled import picture_labels
 from byolkit.vision.sources import PictureSet
 from byolkit.vision.store import ImageStore, Look

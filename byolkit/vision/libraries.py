@@ -1,4 +1,4 @@
-"""timm's and transformers' vision models as backbones, and back into their own formats."""
+"""timm's and transformers' vision models as backbones."""
 
 import inspect
 import json
@@ -29,10 +29,10 @@ def library_settings(name: str, flag: str) -> dict[str, Any]:
     if "model_type" not in config:
         return {}
     arch, vision = f"transformers/{config['model_type']}", config.get("vision_config", config)
-    if not vision.keys() & {"num_channels", "image_size"} and not _processor_json(name):
+    if stated := _processor_json(name):
+        return {"arch": arch, **_processor_settings(name, flag, stated)}
+    if not vision.keys() & {"num_channels", "image_size"}:
         raise UserError(f"{name} is a {config['model_type']} model, which takes no pictures.")
-    if _processor_json(name):
-        return {"arch": arch, **_processor_settings(name, flag)}
     warn(f"{name} has no image processor, so its mean and deviation are taken to be ImageNet's.")
     return {"arch": arch, "image_size": vision.get("image_size", 224), **IMAGENET}
 
@@ -42,7 +42,7 @@ def _processor_json(name: str) -> dict[str, Any]:
     return nested or model_json(name, "preprocessor_config.json")
 
 
-def _processor_settings(name: str, flag: str) -> dict[str, Any]:
+def _processor_settings(name: str, flag: str, stated: dict[str, Any]) -> dict[str, Any]:
     """Processors have defaults and switches of their own, so see what it does to plain colours."""
     from transformers import AutoImageProcessor
 
@@ -52,15 +52,10 @@ def _processor_settings(name: str, flag: str) -> dict[str, Any]:
         images = processor(plain, return_tensors="pt")["pixel_values"]
         black, white = images[:, :, images.shape[2] // 2, images.shape[3] // 2]
     settings = {"image_size": min(images.shape[2:])}
-    for key, seen in {
-        "image_mean": black / (black - white),
-        "image_std": 1 / (white - black),
-    }.items():
-        stated: Any = _processor_json(name).get(
-            key
-        )  # has the digits that stored classifiers hashed
-        is_true = isinstance(stated, list) and torch.tensor(stated).sub(seen).abs().max() < 1e-5
-        settings[key] = tuple(stated if is_true else [round(v, 6) + 0.0 for v in seen.tolist()])
+    for key, seen in zip(IMAGENET, (black / (black - white), 1 / (white - black)), strict=True):
+        own: Any = stated.get(key)  # if it holds, it has the digits that stored classifiers hashed
+        holds = isinstance(own, list) and torch.tensor(own).sub(seen).abs().max() < 1e-5
+        settings[key] = tuple(own if holds else [round(v, 6) + 0.0 for v in seen.tolist()])
     return settings
 
 
@@ -88,16 +83,17 @@ def timm_backbone(arch: str, image_size: int, source: str | None = None) -> nn.M
             f"cannot build {source or arch} at --image_size {image_size} ({first_line(error)}). "
             "Check the connection, and try the model's own size."
         ) from None
-    model.timm_config = {
-        **{key: config[key] for key in ("architecture", "global_pool") if key in config},
+    model.timm_config = _only(config, "architecture", "global_pool") | {
         "num_classes": 0,
         "model_args": config.get("model_args", {}) | sized | {"num_classes": 0},
-        "pretrained_cfg": {
-            k: own[k] for k in ("fixed_input_size", "first_conv", "classifier") if k in own
-        },
+        "pretrained_cfg": _only(own, "fixed_input_size", "first_conv", "classifier"),
     }
     model.recipe = 'import timm\n\nmodel = timm.create_model("local-dir:.", pretrained=True)'
     return model
+
+
+def _only(config: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: config[key] for key in keys if key in config}
 
 
 class TransformersBackbone(nn.Module):
@@ -118,10 +114,8 @@ class TransformersBackbone(nn.Module):
         if is_masked := hasattr(model.config, "mask_ratio"):
             model.config.mask_ratio = 0.0
         known = inspect.signature(model.forward).parameters.keys()
-        self.model, self._settings = (
-            model,
-            dict.fromkeys(known & {"interpolate_pos_encoding"}, True),
-        )
+        self._settings = dict.fromkeys(known & {"interpolate_pos_encoding"}, True)
+        self.model = model
         arguments = "".join(f", {name}=True" for name in self._settings)
         is_pooled = getattr(model, "pooler", True) is not None and not is_masked
         features = "pooler_output.flatten(1)" if is_pooled else "last_hidden_state[:, 0]"

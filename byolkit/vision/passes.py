@@ -26,10 +26,10 @@ from byolkit.evaluator import Evaluator, Outputs
 from byolkit.metrics.embeddings import collapse_metrics
 from byolkit.runs import Run
 from byolkit.vision.augment import centre_crop
+from byolkit.vision.backbones import Settings
 from byolkit.vision.embedding import PictureEncoder, features_of
 from byolkit.vision.images import ImageData
 from byolkit.vision.probes import probe_metrics
-from byolkit.vision.starting import Settings
 
 _QUERIES = _NEIGHBOURS = 8  # on the sheet
 

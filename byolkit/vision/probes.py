@@ -13,10 +13,7 @@ _PENALTY = 1e-3  # on the squared weights, beside the mean loss
 
 
 def probe_metrics(evaluation: Outputs, fitting: Outputs | None) -> dict[str, float]:
-    """`eval_knn_accuracy` and `eval_linear_accuracy`, from dicts of `features` and `labels`.
-
-    Without `fitting`, each fifth of the evaluation data is classified from the other four.
-    """
+    """Without `fitting`, each fifth of the evaluation data is classified from the other four."""
     labelled = evaluation["labels"] >= 0
     features, labels = evaluation["features"][labelled].float(), evaluation["labels"][labelled]
     if fitting is not None:

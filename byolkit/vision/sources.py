@@ -17,8 +17,7 @@ from byolkit.data.cache import cache_root, digest, hash_files
 from byolkit.readers.columns import Column
 from byolkit.readers.hub import load_shards, split_files
 from byolkit.readers.sources import Source
-from byolkit.vision.decoding import SUFFIXES
-from byolkit.vision.deep import Encoded
+from byolkit.vision.decoding import SUFFIXES, Encoded
 from byolkit.vision.shapes import draw_shapes
 
 _SHARDS = {".parquet": "parquet", ".tar": "webdataset", ".tgz": "webdataset"}

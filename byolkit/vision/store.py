@@ -27,8 +27,7 @@ from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.data.cache import cache_folder
 from byolkit.vision.augment import on_device
-from byolkit.vision.decoding import UnreadableImageError, decode, square, warn_of_cropping
-from byolkit.vision.deep import opened
+from byolkit.vision.decoding import UnreadableImageError, decode, opened, square, warn_of_cropping
 from byolkit.vision.sources import PictureSet
 
 _NAMED_IN_FULL = 20

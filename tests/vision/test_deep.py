@@ -11,8 +11,7 @@ from PIL import Image, ImageOps
 from support.images import toy_options
 from support.scripts import EMBED, IMAGE, run_here
 
-from byolkit.vision.decoding import decode
-from byolkit.vision.deep import find_pixel_range
+from byolkit.vision.decoding import decode, find_pixel_range
 
 BANDS = np.random.default_rng(0).integers(0, 4096, (20, 30, 6))
 

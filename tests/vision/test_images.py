@@ -18,8 +18,7 @@ from support.images import filled_options, save_shapes
 from support.scripts import real_data
 
 from byolkit.vision import load_images
-from byolkit.vision.decoding import UnreadableImageError, decode
-from byolkit.vision.deep import find_pixel_range
+from byolkit.vision.decoding import UnreadableImageError, decode, find_pixel_range
 from byolkit.vision.probes import linear_classes, nearest_neighbour_classes, probe_metrics
 
 RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
