@@ -103,9 +103,9 @@ DEMO |= {"per_device_train_batch_size": 64, "save_total_limit": 1}
 
 # A sentence encoder's neighbours are good. Smoothed, they show the pile's groups, of any size.
 SENTENCES = {
-    "learning_rate": 3e-4, "dropout": 0.0, "ema_decay": 1.0, "target_share": 0.25,
-    "neighbor_temperature": 0.12, "crop_length": 64, "online_crop_share": 1.0,
-    "bank_centering": True, "bank_whitening": 0.0, "bank_word_weight": 0.25, "bank_smoothing": 8,
+    "learning_rate": 4e-4, "dropout": 0.0, "ema_decay": 1.0, "target_share": 0.2,
+    "neighbor_temperature": 0.1, "crop_length": 64, "online_crop_share": 1.0,
+    "bank_centering": True, "bank_whitening": 0.0, "bank_word_weight": 0.25, "bank_smoothing": 5,
 }  # fmt: skip
 MOVING_TARGET = SENTENCES | {"num_train_epochs": 3, "bank_smoothing": 0, "target_share": 0.0}
 RECIPES: dict[str, dict[str, Any]] = {
@@ -122,8 +122,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
     # A masked LM's neighbours are poor at first, so the target follows, and shared words help.
     "masked_lm": MOVING_TARGET | {
-        "ema_decay": 0.9, "neighbor_temperature": 0.1,
-        "bank_whitening": 0.5, "bank_word_weight": 0.5,
+        "learning_rate": 3e-4, "ema_decay": 0.9, "bank_whitening": 0.5, "bank_word_weight": 0.5,
     },
     # As published, and masked LM alone.
     "two_views": {
@@ -341,7 +340,8 @@ def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes:
     # A target that stays has taught what it knows after one pass, or 100 steps, or 32,000 texts.
     texts = min(texts, options.max_train_samples or texts)
     epochs = round(min(5, max(1, 100 * batch / texts), 32_000 / texts), 3)
-    neighbors = min(50, max(2, round(min(texts, options.bank_size) / 200)))
+    part = 0.01 if options.bank_smoothing else 0.005  # smoothing keeps more of them in their class
+    neighbors = max(2, round(part * min(texts, options.bank_size, 10_000)))
     return fill(options, num_train_epochs=epochs, num_neighbors=neighbors)
 
 

@@ -16,7 +16,7 @@ _STEPS_BETWEEN_FITS = 20
 _RIDGE = 0.01  # of the mean eigenvalue: directions that hold only noise are not blown up
 _LINKS, _ROWS_FOR_A_LINK = 20, 100  # from each row, in smoothing; a small bank has fewer
 _ONE_WAY = 0.05  # the strength of a link that is not returned
-_OWN_SHARE = 0.3  # of a row's first vector, which keeps the order within a group
+_OWN_SHARE = 0.5  # of a row's first vector, which keeps the order within a group
 _ROWS_AT_ONCE = 256
 
 

@@ -73,7 +73,7 @@ def test_smoothing_is_repeated_averaging_over_mostly_mutual_links():
     for row, cosines in enumerate(vectors @ vectors.T):
         links[row, np.argsort(-cosines)[:6]] = np.arange(1, 7) ** -0.5
     steps = normalize(np.sqrt(links * links.T) + 0.025 * (links + links.T), "l1")
-    expected = normalize(normalize(np.linalg.matrix_power(steps, 3) @ vectors) + 0.3 * vectors)
+    expected = normalize(normalize(np.linalg.matrix_power(steps, 3) @ vectors) + 0.5 * vectors)
     np.testing.assert_allclose(bank.vectors, expected, atol=1e-4)
     chosen = np.take_along_axis(expected @ expected.T, bank.neighbors(own, 4).numpy(), 1)
     np.testing.assert_allclose(chosen, -np.sort(-expected @ expected.T)[:, :4], atol=1e-4)

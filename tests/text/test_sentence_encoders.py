@@ -209,7 +209,7 @@ def test_the_defaults_follow_the_model_and_the_corpus(tiny_model):
     Path("long.txt").write_text("\n".join(sentences(30, 0, 110, 120)))
     for number, (model, file, change, expected) in enumerate(
         [
-            ("start", "short.txt", {}, ("sentences", 5, 1.0)),
+            ("start", "short.txt", {}, ("sentences", 11, 1.0)),
             ("start", "long.txt", {}, ("documents", 2, 1.0)),
             ("start", "long.txt", {"recipe": "search"}, ("search", 1, 0.995)),
             (tiny_model(), "long.txt", {}, ("masked_lm", 2, 0.9)),
