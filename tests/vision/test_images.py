@@ -212,3 +212,20 @@ def test_cross_validation_never_lets_a_picture_vote_for_itself():
         "labels": torch.arange(200) % 2,
     }
     assert all(0.35 < accuracy < 0.65 for accuracy in probe_metrics(noise, None).values())
+
+
+def test_a_workbook_labels_pictures_and_a_copy_counts_once(pictures):
+    import openpyxl
+
+    files = sorted(Path(save_shapes("d", 12, skip=60)).rglob("*.png"))
+    shutil.copy(files[0], "d/copy.png")
+    book = openpyxl.Workbook()
+    rows = [[str(file), file.parent.name] for file in files]
+    for row in [["file_name", "kind"], *rows, ["d/copy.png", "CROSS"], ["d/later.png", None]]:
+        book.active.append(row)
+    book.save("labels.xlsx")
+    data = load(train_dir=str(pictures), labels_file="labels.xlsx")
+    assert "13 rows in 6 classes" in data.summary["labels"]
+    # Each class has two rows, and only the copy is nearest to a row of its own class.
+    vectors = torch.eye(6).repeat(2, 1)[[*range(12), 0]]
+    assert data.proof.score(vectors, 0)["eval_1nn_accuracy"] == 0
