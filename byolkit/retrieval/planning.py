@@ -96,7 +96,7 @@ class Planner:
         find, free = Lookup(self.stock.keys("record")), len(self.stock)
         for are_passages, run in itertools.groupby(entries, lambda e: isinstance(e, Passage)):
             if not are_passages:
-                yield from (self.old.slots[rows] for rows in run)
+                yield from (self.old.slots[np.asarray(rows)] for rows in run)
                 continue
             for batch in bounded_batches(run, lambda passage: len(passage[1])):
                 rows = [Passage._make(passage).stored() for passage in batch]
