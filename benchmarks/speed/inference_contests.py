@@ -102,7 +102,8 @@ def index(name: str, turns: Turns, int8: bool, clock: Clock) -> None:
 
     keep_freed_memory()
     retriever = Index.build("index", {}, model=name, device=best_device()).retriever
-    update = Update(Path("index"), device=best_device(), int8=int8, retriever=retriever)
+    replacing = partial(Update, allow_dropping=True)  # each turn's passages oust the last's
+    update = replacing(Path("index"), device=best_device(), int8=int8, retriever=retriever)
     for texts in _each(turns, clock):
         passages = [Passage(str(number), text) for number, text in enumerate(texts)]
         update.run(lambda *_, passages=passages: passages, None)
