@@ -34,7 +34,7 @@ from byolkit.metrics import labelled
 from byolkit.metrics.ranking import ranking_metrics
 from byolkit.options import option, parse_options
 from byolkit.readers.columns import Column
-from byolkit.readers.labels import labelled_columns, read_labelled
+from byolkit.readers.labels import read_labels, rows_to_score
 from byolkit.readers.tables import read_rows
 from byolkit.readers.trec import read_qrels
 from byolkit.runs.hardware import keep_freed_memory
@@ -43,7 +43,7 @@ _SCRIPT = "pretrain_roberta_byol.py"
 _VARIANTS: dict[str, dict[str, Any]] = {
     "ours": {},
     "no-neighbours": {"num_neighbors": 1},
-    "frozen-target": {"ema_decay": 1},
+    "no-smoothing": {"bank_smoothing": 0},
 }
 _COLUMNS = {
     "1-shot": "eval_1shot_accuracy",
@@ -112,7 +112,7 @@ def train_peer(options: Options, denoises: bool, job: Job) -> None:
 def score_on_the_way(options: Options, encoder: SentenceTransformer) -> dict[str, float]:
     if not (options.peer_points and options.test_file):
         return {}
-    rows = read_labelled(str(options.test_file), labelled_columns(None, None))[0]
+    rows = rows_to_score(read_labels(str(options.test_file)), "")[0]
     texts, labels = zip(*rows, strict=True)
     vectors, classes = encoder.encode(list(texts)), np.unique(labels, return_inverse=True)[1]
     return labelled.scores(labelled.mark_rows(vectors, classes))
@@ -159,6 +159,8 @@ def main(options: Options) -> None:
     masked_lm = {"byol_weight": 0, "learning_rate": 1e-4, "dropout": 0}
     two_views = {"config": ROOT / "configs/text_cpu.yaml", "mlm_weight": 1}
     rows["masked-lm"] = trained(partial(train_script, options, masked_lm))
+    byol = {"num_neighbors": 0, "learning_rate": 1e-4, "dropout": 0}
+    rows["masked-lm-and-byol"] = trained(partial(train_script, options, byol))
     rows["two-views"] = trained(partial(train_script, options, two_views))
     rows["simcse"] = trained(partial(train_peer, options, False), trial_steps=5)
     rows["tsdae"] = trained(partial(train_peer, options, True))

@@ -131,11 +131,8 @@ def _build_parser(
 
 def _argument(spec: Spec, recipes: Recipes) -> dict[str, Any]:
     def shown(value: Any) -> str:
-        return (
-            " ".join(map(str, value if spec.many else [value]))
-            .replace("True", "true")
-            .replace("False", "false")
-        )
+        written = " ".join(map(str, value)) if spec.many else str(value)
+        return written.lower() if spec.kind is bool else written
 
     text = spec.help
     if spec.default not in (None, ..., (), "") and "Default:" not in text:

@@ -5,7 +5,6 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from byolkit.base.console import listing, warn
 from byolkit.base.errors import UserError
@@ -147,11 +146,3 @@ def rows_to_score(inputs: Sequence[Input], name: str, noun: str = "texts") -> tu
     if repeats := len(rows) - len({example for example, _ in rows}):
         notes.append(f"{repeats:,} repeat another row's {noun[:-1]}, and count once")
     return rows, "; ".join(notes)
-
-
-def labelled_columns(text_column: str | None, label_column: str | None) -> dict[str, Any]:
-    return {"text_column": text_column, "label_column": label_column}
-
-
-def read_labelled(name: str, columns: dict[str, Any]) -> tuple[Rows, str]:
-    return rows_to_score(read_labels(name, **columns), name)

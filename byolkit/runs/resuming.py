@@ -33,7 +33,8 @@ def check_data(checkpoint: Path, saved: Progress, order: DataOrder, data: dict[s
             f"{saved.global_batch} and is now {order.global_batch}. {_CURE}"
         )
     if change := _other_data(saved.data, data):
-        raise UserError(f"cannot resume from {checkpoint}: {change}. {_CURE}")
+        labels = " If 0.2 began it with labels, try --exact_labels." * ("evaluation" in change)
+        raise UserError(f"cannot resume from {checkpoint}: {change}. {_CURE}{labels}")
     if saved.step > order.total_steps:
         raise UserError(
             f"{checkpoint} is past the last step, {order.total_steps}. Raise --max_steps or "

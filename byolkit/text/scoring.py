@@ -23,6 +23,7 @@ from byolkit.data.tokenizing import TextTokenizer, bounded_batches
 from byolkit.encoders.packed import PackedTexts, encode
 from byolkit.encoders.proof import Proof
 from byolkit.evaluator import Evaluator
+from byolkit.formats.labels import as_fingerprinted
 from byolkit.formats.models import model_folder
 from byolkit.metrics.correlation import spearman
 from byolkit.metrics.embeddings import collapse_metrics, match_accuracy
@@ -78,7 +79,7 @@ class EncoderScores:
             return
         seen = _count_among(self._texts, order, encoder.tokenize) if options.do_train else 0
         self.proof = Proof(labels, seen, "texts", self._texts)
-        self.fingerprint += digest(data.labelled)
+        self.fingerprint += digest([(text, as_fingerprinted(own)) for text, own in data.labelled])
         if options.do_train:
             self.state = self.proof
             self.summary["labels"] += f"; {self.proof.describe()}"

@@ -14,6 +14,7 @@ from byolkit.base.paths import find_files
 from byolkit.data.cache import digest
 from byolkit.data.examples import Examples, Selection, at_most, hold_out, indices_in_whole
 from byolkit.encoders.proof import Proof
+from byolkit.formats.labels import as_fingerprinted
 from byolkit.options import ImageDataOptions
 from byolkit.readers.columns import Column
 from byolkit.readers.labels import rows_to_score
@@ -112,7 +113,7 @@ def load_images(
     if labelled:
         data.labelled = scored = stored(labelled)
         labels = [labelled.labels[number] or "" for number in scored.numbers]
-        scored.fingerprint += digest(labels)
+        scored.fingerprint += digest(list(map(as_fingerprinted, labels)))
         shared = int(np.isin(scored.hashes, store.hashes[rows]).sum()) * options.do_train
         data.proof = Proof(labels, shared, "pictures", scored.hashes.tolist())
         summary["labels"] = about_labels + f"; {data.proof.describe()}" * options.do_train

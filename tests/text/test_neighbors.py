@@ -289,3 +289,15 @@ def test_a_model_that_cannot_read_the_texts_is_refused_or_replaced(toy, tiny_mod
     )
     ours = {"model_name_or_path": None, "default_model": tiny_model()}
     assert MULTILINGUAL in refusal(capsys, TEXT, **options | ours)  # which tests cannot download
+
+
+def test_labels_from_a_spreadsheet_have_the_fingerprint_of_earlier_releases(toy):
+    """Those read 1.0 as 1, and a stored run resumes only with the fingerprint that it has."""
+    for name, end in (("plain", ""), ("decimal", ".0")):
+        Path("labels.csv").write_text(table_of((t, own[-1] + end) for t, own in topical_rows(20)))
+        assert run_here(TEXT, **toy(max_steps=1, output_dir=name)) == 0
+    plain, decimal = (
+        json.loads(Path(name, "checkpoint-1/checkpoint.json").read_text())["progress"]["data"]
+        for name in ("plain", "decimal")
+    )
+    assert plain == decimal
