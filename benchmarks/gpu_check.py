@@ -134,7 +134,8 @@ def training_jobs(is_full: bool) -> dict[str, Job]:
         "coil": {"token_dim": 32, "cls_dim": 768, "learning_rate": 1e-5},
         "tf": {"learning_rate": 1e-5},
     }
-    jobs["text"][1].update(model_name_or_path="roberta", max_train_samples=96)
+    # Left open, BYOL's weight would follow the run's length, and the CPU takes only one step.
+    jobs["text"][1].update(model_name_or_path="roberta", max_train_samples=96, byol_weight=1)
     for name, (_, options) in jobs.items():
         options |= {"max_eval_samples": 8, "eval_steps": 1000, "save_total_limit": 1}
         options |= {"max_steps": 6, "save_steps": 2}

@@ -63,8 +63,10 @@ def run_to_the_end(launch: Callable[[], Any]) -> None:
 
 
 def freeze_in_a_write(process: Any, folder: Path, has_begun: Callable[[], bool]) -> None:
+    while process.is_alive() and not has_begun():
+        time.sleep(0.02)
     while process.is_alive():
-        if has_begun() and any(folder.glob(".*.byolkit-partial/*")):
+        if any(folder.glob(".*.byolkit-partial/*")):
             os.kill(process.pid, signal.SIGSTOP)
             while psutil.Process(process.pid).status() != psutil.STATUS_STOPPED:
                 time.sleep(0.001)
@@ -92,7 +94,7 @@ def kill_repeatedly(
             moments = []
             for ahead in (1, 2):
                 while progress() < before + ahead and process.is_alive():
-                    time.sleep(0.001)
+                    time.sleep(0.004)
                 moments.append(time.monotonic())
             start_up = moments[0] - began
             time.sleep(rng.uniform(0, 1.2) * (moments[1] - moments[0]))

@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from functools import cache
+from multiprocessing import connection
 from pathlib import Path
 from unittest import mock
 
@@ -178,7 +179,9 @@ class Ranks:
         return next(filter(None, statuses), None if None in statuses else 0)
 
     def wait(self, timeout=240):
-        wait_for(lambda: self.poll() is not None, self, timeout)
+        while self.poll() is None:
+            running = [child.sentinel for child in self._children if child.exitcode is None]
+            assert not running or connection.wait(running, timeout), self.log.read_text()
         return self.poll()
 
     def kill(self):
