@@ -3,6 +3,7 @@
     python benchmarks/classify_quality.py --model runs/a --train_file train.csv \\
         --test_file test.csv --off_topic_file other.csv --budgets 154 385
 
+The peers are optional: add setfit or bertopic to --tables, once they are installed.
 It calls the scripts' own functions on cached vectors. Without --test_file, a fifth of the training
 rows is held out, which is the way to try a setting. Each figure is a mean over the seeds.
 """

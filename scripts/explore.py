@@ -223,8 +223,10 @@ def explore(options: Options, device: torch.device) -> None:
     # Only the first of a row's copies takes part. The others share its group and its place.
     firsts = serving.first_copies(embedder, items, vectors)
     originals, stand_in = np.unique(firsts, return_inverse=True)
-    pile, seed = Pile(vectors[originals], options.num_groups or 10), options.seed
+    vectors = vectors[originals]
+    pile, seed = Pile(vectors, options.num_groups or 10), options.seed
     points = main_axes(pile.smooth)
+    del pile.smooth  # as large as the vectors
 
     is_new = far_from(known, pile, points, seed) if known else np.zeros(len(points), bool)
     groups = grouped(points, is_new, options.num_groups or number_of_groups(points, seed), seed)
@@ -236,7 +238,7 @@ def explore(options: Options, device: torch.device) -> None:
 
     is_done = np.array([bool(done) and embedder.key(item) in done for item in items])
     sheet = sheet_of(options, pile, points, stand_in[~np.isin(stand_in, stand_in[is_done])], known)
-    company = np.einsum("ij,ij->i", pile.vectors, pile.vectors[pile.neighbors[:, -1]])
+    company = np.einsum("ij,ij->i", vectors, vectors[pile.neighbors[:, -1]])
     findings = serving.Findings(
         items=items,
         groups=groups[stand_in],

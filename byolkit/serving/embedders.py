@@ -85,12 +85,13 @@ class Embedder:
 
     def encode(self, inputs: Sequence[Input]) -> tuple[list[Input], Floats]:
         """The usable inputs, and their unit vectors."""
-        items, blocks = [], [np.zeros((0, self.size), np.float32)]
+        items: list[Input] = []
+        kept = np.empty((len(inputs), self.size), np.float32)  # blocks would take twice the memory
         for batch, vectors in self.batches(list(inputs)):
-            is_usable = ~np.isnan(vectors[:, 0])
-            items += [item for item, is_it in zip(batch, is_usable, strict=True) if is_it]
-            blocks.append(unit(vectors[is_usable]))
-        return items, np.concatenate(blocks)
+            usable = np.flatnonzero(~np.isnan(vectors[:, 0]))
+            kept[len(items) : len(items) + len(usable)] = unit(vectors[usable])
+            items += [batch[row] for row in usable]
+        return items, kept[: len(items)]
 
     def strangers(self) -> Floats:
         """The unit vectors of inputs that are unlikely to be of any user's class."""

@@ -21,7 +21,7 @@ def sample(count: int, most: int) -> Rows:
 
 def nearest(queries: Floats, known: Floats, count: int) -> tuple[Floats, Rows]:
     """For each query, the cosines and the numbers of the nearest known rows, the nearest first."""
-    blocks, count = torch.from_numpy(queries).split(1024), min(count, len(known))
+    blocks, count = torch.from_numpy(queries).split(256), min(count, len(known))
     found = [(block @ torch.from_numpy(known).T).topk(count) for block in blocks]
     return torch.cat([f.values for f in found]).numpy(), torch.cat([f[1] for f in found]).numpy()
 
