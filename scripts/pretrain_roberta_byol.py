@@ -184,7 +184,10 @@ class Target(nn.Module):
 class Plain:
     """No target: masked LM alone, or with the contrastive term. The two methods build on it."""
 
-    name, target, bank, own_rates = "", None, None, None
+    name = ""
+    target: Any = None
+    bank: Any = None
+    own_rates: Any = None  # of its heads
 
     def __init__(self, start: text.TextEncoder, options: Options) -> None:
         self.start, self.options = start, options
@@ -381,8 +384,8 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     state.load(run.checkpoint)
     losses = ["masked LM"] * bool(options.mlm_weight) + [method.name] * bool(target)
     losses += ["in-batch contrast"] * bool(options.contrastive_weight)
-    card = {"method": " + ".join(losses), "data": data.amount}
-    export = partial(text.export_encoder, encoder=start, run=run, **card)
+    title = " + ".join(losses)
+    export = partial(text.export_encoder, encoder=start, run=run, method=title, data=data.amount)
 
     def evaluate(step: int) -> None:
         metrics = scores.evaluate(online, partial(predict, method), step)
@@ -390,7 +393,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
             run.save_best(export)
         warn_of_collapse(metrics, run.first_evaluation)
 
-    about = f"{card['method']}; recipe {options.recipe}, rate {options.learning_rate:.2g}"
+    about = f"{title}; recipe {options.recipe}, rate {options.learning_rate:.2g}"
     # Without labels nothing judges an encoder, but the masked-LM loss judges a masked LM.
     unlabelled = "eval_mlm_loss" if options.mlm_weight and not bank else "eval_step:max"
     run.start(

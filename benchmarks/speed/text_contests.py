@@ -157,7 +157,7 @@ def plain_step(flags: Mapping[str, Any], clock: Clock) -> None:
         with torch.no_grad():
             targets = [forward(target, ids)[1] for ids in (clean, masked)]
         for projection, wanted in zip((first, second), targets, strict=True):
-            loss = loss + byol_loss(online.predictor(projection), wanted)
+            loss = loss + byol_loss(method.predictor(projection), wanted)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(online.parameters(), options.max_grad_norm)
         optimizer.step()
