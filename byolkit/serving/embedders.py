@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -262,6 +261,13 @@ def load_models(
 
 def load_labelled(options: PileOptions, embedder: Embedder) -> tuple[list[Input], Floats]:
     """The usable rows of any `--labels_file` that are filled in, and their unit vectors."""
-    columns = {"text_column": options.text_column, "label_column": options.label_column}
-    read = partial(embedder.labelled, exact=options.exact_labels, id_column=options.id_column)
-    return embedder.encode(read(options.labels_file, **columns) if options.labels_file else [])
+    if not options.labels_file:
+        return embedder.encode([])
+    rows = embedder.labelled(
+        options.labels_file,
+        text_column=options.text_column,
+        label_column=options.label_column,
+        id_column=options.id_column,
+        exact=options.exact_labels,
+    )
+    return embedder.encode(rows)
