@@ -88,7 +88,7 @@ def test_no_module_imports_itself_by_a_detour():
     graphlib.TopologicalSorter(graph).prepare()  # its CycleError names the modules
 
 
-@pytest.mark.parametrize("package", RING_OF)
+@pytest.mark.parametrize("package", sorted(RING_OF))
 def test_a_package_reaches_only_its_own_framework(package):
     allowed = set() if package in FRAMEWORK_FREE else TENSORFLOW if package == "tf" else TORCH
     own = [module for module in MODULES if package_of(module) == package]
