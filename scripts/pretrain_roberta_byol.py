@@ -394,11 +394,12 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         warn_of_collapse(metrics, run.first_evaluation)
 
     about = f"{title}; recipe {options.recipe}, rate {options.learning_rate:.2g}"
+    training = {"method": about} if options.do_train else {}
     # Without labels nothing judges an encoder, but the masked-LM loss judges a masked LM.
     unlabelled = "eval_mlm_loss" if options.mlm_weight and not bank else "eval_step:max"
     run.start(
         loader,
-        summary={"model": start.describe(), "method": about, **scores.summary},
+        summary={"model": start.describe(), **training, **scores.summary},
         evaluation_data=scores.fingerprint,
         checkpoint_bytes=state.size_in_bytes(),
         default_metric="eval_map" if scores.proof else unlabelled,

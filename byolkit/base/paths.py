@@ -72,7 +72,7 @@ def check_output(output: Path, inputs: Mapping[str, str | None], own: str = "--o
                 file.suffix == ".npy" or _names_vectors(file)
             )
             if file.samefile(output) and not is_ours:
-                raise UserError(f"{own} would overwrite {file}, of {flag}. Choose another name.")
+                raise UserError(f"{own} would overwrite {output}, of {flag}. Choose another name.")
 
 
 def _names_vectors(file: Path) -> bool:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +94,12 @@ class TextBank(Bank):
             Entries(**Evaluator(loader, accelerator=self._accelerator).outputs(target, predict))
         )
         say(f"Filled it in {time.monotonic() - began:.0f} s.")
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """A checkpoint may be scored on other texts than those that it was filled with."""
+        super().load_state_dict(state)
+        stored = set(state["_keys"].tolist())
+        self._sample = {key: ids for key, ids in self._sample.items() if key in stored}
 
     def _cropped(self, sequences: Sequence[list[int]], seeds: Seeds) -> CleanTexts:
         tokenize = self._encoder.tokenize

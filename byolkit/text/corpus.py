@@ -73,7 +73,8 @@ class Corpus:
                 options.dataset_name, options.dataset_config_name, streaming=options.streaming
             )
             self._evaluation = self._evaluation or validation
-        if name and not options.has_data:  # only evaluating
+        if name and not options.has_data:  # only evaluating, and a few show the health
+            self._options = fill(options, max_eval_samples=128)
             self._evaluation = Source(name, texts=[text for text, _ in self._labelled])
         elif not options.has_data:
             name = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own)"

@@ -253,3 +253,12 @@ def test_masks_follow_berts_recipe_and_the_seed_alone():
 def test_a_one_word_text_is_masked_and_one_without_words_is_not():
     _, masks = Masker(TOKENIZER, 0.15)([[0, 9, 2], [0, 3, 2]], mix([0, 1]))
     assert masks.counts.tolist() == [1, 0]
+
+
+def test_a_stored_smoothed_bank_encodes_texts_that_it_was_not_filled_with(accelerator):
+    old, new = examples_of(sentences(8)), examples_of(sentences(8, seed=1))
+    settings = {"num_neighbors": 3, "recipe": "sentences"}
+    (_, trained), (_, scoring) = (build(accelerator, texts, **settings) for texts in (old, new))
+    scoring.bank.load_state_dict(trained.bank.state_dict())
+    batch = scoring.make_batch(new, mix(np.arange(8)))
+    torch.testing.assert_close(scoring.wanted(batch).embeddings, scoring.target(batch.texts)[8:])
