@@ -27,7 +27,7 @@ from byolkit.options import (
     refuse_changed,
 )
 
-Recipe = Literal["sentences", "documents", "adapted", "search", "masked_lm", "two_views"]
+Recipe = Literal["sentences", "documents", "adapted", "masked_lm", "two_views"]
 share = partial(option, at_least=0, at_most=1)
 
 
@@ -110,12 +110,10 @@ SENTENCES = {
 MOVING_TARGET = SENTENCES | {"num_train_epochs": 3, "bank_smoothing": 0, "target_share": 0.0}
 RECIPES: dict[str, dict[str, Any]] = {
     "sentences": SENTENCES,
-    # The target reads a long text whole, and a short crop must tell its topic.
-    "documents": SENTENCES | {"crop_length": 256, "online_crop_share": 0.25},
     # An adapted encoder's groups are tight already, and drawing them tighter would merge them.
     "adapted": SENTENCES | {"neighbor_temperature": 0.07, "bank_smoothing": 2, "target_share": 0.6},
     # Documents must stay apart: a crop as short as a query must find a longer one of its own.
-    "search": MOVING_TARGET | {
+    "documents": MOVING_TARGET | {
         "learning_rate": 4e-5, "ema_decay": 0.995, "num_neighbors": 1, "neighbor_temperature": 0.05,
         "crop_length": 96, "online_crop_share": 0.25,
         "bank_centering": False, "bank_whitening": 0.2, "bank_word_weight": 0.0,
@@ -328,8 +326,8 @@ def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes:
     if not options.uses_neighbors:
         return fill(options, recipe="two_views", byol_weight=1.0, **RECIPES["two_views"])
 
-    kind = "documents" if tokens > 96 else "sentences"
-    kind = kind if start.adapted_from is None else "adapted"
+    kind = "sentences" if start.adapted_from is None else "adapted"
+    kind = "documents" if tokens > 96 else kind
     options = fill(options, recipe=kind if start.embeds_sentences else "masked_lm")
     if options.ema_decay not in (None, 1) or options.bank_smoothing:  # only one of them can hold
         options = fill(options, ema_decay=1.0, bank_smoothing=0)
