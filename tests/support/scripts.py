@@ -78,7 +78,7 @@ def run_here(script, *words, env=None, cpu=True, **options):
     environment = {"ACCELERATE_USE_CPU": "1"} if cpu else {}
     argv = [str(script), *map(str, words), *flags(options)]
     reset_accelerate()
-    if script.name == TF.name and "keras" in sys.modules:
+    if Path(script).name == TF.name and "keras" in sys.modules:
         # As in a new process. Layers' names count on, and TensorFlow orders its sums by them.
         sys.modules["keras"].utils.clear_session(free_memory=False)
     try:
