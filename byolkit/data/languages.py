@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+from byolkit.base.console import say
 from byolkit.base.errors import UserError
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -30,6 +31,13 @@ def unread_script(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
         return None
     [(script, _)] = scripts.most_common(1)
     return _NAMES.get(script, script.capitalize())
+
+
+def model_that_reads(tokenizer: Tokenizer, texts: Sequence[str], usual: str) -> str:
+    """Where the user names no model: `usual` if it reads the texts, or else a multilingual one."""
+    if script := unread_script(tokenizer, texts):
+        say(f"{usual} cannot read {script} writing, so the model is {MULTILINGUAL}.")
+    return MULTILINGUAL if script else usual
 
 
 def check_reads(tokenizer: Tokenizer, texts: Sequence[str], name: str, flag: str) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from byolkit.base.console import say, warn
+from byolkit.base.console import warn
 from byolkit.base.errors import UserError, first_line
-from byolkit.data.languages import MULTILINGUAL, unread_script
+from byolkit.data.languages import model_that_reads
 from byolkit.data.tokenizing import TextTokenizer
 from byolkit.formats.model_files import is_static, model_json, sentence_config
 from byolkit.formats.stamps import read_stamp
@@ -110,13 +110,10 @@ def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any,
 
 
 def choose_model(usual: str, texts: Sequence[str]) -> str:
-    """Where the user names no model: `usual` if it reads the texts, or else a multilingual one."""
-    if all(map(str.isascii, texts)):
+    if all(map(str.isascii, texts)):  # which saves loading a tokenizer
         return usual
-    script = unread_script(load_tokenizer(usual, "the default model").backend_tokenizer, texts)
-    if script:
-        say(f"{usual} cannot read {script} writing, so the model is {MULTILINGUAL}.")
-    return MULTILINGUAL if script else usual
+    tokenizer = load_tokenizer(usual, "the default model").backend_tokenizer
+    return model_that_reads(tokenizer, texts, usual)
 
 
 def weights_digest(model: nn.Module) -> str:

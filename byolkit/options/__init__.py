@@ -10,24 +10,3 @@ from byolkit.options.parsing import parse_command, parse_options
 from byolkit.options.pictures import ImageDataOptions
 from byolkit.options.queries import RetrievalDataOptions
 from byolkit.options.texts import TextDataOptions, TextOptions
-
-__all__ = [
-    "AdamOptions",
-    "EmbeddingOptions",
-    "ImageDataOptions",
-    "LabelledDataOptions",
-    "OptionGroup",
-    "ProofOptions",
-    "RetrievalDataOptions",
-    "RunOptions",
-    "TextDataOptions",
-    "TextOptions",
-    "TorchOptions",
-    "UserError",
-    "check_files",
-    "fill",
-    "option",
-    "parse_command",
-    "parse_options",
-    "refuse_changed",
-]

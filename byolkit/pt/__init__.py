@@ -9,25 +9,3 @@ from byolkit.pt.launching import launch, launch_job
 from byolkit.pt.loaders import StepLoader, accumulate, evaluation_loader
 from byolkit.pt.optimizers import LARS, adamw, clip_gradients, parameter_groups, set_learning_rate
 from byolkit.pt.state import TrainingState
-
-__all__ = [
-    "LARS",
-    "GradientCache",
-    "StepLoader",
-    "TrainingState",
-    "accumulate",
-    "adamw",
-    "clip_gradients",
-    "evaluation_loader",
-    "evaluation_mode",
-    "full_precision",
-    "gather_with_gradients",
-    "launch",
-    "launch_job",
-    "mean_over_processes",
-    "mlp_head",
-    "parameter_groups",
-    "set_learning_rate",
-    "share_batch_norm",
-    "to_device",
-]

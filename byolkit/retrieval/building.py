@@ -23,7 +23,7 @@ from byolkit.base.console import format_bytes, say, warn
 from byolkit.base.errors import UserError
 from byolkit.base.lock import FolderLock
 from byolkit.data.cache import digest
-from byolkit.data.languages import MULTILINGUAL, check_reads, unread_script
+from byolkit.data.languages import MULTILINGUAL, check_reads, model_that_reads, unread_script
 from byolkit.encoders.inference import for_inference
 from byolkit.formats.index import CHECKSUMS, are_added, index_stamp, mapped_table, text_key
 from byolkit.formats.stamps import write_stamp
@@ -151,8 +151,7 @@ class Update:
         tokenizer = retriever.tokenizer.backend_tokenizer
         name = index_stamp(self.folder).get("model_name") or "the model"
         is_ours = not (self.model or self.retriever) and name == index_model.DEFAULT_MODEL
-        if is_first and is_ours and (script := unread_script(tokenizer, texts)):
-            say(f"{name} cannot read {script} writing, so the model is {MULTILINGUAL}.")
+        if is_first and is_ours and model_that_reads(tokenizer, texts, name) != name:
             return False
         if is_first:
             check_reads(tokenizer, texts, name, "--model")

@@ -3,5 +3,3 @@
 from byolkit.runs.run import Run
 from byolkit.runs.schedules import ema_schedule, learning_rate_schedule
 from byolkit.runs.summary import Conclusion
-
-__all__ = ["Conclusion", "Run", "ema_schedule", "learning_rate_schedule"]

@@ -7,18 +7,3 @@ from byolkit.serving.findings import Findings, write_findings
 from byolkit.serving.hub import push_to_hub
 from byolkit.serving.onnx_export import export_onnx
 from byolkit.serving.vectors import write_vectors
-
-__all__ = [
-    "Classifier",
-    "Embedder",
-    "Findings",
-    "export_onnx",
-    "first_copies",
-    "load_embedder",
-    "load_labelled",
-    "load_models",
-    "one_hot",
-    "push_to_hub",
-    "write_findings",
-    "write_vectors",
-]

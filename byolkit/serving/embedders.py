@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, normalize
 from tqdm import tqdm
@@ -20,7 +19,6 @@ from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.data.cache import cache_folder, digest
 from byolkit.data.languages import check_reads
-from byolkit.encoders import encode
 from byolkit.encoders.inference import for_inference
 from byolkit.encoders.pretrained import weights_digest
 from byolkit.formats.classifiers import encoder_of_format_1
@@ -34,9 +32,6 @@ from byolkit.serving.cache import VectorCache
 from byolkit.serving.classifier import Classifier
 from byolkit.serving.neighbors import Floats, unit
 from byolkit.serving.sheets import labelled_paths, labelled_texts
-
-_PROBE = "Où est ma CARTE, Zoë? 東京 3.5%"  # its tokens show the prompt, lower-casing and so on
-_IN_THE_FORWARD = ("hidden_act", "activation", "num_attention_heads", "n_heads", "layer_norm_eps")
 
 
 class Embedder:
@@ -113,24 +108,13 @@ class TextEmbedder(Embedder):
 
         self.name, self.encoder = name, load_for_embedding(name, device, prompt)
         self.network, self.embed = self.encoder.encoder, self.encoder.embed
-        own, pooler, tokenize = self.encoder.modules, self.encoder.pooler, self.encoder.tokenize
-        self.size, config = self.embed(["a"]).shape[1], self.network.config.to_dict()
-        weights = (w for part, w in self.network.named_parameters() if "pooler" not in part)
-        self.old_fingerprint = digest(
-            weights_digest(nn.ParameterList(weights)), own.modes, own.prompt
-        )
-        self.fingerprint = digest(
-            [self.old_fingerprint, *map(config.get, _IN_THE_FORWARD)],
-            [self.encoder.tokenizer.get_vocab(), tokenize.words([_PROBE]), tokenize.max_length],
-            [own.lower_case, own.include_prompt, own.layer_kinds, self.size],
-            [weights_digest(pooler), [type(part).__name__ for part in pooler.layers.modules()]],
-        )
+        self.size, self.fingerprint = self.embed(["a"]).shape[1], self.encoder.fingerprint()
+        self.old_fingerprint = self.encoder.weights_fingerprint
 
     def _check(self, contents: list[str]) -> None:
         if self.fingerprint != self.old_fingerprint:  # an old classifier answers as it did
             check_reads(self.encoder.tokenizer.backend_tokenizer, contents, self.name, "--model")
 
-    @torch.no_grad()
     def _vectors(self, contents: list[str]) -> Tensor:
         """A whole text's is the mean of its windows' unit vectors, weighted by their tokens."""
         own, room = self.encoder, self.encoder.tokenize.room
@@ -146,9 +130,7 @@ class TextEmbedder(Embedder):
         sums = torch.zeros(len(contents), self.size)
         for start in range(0, len(windows), self.batch_size):
             rows, pieces = zip(*windows[start : start + self.batch_size], strict=True)
-            packed = own.packer([own.tokenize.cut(piece) for piece in pieces])
-            packed = send_to_device(packed, self.network.device)
-            vectors = own.pooler.finished(own.pooler(encode(self.network, packed), packed)).cpu()
+            vectors = own.embed_ids(list(map(own.tokenize.cut, pieces))).cpu()
             lengths = torch.tensor([len(piece) for piece in pieces])
             sums.index_add_(0, torch.tensor(rows), lengths[:, None] * normalize(vectors))
         return normalize(sums)

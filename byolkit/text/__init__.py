@@ -10,21 +10,3 @@ from byolkit.text.noise import WordNoise
 from byolkit.text.scoring import EncoderScores
 from byolkit.text.starting import load_start
 from byolkit.text.views import crop
-
-__all__ = [
-    "CleanTexts",
-    "Corpus",
-    "EncoderScores",
-    "Masker",
-    "Masks",
-    "TextBank",
-    "TextData",
-    "TextEncoder",
-    "WordNoise",
-    "crop",
-    "export_encoder",
-    "load_encoder",
-    "load_for_embedding",
-    "load_start",
-    "predict_masked",
-]

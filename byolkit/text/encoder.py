@@ -1,22 +1,25 @@
 """A text encoder with all that turns texts into its vectors: loaded, and ready to train or use."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoModelForMaskedLM
 
 from byolkit.base.errors import UserError
-from byolkit.encoders.packed import Packer, encode
+from byolkit.data.cache import digest
+from byolkit.encoders.packed import PackedTexts, Packer, encode
 from byolkit.encoders.pretrained import (
     load_tokenizer,
     load_weights,
     load_with_report,
     loading,
     text_tokenizer,
+    weights_digest,
 )
 from byolkit.encoders.sentence_modules import Pooler, SentenceModules
 from byolkit.formats.stamps import read_stamp
@@ -25,6 +28,8 @@ from byolkit.text.masking import Masker
 from byolkit.text.views import TokenDeleter
 
 _POOLINGS = {"mean": ("mean",), "first": ("cls",)}
+_PROBE = "Où est ma CARTE, Zoë? 東京 3.5%"  # its tokens show the prompt, lower-casing and so on
+_IN_THE_FORWARD = ("hidden_act", "activation", "num_attention_heads", "n_heads", "layer_norm_eps")
 
 
 class TextEncoder:
@@ -55,12 +60,13 @@ class TextEncoder:
         """The options that a model brings, by name."""
         modules = self.modules
         pooling = next((name for name in _POOLINGS if _POOLINGS[name] == modules.modes), None)
-        settings: dict[str, Any] = {
+        return {
+            "model_name_or_path": self.name,
             "max_seq_length": modules.max_seq_length,
+            "pooling": pooling,
             "prompt": modules.prompt,
+            "mlm_weight": float(self.has_mlm_head),
         }
-        settings |= {"model_name_or_path": self.name, "pooling": pooling}
-        return settings | {"mlm_weight": float(self.has_mlm_head)}
 
     def damage(self, probability: float, *, masks: bool) -> Masker | TokenDeleter:
         if masks:
@@ -72,10 +78,33 @@ class TextEncoder:
         self.pooler.to(device)
         return self
 
-    @torch.no_grad()
     def embed(self, texts: Sequence[str]) -> Tensor:
-        packed = send_to_device(self.packer(self.tokenize(texts)), self.encoder.device)
-        return self.pooler.finished(self.pooler(encode(self.encoder, packed), packed))
+        return self.embed_ids(self.tokenize(texts))
+
+    @torch.no_grad()
+    def embed_ids(self, sequences: Sequence[list[int]]) -> Tensor:
+        return self.vectors(send_to_device(self.packer(sequences), self.encoder.device))
+
+    def vectors(self, texts: PackedTexts) -> Tensor:
+        return self.pooler.finished(self.pooler(encode(self.encoder, texts), texts))
+
+    @cached_property
+    def weights_fingerprint(self) -> str:
+        """Of an encoder that is no longer trained. A classifier of format 1 holds just this."""
+        weights = (w for part, w in self.encoder.named_parameters() if "pooler" not in part)
+        return digest(
+            weights_digest(nn.ParameterList(weights)), self.modules.modes, self.modules.prompt
+        )
+
+    def fingerprint(self) -> str:
+        """Equal for two that give the same vectors."""
+        own, config, layers = self.modules, self.encoder.config.to_dict(), self.pooler.layers
+        return digest(
+            [self.weights_fingerprint, *map(config.get, _IN_THE_FORWARD)],
+            [self.tokenizer.get_vocab(), self.tokenize.words([_PROBE]), own.max_seq_length],
+            [own.lower_case, own.include_prompt, own.layer_kinds, self.embed(["a"]).shape[1]],
+            [weights_digest(self.pooler), [type(part).__name__ for part in layers.modules()]],
+        )
 
     def describe(self) -> str:
         modules = self.modules
@@ -130,9 +159,11 @@ def load_encoder(
     return loaded
 
 
-def load_for_embedding(name: str, device: torch.device, prompt: str | None = None) -> TextEncoder:
+def load_for_embedding(
+    name: str, device: torch.device, prompt: str | None = None, flag: str = "--model"
+) -> TextEncoder:
     length = read_stamp(Path(name)).get("max_seq_length", 512)
-    loaded = load_encoder(name, "--model", mlm_head=False, plain_length=length, prompt=prompt)
+    loaded = load_encoder(name, flag, mlm_head=False, plain_length=length, prompt=prompt)
     loaded.model.eval()
     return loaded.to(device)
 

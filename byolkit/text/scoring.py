@@ -20,7 +20,6 @@ from byolkit.data.examples import Listed, Stream, iterate
 from byolkit.data.order import SHUFFLE_BUFFER, DataOrder
 from byolkit.data.randomness import Purpose, mix
 from byolkit.data.tokenizing import TextTokenizer, bounded_batches
-from byolkit.encoders.packed import PackedTexts, encode
 from byolkit.encoders.proof import Proof
 from byolkit.evaluator import Evaluator
 from byolkit.formats.labels import as_fingerprinted
@@ -128,13 +127,12 @@ class EncoderScores:
         )
 
     def _embed(self, encoder: TextEncoder, sequences: list[list[int]]) -> Tensor:
-        def predict(model: nn.Module, texts: PackedTexts) -> dict[str, Tensor]:
-            return {"vectors": encoder.pooler.finished(encoder.pooler(encode(model, texts), texts))}
-
         batch = Listed(sequences, ""), lambda ids, _: encoder.packer(ids)
         loader = self._loader(*batch, self._accelerator)
         evaluator = Evaluator(loader, accelerator=self._accelerator)
-        return evaluator.outputs(encoder.encoder, predict)["vectors"]
+        return evaluator.outputs(encoder.encoder, lambda _, t: {"vectors": encoder.vectors(t)})[
+            "vectors"
+        ]
 
 
 def _health(outputs: dict[str, Tensor]) -> dict[str, float]:

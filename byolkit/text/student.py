@@ -9,7 +9,6 @@ from typing import Any
 
 import pyarrow as pa
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import tqdm
@@ -18,16 +17,14 @@ from byolkit.base.console import format_bytes, format_number, format_table
 from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest
 from byolkit.data.examples import iterate
 from byolkit.data.languages import check_reads
-from byolkit.encoders.packed import encode
-from byolkit.encoders.pretrained import weights_digest
 from byolkit.encoders.proof import Proof
 from byolkit.encoders.static import StaticEncoder, save_static
 from byolkit.formats.cards import write_card
 from byolkit.formats.models import model_folder
-from byolkit.formats.stamps import read_stamp, write_stamp
+from byolkit.formats.stamps import write_stamp
 from byolkit.runs import Conclusion, Run
 from byolkit.text.corpus import TextData
-from byolkit.text.encoder import TextEncoder, load_encoder
+from byolkit.text.encoder import TextEncoder, load_for_embedding
 
 _SCHEMA = pa.schema({"words": pa.list_(pa.int32()), "target": pa.binary()})
 _WEIGHTS = "model.safetensors"
@@ -43,13 +40,12 @@ vectors = StaticModel.from_pretrained("path/to/this/folder").encode(["A sentence
 
 
 def load_teacher(name: str, texts: list[str], device: torch.device) -> TextEncoder:
-    folder = model_folder(name, "--teacher", "classify")
-    length = read_stamp(Path(folder)).get("max_seq_length", 512)
-    teacher = load_encoder(folder, "--teacher", mlm_head=False, plain_length=length)
+    teacher = load_for_embedding(
+        model_folder(name, "--teacher", "classify"), device, None, "--teacher"
+    )
     check_reads(teacher.tokenizer.backend_tokenizer, texts, name, "--teacher")
     teacher.name = name
-    teacher.model.eval()
-    return teacher.to(device)
+    return teacher
 
 
 def with_targets(
@@ -59,23 +55,16 @@ def with_targets(
     own = (teacher.tokenize.unframed(example["first"]) for example in iterate(examples))
     texts, total = itertools.chain(own, more), len(examples) + len(more)
 
-    @torch.no_grad()
     def prepare(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
         source = iter(
             tqdm(texts, "The teacher's pass", total, unit=" texts", disable=None, leave=False)
         )
         while words := list(itertools.islice(source, batch)):
-            packed = teacher.packer([teacher.tokenize.cut(ids) for ids in words])
-            packed = send_to_device(packed, teacher.encoder.device)
-            vectors = teacher.pooler(encode(teacher.encoder, packed), packed)
-            targets = normalize(teacher.pooler.finished(vectors)).cpu().numpy()
+            vectors = teacher.embed_ids(list(map(teacher.tokenize.cut, words)))
+            targets = normalize(vectors).cpu().numpy()
             yield {"words": words, "target": [target.tobytes() for target in targets]}
 
-    weights = (w for name, w in teacher.encoder.named_parameters() if "pooler" not in name)
-    digests = weights_digest(torch.nn.ParameterList(weights)), weights_digest(teacher.pooler)
-    key = digest(
-        examples.fingerprint, more, digests, teacher.modules.modes, teacher.modules.settings
-    )
+    key = digest(examples.fingerprint, more, teacher.fingerprint())
     table = cached_table(cache_folder(cache_dir, "targets", key), _SCHEMA, prepare)
     table.fingerprint = key  # another machine's vectors differ in their last bits
     return table

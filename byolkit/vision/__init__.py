@@ -1,6 +1,5 @@
 """Parts for BYOL on images."""
 
-# ruff: noqa: F401
 from byolkit.vision import augment
 from byolkit.vision.backbones import (
     USUAL,

@@ -13,7 +13,7 @@ from byolkit.base.errors import UserError
 from byolkit.data import python_reference
 from byolkit.data.cache import digest
 from byolkit.data.examples import hold_out
-from byolkit.data.languages import MULTILINGUAL, check_reads, unread_script
+from byolkit.data.languages import MULTILINGUAL, check_reads, model_that_reads
 from byolkit.options import LabelledDataOptions
 from byolkit.readers.columns import as_number
 from byolkit.readers.sources import Source, dataset_sources, file_source
@@ -136,8 +136,8 @@ def _without_copies(held_out: Split, train: Split, tokenizer: Tokenizer) -> Spli
 
 
 def _able_to_read(pretrained: Pretrained, texts: list[str]) -> Pretrained:
-    if pretrained.is_our_choice and (script := unread_script(pretrained.tokenizer, texts)):
-        say(f"{pretrained.name} cannot read {script} writing, so the model is {MULTILINGUAL}.")
+    usual = pretrained.name
+    if pretrained.is_our_choice and model_that_reads(pretrained.tokenizer, texts, usual) != usual:
         pretrained = Pretrained(MULTILINGUAL)
     check_reads(pretrained.tokenizer, texts, pretrained.name, "--model_name_or_path")
     return pretrained
