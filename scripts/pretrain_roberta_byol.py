@@ -27,7 +27,7 @@ from byolkit.options import (
     refuse_changed,
 )
 
-Recipe = Literal["sentences", "documents", "adapted", "masked_lm", "two_views"]
+Recipe = Literal["sentences", "documents", "passages", "adapted", "masked_lm", "two_views"]
 share = partial(option, at_least=0, at_most=1)
 
 
@@ -43,7 +43,9 @@ class NeighborOptions:
     bank_whitening: float = share(None, "Evens out the bank's directions.")
     bank_word_weight: float = share(None, "TF-IDF's say in the neighbours.")
     bank_smoothing: int = option(None, "Rounds in which neighbours draw together.", at_least=0)
-    target_share: float = share(None, "Of the final weights. It keeps what the start knew.")
+    pull_weight: float = option(None, "Draws view 1 to its own row in the bank.", at_least=0)
+    target_share: float = share(None, "Of the final weights; more if the pile has no groups.")
+    freeze_tokens: bool = option(None, "Leave the table of token embeddings as it is.")
     int8: bool = option(False, "On a CPU, fill the bank in 8 bits.")
 
 
@@ -103,17 +105,28 @@ DEMO |= {"per_device_train_batch_size": 64, "save_total_limit": 1}
 
 # A sentence encoder's neighbours are good. Smoothed, they show the pile's groups, of any size.
 SENTENCES = {
-    "learning_rate": 4e-4, "dropout": 0.0, "ema_decay": 1.0, "target_share": 0.2,
-    "neighbor_temperature": 0.1, "crop_length": 64, "online_crop_share": 1.0,
-    "bank_centering": True, "bank_whitening": 0.0, "bank_word_weight": 0.25, "bank_smoothing": 5,
+    "learning_rate": 4e-4, "dropout": 0.0, "freeze_tokens": True, "ema_decay": 1.0,
+    "target_share": 0.2, "neighbor_temperature": 0.1, "pull_weight": 2.0,
+    "crop_length": 64, "online_crop_share": 1.0,
+    "bank_centering": True, "bank_whitening": 0.0, "bank_word_weight": 0.3, "bank_smoothing": 20,
 }  # fmt: skip
-MOVING_TARGET = SENTENCES | {"num_train_epochs": 3, "bank_smoothing": 0, "target_share": 0.0}
+MOVING_TARGET = SENTENCES | {
+    "num_train_epochs": 3, "freeze_tokens": False, "target_share": 0.0, "pull_weight": 0.0,
+    "bank_smoothing": 0,
+}  # fmt: skip
 RECIPES: dict[str, dict[str, Any]] = {
     "sentences": SENTENCES,
+    # Longer texts show their topic plainly, so small steps on a short crop learn it.
+    "documents": SENTENCES | {
+        "learning_rate": 1e-4, "target_share": 0.5, "pull_weight": 10.0,
+        "crop_length": 128, "online_crop_share": 0.25,
+    },
     # An adapted encoder's groups are tight already, and drawing them tighter would merge them.
-    "adapted": SENTENCES | {"neighbor_temperature": 0.07, "bank_smoothing": 2, "target_share": 0.6},
-    # Documents must stay apart: a crop as short as a query must find a longer one of its own.
-    "documents": MOVING_TARGET | {
+    "adapted": SENTENCES | {
+        "target_share": 0.6, "neighbor_temperature": 0.07, "pull_weight": 0.0, "bank_smoothing": 2,
+    },
+    # For search, texts stay apart: a crop as short as a query must find a longer one of its own.
+    "passages": MOVING_TARGET | {
         "learning_rate": 4e-5, "ema_decay": 0.995, "num_neighbors": 1, "neighbor_temperature": 0.05,
         "crop_length": 96, "online_crop_share": 0.25,
         "bank_centering": False, "bank_whitening": 0.2, "bank_word_weight": 0.0,
@@ -237,6 +250,7 @@ class Neighbors(Plain):
 
     def set_up(self, model: Online, data: text.TextData, accelerator: Accelerator) -> None:
         options, self.target = self.options, Target(model, nn.Identity())
+        model.encoder.get_input_embeddings().requires_grad_(not options.freeze_tokens)
         self.bank = text.TextBank(
             data.train,
             self.start,
@@ -264,7 +278,9 @@ class Neighbors(Plain):
         cosines = normalize(embeddings[: len(neighbors)]) @ self.bank.vectors.T
         surprises = -(cosines / self.options.neighbor_temperature).float().log_softmax(1)
         weights = torch.arange(1, neighbors.shape[1] + 1, device=cosines.device) ** -0.7
-        return (surprises.gather(1, neighbors) * weights).sum(1) / weights.sum()
+        picking = (surprises.gather(1, neighbors) * weights).sum(1) / weights.sum()
+        # Picking alone would split a group that is larger than the neighbourhood.
+        return picking + self.options.pull_weight * (1 - cosines.gather(1, neighbors[:, :1])[:, 0])
 
 
 def backward_pass(
@@ -326,8 +342,8 @@ def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes:
     if not options.uses_neighbors:
         return fill(options, recipe="two_views", byol_weight=1.0, **RECIPES["two_views"])
 
-    kind = "sentences" if start.adapted_from is None else "adapted"
-    kind = "documents" if tokens > 96 else kind
+    kind = "documents" if tokens > 32 else "sentences"
+    kind = kind if start.adapted_from is None else "adapted"
     options = fill(options, recipe=kind if start.embeds_sentences else "masked_lm")
     if options.ema_decay not in (None, 1) or options.bank_smoothing:  # only one of them can hold
         options = fill(options, ema_decay=1.0, bank_smoothing=0)
@@ -423,7 +439,8 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
             state.roll_back()
         optimizer.zero_grad()
         if step == run.total_steps and options.target_share:
-            update_ema(model.encoder, target.encoder, decay=1 - options.target_share)
+            kept = (1 - options.target_share) * bank.grouping
+            update_ema(model.encoder, target.encoder, decay=kept)
 
         run.log(step, learning_rate=learning_rate(step), ema_decay=ema_decay(step))
         if run.should_save(step):

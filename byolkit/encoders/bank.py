@@ -1,7 +1,7 @@
 """A bounded memory of the target's embeddings, in which each example finds its neighbours."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ _STEPS_BETWEEN_FITS = 20
 _RIDGE = 0.01  # of the mean eigenvalue: directions that hold only noise are not blown up
 _LINKS, _ROWS_FOR_A_LINK = 20, 100  # from each row, in smoothing; a small bank has fewer
 _ONE_WAY = 0.05  # the strength of a link that is not returned
-_OWN_SHARE = 0.5  # of a row's first vector, which keeps the order within a group
+_OWN_SHARE = 0.7  # of a row's first vector, which keeps the order within a group
+_CLEAR_GROUPS = 0.15  # of their length, rows keep at least so much in smoothing
 _ROWS_AT_ONCE = 256
 
 
@@ -35,6 +36,7 @@ class Bank:
     """
 
     vectors: Tensor  # (rows, size): centred, whitened, smoothed, and of length 1
+    grouping = 1.0  # from 0 to 1: how clearly smoothing showed groups
 
     def __init__(
         self,
@@ -55,7 +57,7 @@ class Bank:
         self._embeddings = _unit(embeddings)
         self._fit()
         if self._smoothing:
-            self.vectors = self._smoothed()
+            self._smooth()
 
     def entries(self, keys: Tensor) -> Entries:
         """Of examples that have a row."""
@@ -95,10 +97,12 @@ class Bank:
                 similarity = self._similarity(self._projected(embeddings), entries.words)
         return similarity.topk(min(count, len(self.vectors))).indices
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in _STATE}
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in _STATE}
+        return state | ({"grouping": self.grouping} if self._smoothing else {})
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.grouping = state["grouping"] if self._smoothing else 1.0
         for name in _STATE:
             setattr(self, name, state[name].to(self._device))
 
@@ -121,7 +125,7 @@ class Bank:
         weight = self._word_weight
         return cosines.lerp_(self._word_cosines(words), weight) if weight else cosines
 
-    def _smoothed(self) -> Tensor:
+    def _smooth(self) -> None:
         """Rows flow together along mutual links, and so within groups of any size."""
         rows, count = len(self.vectors), min(_LINKS, max(2, len(self.vectors) // _ROWS_FOR_A_LINK))
         parts = zip(
@@ -135,10 +139,15 @@ class Bank:
         )
         links = (links * links.T).sqrt() + _ONE_WAY * (links + links.T) / 2
         moved, totals = self.vectors.cpu().numpy(), links.sum(1)[:, None]
+        path = torch.zeros(moved.shape)  # early rounds show small groups, and late ones large
         for _ in range(self._smoothing):
-            moved = links @ moved / totals
-        together = functional.normalize(torch.from_numpy(moved).to(self.vectors))
-        return functional.normalize(together + _OWN_SHARE * self.vectors)
+            moved = (links @ moved / totals).astype(np.float32)
+            moved -= moved.mean(0)
+            path += functional.normalize(torch.from_numpy(moved))
+        together = functional.normalize(path).to(self.vectors)
+        self.vectors = functional.normalize(together + _OWN_SHARE * self.vectors)
+        # Where there are no groups, all rows flow to the centre.
+        self.grouping = min(1.0, float(np.linalg.norm(moved, axis=1).mean()) / _CLEAR_GROUPS)
 
     def _word_cosines(self, words: Tensor) -> Tensor:
         """(examples, rows): the cosines of TF-IDF vectors, in which a token counts once."""

@@ -1,19 +1,23 @@
 """Eight-bit arithmetic on a CPU, for networks that take no gradient."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from byolkit.base.console import warn
+from byolkit.encoders.matmul import QuickLinear
 
 
 def for_inference(model: nn.Module, *, int8: bool) -> None:
     """With `int8`, swap the model's Linear layers for good. Convolutions stay as they are."""
     if not int8 or any(isinstance(module, _Int8Linear) for module in model.modules()):
         return
-    # MultiheadAttention reads its subclass's weights itself, so only the exact type is swapped.
-    layers = {name: part for name, part in model.named_modules() if type(part) is nn.Linear}
+    # MultiheadAttention reads its subclass's weights itself, so only these exact types are swapped.
+    layers: dict[str, Any] = {
+        name: part for name, part in model.named_modules() if type(part) in (nn.Linear, QuickLinear)
+    }
     engines = torch.backends.quantized
     if engines.engine == "none" and "qnnpack" in engines.supported_engines:
         engines.engine = "qnnpack"  # on a Mac's CPU, torch has it and does not choose it

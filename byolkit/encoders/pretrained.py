@@ -14,6 +14,7 @@ from byolkit.base.console import warn
 from byolkit.base.errors import UserError, first_line
 from byolkit.data.languages import model_that_reads
 from byolkit.data.tokenizing import TextTokenizer
+from byolkit.encoders.matmul import use_quick_matmul
 from byolkit.formats.model_files import is_static, model_json, sentence_config
 from byolkit.formats.stamps import read_stamp
 
@@ -106,6 +107,7 @@ def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any,
     for parameter in model.parameters():
         # Off the memory-mapped file, which rotation may remove, and aligned like fresh weights.
         parameter.data = parameter.data.clone()
+    use_quick_matmul(model)
     return model.train(), sorted(key for key in report["missing_keys"] if "pooler" not in key)
 
 

@@ -31,7 +31,8 @@ def _text(values: Mapping[str, Any]) -> dict[str, Any]:
     values = {"prompt": "", "mlm_weight": "1", "num_neighbors": "0", **values}
     unused: tuple[str, ...]
     if float(values["num_neighbors"]) and float(values["byol_weight"]):
-        unused, new = ("head_", "projection_"), {"bank_smoothing": "0", "target_share": "0"}
+        unused, new = ("head_", "projection_"), {"freeze_tokens": "false"}
+        new |= dict.fromkeys(["bank_smoothing", "pull_weight", "target_share"], "0")
     else:
         unused, new = ("bank_", "neighbor_", "crop_", "online_", "int8"), {"num_neighbors": "0"}
     return {name: value for name, value in values.items() if not name.startswith(unused)} | new

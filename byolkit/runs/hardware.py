@@ -42,7 +42,7 @@ def faster_precision(device_type: str, capability: tuple[int, int] | None = None
     if capability is not None and capability >= (7, 0):
         return "bf16" if capability >= (8, 0) else "fp16"
     is_cpu = device_type.lower() == "cpu"
-    return "bf16" if is_cpu and _cpu_flags() & {"avx512_bf16", "amx_bf16"} else None
+    return "bf16" if is_cpu and cpu_flags() & {"avx512_bf16", "amx_bf16"} else None
 
 
 def describe_precision(in_use: str, faster: str | None) -> str:
@@ -65,7 +65,7 @@ def _has_nvidia_gpu() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
 
 
-def _cpu_flags() -> set[str]:
+def cpu_flags() -> set[str]:
     with suppress(OSError):
         return set(Path("/proc/cpuinfo").read_text().split())
     return set()

@@ -94,8 +94,10 @@ class TextBank(Bank):
             Entries(**Evaluator(loader, accelerator=self._accelerator).outputs(target, predict))
         )
         say(f"Filled it in {time.monotonic() - began:.0f} s.")
+        if self.grouping < 1:
+            say(f"They form no clear groups, so the encoder moves {self.grouping:.0%} as far.")
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A checkpoint may be scored on other texts than those that it was filled with."""
         super().load_state_dict(state)
         stored = set(state["_keys"].tolist())

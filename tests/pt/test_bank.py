@@ -73,7 +73,19 @@ def test_smoothing_is_repeated_averaging_over_mostly_mutual_links():
     for row, cosines in enumerate(vectors @ vectors.T):
         links[row, np.argsort(-cosines)[:6]] = np.arange(1, 7) ** -0.5
     steps = normalize(np.sqrt(links * links.T) + 0.025 * (links + links.T), "l1")
-    expected = normalize(normalize(np.linalg.matrix_power(steps, 3) @ vectors) + 0.5 * vectors)
+    rounds = [np.linalg.matrix_power(steps, power) @ vectors for power in (1, 2, 3)]
+    expected = normalize(sum(normalize(moved - moved.mean(0)) for moved in rounds))
+    expected = normalize(expected + 0.7 * vectors)
     np.testing.assert_allclose(bank.vectors, expected, atol=1e-4)
     chosen = np.take_along_axis(expected @ expected.T, bank.neighbors(own, 4).numpy(), 1)
     np.testing.assert_allclose(chosen, -np.sort(-expected @ expected.T)[:, :4], atol=1e-4)
+
+
+@pytest.mark.parametrize(("distance", "least", "most"), [(0, 0, 0.2), (2, 1, 1)])
+def test_grouping_tells_groups_from_one_cloud_and_is_stored(distance, least, most):
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(2000, 64)) + distance * rng.normal(size=(5, 64)).repeat(400, 0)
+    bank, stored = (Bank(torch.device("cpu"), smoothing=20) for _ in range(2))
+    bank.fill(entries(range(2000))._replace(embeddings=torch.tensor(points)))
+    stored.load_state_dict(bank.state_dict())
+    assert least <= bank.grouping == stored.grouping <= most

@@ -251,12 +251,23 @@ def test_without_one_methods_block_the_others_still_run(toy, block, others):
         assert_same_run(f"cut-{number}", f"whole-{number}")
 
 
-def test_the_final_weights_keep_a_share_of_the_start(toy, tiny_model):
+@pytest.mark.parametrize("has_groups", [True, False])
+def test_the_final_weights_keep_a_share_of_the_start(
+    toy, tiny_model, has_groups, monkeypatch, capsys
+):
+    if not has_groups:
+        monkeypatch.setattr("byolkit.encoders.bank._CLEAR_GROUPS", 3)
     options = toy(recipe="sentences", labels_file=None)
     assert run_here(TEXT, **options) == 0
+    assert ("no clear groups" not in capsys.readouterr().out) == has_groups
+    bank = torch.load("run/checkpoint-4/training_state.pt", weights_only=True)["bank"]
+    assert (bank["grouping"] == 1) == has_groups
     assert run_here(TEXT, **options | {"output_dir": "whole", "target_share": 0}) == 0
     start, whole, final = map(weights, (tiny_model(), "whole/model", "run/model"))
-    name, share = "roberta.encoder.layer.0.output.dense.weight", config()["target_share"]
+    name = "roberta.embeddings.word_embeddings.weight"
+    np.testing.assert_array_equal(whole[name], start[name])
+    name = "roberta.encoder.layer.0.output.dense.weight"
+    share = 1 - (1 - config()["target_share"]) * bank["grouping"]
     assert abs(whole[name] - start[name]).max() > 1e-3
     np.testing.assert_allclose(
         final[name], share * start[name] + (1 - share) * whole[name], atol=1e-7

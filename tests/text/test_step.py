@@ -146,6 +146,7 @@ def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerat
 def test_the_neighbour_loss_and_its_gradient_equal_the_formulas(parts, accelerator):
     settings = {"num_neighbors": 5, "contrastive_weight": 0, "mlm_weight": 0}
     settings |= {"bank_whitening": 0, "bank_word_weight": 0, "mlm_probability": 1e-9}
+    settings |= {"pull_weight": 3}
     texts = sentences(30, 0, 6, 20)
     examples = examples_of(texts)
     online, method = built = build(accelerator, examples, **settings)
@@ -165,6 +166,7 @@ def test_the_neighbour_loss_and_its_gradient_equal_the_formulas(parts, accelerat
         assert nearest[0] == own
         surprises = -(rows @ embedding / options.neighbor_temperature).softmax(0).log()
         expected += surprises[nearest] @ weights / weights.sum() / 8
+        expected += 3 * (1 - rows[own] @ embedding) / 8
     expected.backward()
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(fast, gradients(online), atol=2e-5, rtol=1e-3)
