@@ -118,7 +118,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "sentences": SENTENCES,
     # Longer texts show their topic plainly, so small steps on a short crop learn it.
     "documents": SENTENCES | {
-        "learning_rate": 1e-4, "target_share": 0.5, "pull_weight": 10.0,
+        "learning_rate": 1e-4, "target_share": 0.6, "pull_weight": 10.0,
         "crop_length": 128, "online_crop_share": 0.25,
     },
     # An adapted encoder's groups are tight already, and drawing them tighter would merge them.
