@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from byolkit.pt.devices import full_precision
+
 _LEVELS = 1 << 16
 _ATTENTION = "byolkit"
 _PLAIN_ATTENTION = ("bert", "roberta", "xlm-roberta", "distilbert")
@@ -57,6 +59,10 @@ def _attention(
 
     p = settings.get("dropout", 0.0)
     if module.is_causal or not _is_quicker(query, p):
+        if query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16:
+            with full_precision(query.device):  # the kernel's backward is slow in bf16
+                parts = query.float(), key.float(), value.float()
+                return sdpa_attention_forward(module, *parts, attention_mask, **settings)
         return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
     scores = (query @ key.mT).mul_(settings["scaling"])
     if attention_mask is not None and attention_mask.dtype == torch.bool:

@@ -64,3 +64,15 @@ def test_lars_follows_the_papers_formula_and_spares_biases_and_norms():
             weight -= 0.5 * velocity.mul_(0.9).add_(update)
         optimizer.step()
     torch.testing.assert_close([weight.data for weight in model.parameters()], expected)
+
+
+def test_attention_trains_in_bf16_with_the_gradients_of_transformers():
+    theirs = tiny_masked_lm("bert", dropout=0.0).base_model
+    use_quick_dropout(ours := copy.deepcopy(theirs))
+    texts = Packer.for_encoder(theirs, 1)([[0, 7, 8, 9, 2], [0, 9, 2], [0, 5, 6, 2]])
+    gradients = []
+    for model in (ours, theirs):
+        with torch.autocast("cpu"):
+            encode(model, texts)[:, 0].sum().backward()
+        gradients.append(model.encoder.layer[0].attention.self.query.weight.grad)
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[1].norm()
