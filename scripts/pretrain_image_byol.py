@@ -40,6 +40,7 @@ class Options(ImageDataOptions, AdamOptions, TorchOptions):
     ema_schedule: Literal["cosine", "constant"] = option("cosine", "cosine raises it to 1.")
     teacher: str | None = option(None, "A better model to learn from: facebook/dinov2-small.")
     teacher_image_size: int | None = option(None, "Default: its own. Less is quicker.", at_least=8)
+    teacher_smoothing: int = option(0, "Rounds that draw its groups together. Try 20.", at_least=0)
     int8: bool = option(False, "On a CPU, run the teacher in 8 bits.")
     num_neighbors: int = option(0, "Without a teacher, try 10. 0 is plain BYOL.", at_least=0)
     neighbor_temperature: float = option(0.1, "Lower keeps finer differences.", above=0)
@@ -94,7 +95,7 @@ class Options(ImageDataOptions, AdamOptions, TorchOptions):
 
 METHODS_OPTIONS = {
     "two views": "head_hidden_size projection_size ema_decay ema_schedule predictor_rate_factor",
-    "teacher": "teacher_image_size int8 predictor_rate_factor",
+    "teacher": "teacher_image_size teacher_smoothing int8 predictor_rate_factor",
     "neighbours": "neighbor_temperature ema_decay ema_schedule",
 }
 DEMO = {"max_eval_samples": 600, "logging_steps": 50}
@@ -198,6 +199,10 @@ class Target(nn.Module):
         return [self.projector(self.backbone(view)) for view in views]
 
 
+def entries_of(rows: Tensor, features: Tensor) -> Entries:
+    return Entries(rows, features, words=rows[:, None] * 0)
+
+
 class Method:
     """What the loop asks of a method, beside `losses`: each picture's, for each micro-batch."""
 
@@ -257,6 +262,10 @@ class Teacher(Method):
         int8, cache_dir = self.options.int8, self.options.cache_dir
         vectors = normalize(passes.teacher_vectors(self.teacher, pictures, int8, cache_dir))
         self.vectors = normalize(vectors - vectors.mean(0))
+        if self.options.teacher_smoothing:
+            bank = Bank(self.accelerator.device, smoothing=self.options.teacher_smoothing)
+            bank.fill(entries_of(torch.arange(len(vectors)), vectors))
+            self.vectors = bank.vectors
         del self.teacher  # to free its memory
 
     def losses(self, online: nn.Module, target: Any, batches: Any, step: int) -> Iterator[Tensor]:
@@ -276,15 +285,12 @@ class Neighbors(Method):
         if not passes.run.checkpoint:
             some = at_most(pictures, 16_384)
             seen = passes.targets("target", target.backbone, self.settings, some)
-            self.bank.fill(self.entries(seen["rows"], seen["features"]))
-
-    def entries(self, rows: Tensor, features: Tensor) -> Entries:
-        return Entries(rows, features, words=rows[:, None] * 0)
+            self.bank.fill(entries_of(seen["rows"], seen["features"]))
 
     def losses(self, online: nn.Module, target: Any, batches: Any, step: int) -> Iterator[Tensor]:
         see = partial(vision.features_of, target.backbone, settings=self.settings)
         with self.accelerator.autocast():
-            wanted = [self.entries(batch.pictures.rows, see(batch.pictures)) for batch in batches]
+            wanted = [entries_of(batch.pictures.rows, see(batch.pictures)) for batch in batches]
         self.bank.refresh(wanted, step)  # once a step, so that accumulation changes nothing
         for batch, entries in zip(pt.accumulate(batches, online), wanted, strict=True):
             [features], _ = online(make_views(batch, self.options, 1))

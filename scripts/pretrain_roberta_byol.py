@@ -354,6 +354,8 @@ def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes:
     rate = recipe["learning_rate"] * smallness * max(0.2, firmness)
     options = fill(options, learning_rate=rate, byol_weight=firmness**2)
     options = fill(options, **recipe, bank_size=int(min(16_384, max(256, 2 * seen))))
+    if options.target_share:  # the steps before the last lack it, and must not become best/
+        options = fill(options, eval_steps=10_000)
     # A target that stays has taught what it knows after one pass, or 100 steps, or 32,000 texts.
     texts = min(texts, options.max_train_samples or texts)
     epochs = round(min(5, max(1, 100 * batch / texts), 32_000 / texts), 3)
