@@ -148,6 +148,7 @@ def main(options: Options) -> None:
             lambda _: score(options, teacher["init_from"], image_size=teacher["image_size"])
         ),
         "ours": taught(partial(ours, {"config": options.recipe})),
+        "smoothed": taught(partial(ours, {"config": options.recipe, "teacher_smoothing": 20})),
         "then-neighbours": trained(partial(train_further, options), steps=150),
         "neighbours": trained(
             partial(ours, start | {"num_neighbors": 10, "per_device_train_batch_size": 64})

@@ -43,7 +43,7 @@ class NeighborOptions:
     bank_whitening: float = share(None, "Evens out the bank's directions.")
     bank_word_weight: float = share(None, "TF-IDF's say in the neighbours.")
     bank_smoothing: int = option(None, "Rounds in which neighbours draw together.", at_least=0)
-    pull_weight: float = option(None, "Draws view 1 to its own row in the bank.", at_least=0)
+    pull_weight: float = option(None, "Draws view 1 to its own row, in wide groups.", at_least=0)
     target_share: float = share(None, "Of the final weights; more if the pile has no groups.")
     freeze_tokens: bool = option(None, "Leave the table of token embeddings as it is.")
     int8: bool = option(False, "On a CPU, fill the bank in 8 bits.")
@@ -279,8 +279,9 @@ class Neighbors(Plain):
         surprises = -(cosines / self.options.neighbor_temperature).float().log_softmax(1)
         weights = torch.arange(1, neighbors.shape[1] + 1, device=cosines.device) ** -0.7
         picking = (surprises.gather(1, neighbors) * weights).sum(1) / weights.sum()
-        # Picking alone would split a group that is larger than the neighbourhood.
-        return picking + self.options.pull_weight * (1 - cosines.gather(1, neighbors[:, :1])[:, 0])
+        # Picking alone would split a wide group, and a pull would merge tight ones.
+        pull = self.options.pull_weight * self.bank.looseness
+        return picking + pull * (1 - cosines.gather(1, neighbors[:, :1])[:, 0])
 
 
 def backward_pass(

@@ -17,7 +17,8 @@ _RIDGE = 0.01  # of the mean eigenvalue: directions that hold only noise are not
 _LINKS, _ROWS_FOR_A_LINK = 20, 100  # from each row, in smoothing; a small bank has fewer
 _ONE_WAY = 0.05  # the strength of a link that is not returned
 _OWN_SHARE = 0.7  # of a row's first vector, which keeps the order within a group
-_CLEAR_GROUPS = 0.15  # of their length, rows keep at least so much in smoothing
+# Of their length, rows keep so much in smoothing. With no groups, all flow to the centre.
+_CLEAR_GROUPS, _WIDE_GROUPS, _TIGHT_GROUPS = 0.15, 0.35, 0.6
 _ROWS_AT_ONCE = 256
 
 
@@ -36,7 +37,7 @@ class Bank:
     """
 
     vectors: Tensor  # (rows, size): centred, whitened, smoothed, and of length 1
-    grouping = 1.0  # from 0 to 1: how clearly smoothing showed groups
+    _kept_length = _WIDE_GROUPS
 
     def __init__(
         self,
@@ -58,6 +59,16 @@ class Bank:
         self._fit()
         if self._smoothing:
             self._smooth()
+
+    @property
+    def grouping(self) -> float:
+        """From 0 to 1: how clearly smoothing showed groups. Without smoothing, 1."""
+        return min(1.0, self._kept_length / _CLEAR_GROUPS)
+
+    @property
+    def looseness(self) -> float:
+        """From 0, for small and tight groups, to 1. Without smoothing, 1."""
+        return float(np.interp(self._kept_length, [_WIDE_GROUPS, _TIGHT_GROUPS], [1, 0]))
 
     def entries(self, keys: Tensor) -> Entries:
         """Of examples that have a row."""
@@ -99,10 +110,10 @@ class Bank:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _STATE}
-        return state | ({"grouping": self.grouping} if self._smoothing else {})
+        return state | ({"kept_length": self._kept_length} if self._smoothing else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.grouping = state["grouping"] if self._smoothing else 1.0
+        self._kept_length = state["kept_length"] if self._smoothing else _WIDE_GROUPS
         for name in _STATE:
             setattr(self, name, state[name].to(self._device))
 
@@ -146,8 +157,7 @@ class Bank:
             path += functional.normalize(torch.from_numpy(moved))
         together = functional.normalize(path).to(self.vectors)
         self.vectors = functional.normalize(together + _OWN_SHARE * self.vectors)
-        # Where there are no groups, all rows flow to the centre.
-        self.grouping = min(1.0, float(np.linalg.norm(moved, axis=1).mean()) / _CLEAR_GROUPS)
+        self._kept_length = float(np.linalg.norm(moved, axis=1).mean())
 
     def _word_cosines(self, words: Tensor) -> Tensor:
         """(examples, rows): the cosines of TF-IDF vectors, in which a token counts once."""

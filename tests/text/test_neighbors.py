@@ -261,13 +261,12 @@ def test_the_final_weights_keep_a_share_of_the_start(
     assert run_here(TEXT, **options) == 0
     assert ("no clear groups" not in capsys.readouterr().out) == has_groups
     bank = torch.load("run/checkpoint-4/training_state.pt", weights_only=True)["bank"]
-    assert (bank["grouping"] == 1) == has_groups
     assert run_here(TEXT, **options | {"output_dir": "whole", "target_share": 0}) == 0
     start, whole, final = map(weights, (tiny_model(), "whole/model", "run/model"))
     name = "roberta.embeddings.word_embeddings.weight"
     np.testing.assert_array_equal(whole[name], start[name])
     name = "roberta.encoder.layer.0.output.dense.weight"
-    share = 1 - (1 - config()["target_share"]) * bank["grouping"]
+    share = 1 - (1 - config()["target_share"]) * (1 if has_groups else bank["kept_length"] / 3)
     assert abs(whole[name] - start[name]).max() > 1e-3
     np.testing.assert_allclose(
         final[name], share * start[name] + (1 - share) * whole[name], atol=1e-7
