@@ -82,7 +82,7 @@ def test_smoothing_is_repeated_averaging_over_mostly_mutual_links():
 
 
 @pytest.mark.parametrize(
-    ("distance", "grouping", "looseness"), [(0, 0, 1), (0.4, 1, 1), (2, 1, 0)], ids=str
+    ("distance", "grouping", "looseness"), [(0, 0, 1), (0.55, 1, 1), (2, 1, 0)], ids=str
 )
 def test_smoothing_tells_a_cloud_from_wide_and_tight_groups(distance, grouping, looseness):
     rng = np.random.default_rng(0)

@@ -30,6 +30,7 @@ from support.scripts import (
     weights,
 )
 
+from byolkit.encoders.bank import Bank, Entries
 from byolkit.vision import decoding
 from byolkit.vision.libraries import TransformersBackbone
 
@@ -132,6 +133,14 @@ def test_the_teacher_runs_once_and_the_loss_is_its_centred_cosine(toy, pictures,
     )
     cosines = (normalize(vectors - vectors.mean(0))[rows] * normalize(predictions.detach())).sum(1)
     assert logged("spied", "loss")[1] == pytest.approx((2 - 2 * cosines).mean(), abs=1e-3)
+
+    smoothed = {"output_dir": "smoothed", "max_steps": 1, "teacher_smoothing": 3}
+    assert run_here(spy, **options | smoothed) == 0
+    bank, no_words = Bank(torch.device("cpu"), smoothing=3), torch.zeros(48, 1, dtype=torch.int64)
+    bank.fill(Entries(torch.arange(48), torch.tensor(vectors), no_words))
+    cosines = torch.cosine_similarity(bank.vectors[rows], predictions.detach()).numpy()
+    assert logged("smoothed", "loss")[1] == pytest.approx((2 - 2 * cosines).mean(), abs=1e-3)
+    assert logged("smoothed", "loss")[1] != pytest.approx(logged("spied", "loss")[1], abs=2e-3)
 
 
 def test_neighbours_resume_exactly_and_two_processes_stay_equal_on_a_vit(toy):
