@@ -211,7 +211,8 @@ def test_the_defaults_follow_the_model_and_the_corpus(tiny_model):
         [
             ("start", "short.txt", {}, ("sentences", 11, 1.0)),
             ("start", "long.txt", {"recipe": "sentences"}, ("sentences", 2, 1.0)),
-            ("start", "long.txt", {}, ("documents", 1, 0.995)),
+            ("start", "long.txt", {}, ("documents", 2, 1.0)),
+            ("start", "long.txt", {"recipe": "passages"}, ("passages", 1, 0.995)),
             (tiny_model(), "long.txt", {}, ("masked_lm", 2, 0.9)),
         ]
     ):
