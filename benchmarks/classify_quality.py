@@ -191,6 +191,7 @@ def bertopic(bench: Bench, seed: int) -> Figures:
 
 
 def setfit(bench: Bench, seed: int) -> Figures:
+    """Its default head favours the classes that got most labels, so a balanced one is tried too."""
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
@@ -202,8 +203,11 @@ def setfit(bench: Bench, seed: int) -> Figures:
             with tempfile.TemporaryDirectory() as folder:
                 settings = TrainingArguments(folder, seed=seed, **usual)
                 Trainer(model, settings, Dataset.from_list(rows)).train()
-            is_right = np.array(model.predict(bench.test_texts)) == bench.truth
-            yield f"{count} {name} rows", "SetFit's accuracy", is_right.mean()
+            known, test = model.encode([r["text"] for r in rows]), model.encode(bench.test_texts)
+            for head, weights in (("default", None), ("balanced", "balanced")):
+                model.model_head.set_params(class_weight=weights)
+                guesses = model.model_head.fit(known, [r["label"] for r in rows]).predict(test)
+                yield f"{count} {name} rows", f"{head} head", (guesses == bench.truth).mean()
 
 
 def report(bench: Bench, measure: Callable[[Bench, int], Figures]) -> None:
