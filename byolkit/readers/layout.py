@@ -1,5 +1,6 @@
 """From a grid of cells to rows: its titles, its header, and its wanted columns."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ Record = tuple[int, list[str]]  # the line where it starts, and its cells
 Located = tuple[str, Sequence[str], Sequence[int | None], Sequence[Any]]
 
 _MAX_TITLE_ROWS = 20
+_TOTAL = re.compile(r"(grand )?(totals?|sum|count):?(\t[-+$€£]?[\d.,]+%?)+", re.IGNORECASE)
 _NAME = re.compile(r"(?=.{1,30}$)#?[^\W\d][\w-]*([ /][\w()-]+){0,2}|")
 
 
@@ -51,7 +53,12 @@ def grid_rows(
 
     # Editors drop the empty cells that end a row, so an optional one may be missing.
     needed = max((number for _, number in found), default=0)
-    for line, cells in records_from(start, width):
+    records = itertools.chain(records_from(start, width), [(0, [])])
+    for (line, cells), (next_line, _) in itertools.pairwise(records):
+        if not next_line and width > 1 and _is_total(cells, below):
+            if not quiet:
+                warn(f"{where} {line}: took the last row for a total.")
+            continue
         may_be_header = has_header and (line == start or width > 1)  # joined files repeat it
         if may_be_header and [cell.strip() for cell in cells] == first:
             continue
@@ -92,6 +99,13 @@ def without_titles(rows: list[Record], columns: Sequence[Column]) -> list[Record
         if known[n] > known[start] and is_plain and not _names_all(rows[start][1], columns, 2):
             start = n
     return rows[start:]
+
+
+def _is_total(cells: list[str], rows: list[list[str]]) -> bool:
+    """The word, and then numbers that no other row has in their columns, as it would a class."""
+    values = filled_cells([row for row in rows if row != cells], len(cells))
+    is_usual = any(cell.strip() in own for cell, own in zip(cells, values, strict=True))
+    return bool(_TOTAL.fullmatch("\t".join(filter(None, map(str.strip, cells))))) and not is_usual
 
 
 def usual_width(rows: Sequence[list[str]]) -> tuple[int, float]:

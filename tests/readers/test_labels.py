@@ -210,3 +210,19 @@ def test_a_cell_of_several_labels_is_refused(cell):
     with pytest.raises(UserError, match=r"(?s)row 3: .* holds several labels.*--exact_labels"):
         classes(["card", "refund", cell])
     assert classes(["card", "refund", cell], exact=True)[2] == cell
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize("last", [["Total", "", 2], ["", "Grand total:", 2], ["SUM", 2, 2]])
+def test_a_closing_total_is_no_example(name, last, capsys):
+    rows = read_labels(save(name, [["id", "text", "label"], [7, A, "card"], [8, B, "fee"], last]))
+    assert [(row.content, row.label) for row in rows] == [(A, "card"), (B, "fee")]
+    assert "took the last row for a total" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "rows", [[[A, 1], ["total", 1]], [["total", 2], [A, 1]], [[A, "card"], ["total 5", "fee"]]]
+)
+def test_a_text_may_be_the_word_total(rows):
+    found = read_labels(save("a.csv", [["text", "label"], *rows]))
+    assert [[row.content, row.label] for row in found] == [list(map(str, row)) for row in rows]
