@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import pytest
@@ -261,3 +262,16 @@ def test_numbers_take_their_names_from_a_parquet_file_or_a_flag():
         options = Options(label_names=declared)
         [example] = _TASKS["token-classification"](options).read(Source(file, [Path(file)]))
         assert example.label == names
+
+
+@pytest.mark.parametrize("lengths", [(26, 2), (2, 26), (26, 26), (3, 3)])
+def test_a_long_pair_is_read_whole_in_few_windows(lengths):
+    first = " ".join(ascii_lowercase[: lengths[0]])
+    second = " ".join(f"0{letter}" for letter in ascii_lowercase[: lengths[1]])
+    path = saved("a.csv", f"text1,text2,label\n{first},{second},x\na,b,y\n")
+    windows = split_of(path, max_seq_length=16).windows[:-1]
+    whole = letter_tokenizer().encode(first, second).ids
+    assert {token for window in windows for token in window.ids} == set(whole)
+    assert all(len(window.ids) <= 16 and set(window.type_ids) == {0, 1} for window in windows)
+    assert len(windows) <= len(whole) / 6
+    assert len(split_of(path, max_seq_length=16, cut_texts=True).windows) == 2

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.special import softmax
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from byolkit.base.errors import UserError
 from byolkit.data import python_reference
@@ -77,10 +77,14 @@ class TextClassification(Task):
             )
 
     def windows(self, example: Example, tokenizer: Tokenizer) -> list[Window]:
-        """Each window of a long text learns the text's label. A long pair is cut."""
+        """Each window of a long text learns the text's label.
+
+        In a pair, each part of either text stands beside the other's opening.
+        """
         tokenizer.enable_truncation(self.options.max_seq_length)
         first = tokenizer.encode(*example.inputs)
-        rest = [] if self.options.cut_texts or example.inputs[1] else first.overflowing
+        rest = [] if self.options.cut_texts else first.overflowing
+        rest = [own for own in rest if _openings(own) & _openings(first)]
         label, weight = self._number(example) if example.label else 0.0, float(bool(example.label))
         return [Window(own.ids, own.type_ids, [label], [weight]) for own in (first, *rest)]
 
@@ -107,3 +111,9 @@ class TextClassification(Task):
     def _number(self, example: Example) -> float:
         convert = parse_number if self.is_regression else self.label_number
         return convert(example.label, example.place)
+
+
+def _openings(window: Encoding) -> set[tuple[int, tuple[int, int] | None]]:
+    """For the text and its pair, where the window begins in it; None if there is no such text."""
+    firsts = dict(zip(window.sequence_ids[::-1], window.offsets[::-1], strict=True))
+    return {(side, firsts.get(side)) for side in (0, 1)}
