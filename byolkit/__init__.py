@@ -16,14 +16,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 
-__all__ = [
-    "Evaluator",
-    "SequentialDistributedSampler",
-    "byol_loss",
-    "rotate_checkpoints",
-    "update_ema",
-]
-
 _HOMES = {
     "Evaluator": "byolkit.evaluator",
     "SequentialDistributedSampler": "byolkit.samplers",
@@ -31,6 +23,7 @@ _HOMES = {
     "rotate_checkpoints": "byolkit.checkpoints",
     "update_ema": "byolkit.ema",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ from byolkit.options import (
     RetrievalDataOptions,
     TorchOptions,
     UserError,
+    adjustable,
     fill,
     option,
     parse_options,
@@ -59,7 +60,7 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
     gradient_caching: bool = option(
         True, "Accumulated micro-batches share their negatives, for one more forward each."
     )
-    gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
+    gradient_checkpointing: bool = adjustable(False, "Less memory, more time.")
 
     per_device_train_batch_size: int = 8
     learning_rate: float = 1e-5
@@ -167,7 +168,7 @@ def backward_pass(
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    texts = [] if run.checkpoint else coil.sample_texts(options)
+    texts = [] if run.checkpoint else coil.Judged(options).first_texts()
     name = options.model_name_or_path or encoders.choose_model(USUAL_MODEL, texts)
     start = coil.Start(run.checkpoint or name, texts)
     is_whole = options.token_dim and options.cls_dim and options.head_init == "encoder"

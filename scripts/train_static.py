@@ -22,6 +22,7 @@ from byolkit.options import (
     TextDataOptions,
     TorchOptions,
     UserError,
+    adjustable,
     option,
     parse_options,
 )
@@ -38,10 +39,8 @@ class Options(TextDataOptions, AdamOptions, TorchOptions):
         3000, "Tokens that the teacher embeds alone, to teach words beyond the pile.", at_least=0
     )
 
-    num_train_epochs: float = option(10.0, "Passes over the data.", above=0, may_change=True)
-    per_device_train_batch_size: int = option(
-        128, "Texts in one forward.", at_least=1, may_change=True
-    )
+    num_train_epochs: float = adjustable(10.0, "Passes over the data.", above=0)
+    per_device_train_batch_size: int = adjustable(128, "Texts in one forward.", at_least=1)
     learning_rate: float = option(1e-2, "The peak rate.", above=0)
 
     def check(self) -> None:

@@ -21,7 +21,15 @@ from typing import Any
 from byolkit.base.console import muted_stderr
 from byolkit.formats.models import model_folder
 from byolkit.formats.tasks import stored_task_settings
-from byolkit.options import AdamOptions, LabelledDataOptions, UserError, fill, option, parse_options
+from byolkit.options import (
+    AdamOptions,
+    LabelledDataOptions,
+    UserError,
+    adjustable,
+    fill,
+    option,
+    parse_options,
+)
 
 USUAL_MODEL = "distilbert-base-uncased"
 DEMO = {
@@ -51,10 +59,10 @@ class Options(LabelledDataOptions, AdamOptions):
     end_learning_rate: float = option(0.0, "The rate falls towards this.", at_least=0)
     max_grad_value: float = option(0.0, "Clip each element to this; 0 does not.", at_least=0)
 
-    xla: bool = option(False, "Compile with XLA, for a few padded lengths.", may_change=True)
-    logical_cpus: int = option(1, "Split the CPU, to try mirroring.", at_least=1, may_change=True)
-    tpu: str | None = option(None, "A TPU's name, or local. Untested.", may_change=True)
-    trace_graph: bool = option(False, "Show the step's graph in TensorBoard.", may_change=True)
+    xla: bool = adjustable(False, "Compile with XLA, for a few padded lengths.")
+    logical_cpus: int = adjustable(1, "Split the CPU, to try mirroring.", at_least=1)
+    tpu: str | None = adjustable(None, "A TPU's name, or local. Untested.")
+    trace_graph: bool = adjustable(False, "Show the step's graph in TensorBoard.")
 
     per_device_train_batch_size: int = 16
     per_device_eval_batch_size: int = 32

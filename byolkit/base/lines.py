@@ -90,9 +90,8 @@ def _encoding(path: Path, *version: int) -> str | None:
                 break
     strays = [len(_STRAY_BYTE.findall(line.decode("utf-8", "surrogateescape"))) for line in lines]
     sample = b"\n".join(lines)
-    if 0 in strays or len(re.findall("[^\0-\x7f]", sample.decode("utf-8", "ignore"))) >= sum(
-        strays
-    ):
+    well_formed = len(re.findall("[^\0-\x7f]", sample.decode("utf-8", "ignore")))
+    if 0 in strays or well_formed >= sum(strays):
         return "utf-8"  # perhaps damaged or mixed, which is then refused at its line
     guesses = chardet.detect_all(sample, True, encoding_era=_ERA, max_bytes=_SAMPLE_BYTES)
     western = next((g["confidence"] for g in guesses if g["encoding"] == "Windows-1252"), 0)

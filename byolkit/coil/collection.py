@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from byolkit.base.errors import UserError
 from byolkit.base.paths import data_suffix, find_data_files
-from byolkit.data.cache import cache_folder, cached_table, digest, hash_files
+from byolkit.data.cache import Batches, cache_folder, cached_table, digest, hash_files
 from byolkit.data.tokenizing import TextTokenizer, bounded_batches
 from byolkit.formats.index import text_key
 from byolkit.retrieval.model import Preprocessor, WholeTexts
@@ -32,19 +32,14 @@ class Collection:
         tokenizer: TextTokenizer,
         cache_dir: str | None,
     ) -> None:
-        def prepare(counts: dict[str, int]) -> Iterator[dict[str, Sequence[Any]]]:
+        def prepare(counts: dict[str, int]) -> Batches:
             counts["cut"], id_keys = 0, array("q")
             for batch in bounded_batches(passages(), lambda passage: len(passage.text)):
                 ids, texts, *_ = zip(*batch, strict=True)
                 words, keys = tokenizer.words(texts), list(map(text_key, texts))
                 counts["cut"] += sum(len(text) > tokenizer.room for text in words)
                 id_keys.extend(map(text_key, ids))
-                yield {
-                    "id": ids,
-                    "text": texts,
-                    "key": keys,
-                    "tokens": list(map(tokenizer.cut, words)),
-                }
+                yield list(zip(ids, texts, keys, map(tokenizer.cut, words), strict=True))
             if not id_keys:
                 raise UserError(f"{name} holds no passages. Check the file.")
             ordered = np.sort(id_keys)
@@ -74,9 +69,9 @@ class Collection:
         if not preprocess.bm25_weight:
             return None
 
-        def count(counts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        def count(counts: dict[str, Any]) -> Batches:
             frequencies, _, counts["length"] = preprocess.pieces.statistics(self.scan("text"))
-            yield {"passages": frequencies.tolist()}
+            yield [(count,) for count in frequencies.tolist()]
 
         if self._statistics is None:
             folder = self.table.folder.with_name(f"{self.table.folder.name}-words")

@@ -1,9 +1,9 @@
 """Queries with their positives and hard negatives, and held-out ones with BM25's candidates."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,17 +12,18 @@ from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.coil.bm25 import BM25
 from byolkit.coil.collection import Collection, files_content
-from byolkit.coil.judged import Query, demo_groups, own_passages, read_judged
+from byolkit.coil.judged import Judged, Query, demo_groups
 from byolkit.data import python_reference
-from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest
+from byolkit.data.cache import Batches, CachedTable, cache_folder, cached_table, digest
 from byolkit.data.examples import Examples, Listed, hold_out
 from byolkit.data.tokenizing import bounded_batches
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.options import RetrievalDataOptions
 from byolkit.readers.trec import read_run
 from byolkit.retrieval.model import Retriever
-from byolkit.retrieval.texts import is_the_query, read_corpus
+from byolkit.retrieval.texts import is_the_query
 
+_DEMO = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own pairs)"
 _ROWS = pa.list_(pa.int64())
 _TRAINING = pa.schema(dict.fromkeys(("tokens", "positives", "positive_keys", "negatives"), _ROWS))
 _JUDGED = {"id": pa.string(), "tokens": _ROWS, "grades": pa.string(), "rows": _ROWS}
@@ -50,7 +51,14 @@ class TrainingData(NamedTuple):
 
 def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> TrainingData:
     """Mined once and cached. With no data named, the demo's."""
-    name, content, collection = _collection(options, retriever)
+    judged, files = Judged(options, retriever.tokenizer), options.files
+    hashes = {flag: files_content(file, f"--{flag}") for flag, file in files.items() if file}
+    run = hashes.pop("negatives_file", None)
+    content = digest(hashes or demo_groups(), options.query_column, options.text_column)
+    own = digest(hashes.get("corpus_file", content), options.id_column, options.text_column)
+    name = options.corpus_file or options.train_file or options.eval_file or _DEMO
+    passages = judged.passages, retriever.preprocess.passages
+    collection = Collection(name, own, *passages, options.cache_dir)
     collection.whole_texts([], retriever.preprocess)  # before loader workers would each count
     tokenize = retriever.preprocess.queries
     sizes = options.max_train_samples, options.max_eval_samples
@@ -67,7 +75,7 @@ def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> T
 
     @cache
     def split() -> tuple[list[Query], list[Query]]:
-        training, evaluation = read_judged(options, retriever.tokenizer)
+        training, evaluation = judged.queries()
         training = _answerable(training, collection, name)
         if evaluation is not None and not _answerable(evaluation, collection, name):
             raise UserError(f"{options.eval_file} holds no queries with an answer. Check the file.")
@@ -75,50 +83,42 @@ def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> T
             raise UserError(f"{name} has no queries with an answer to train on. Check the files.")
         return hold_out(training, evaluation, max_train=sizes[0], max_eval=sizes[1])
 
-    def training_rows(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
-        queries = split()[0]
+    def training_rows(counts: dict[str, int]) -> Batches:
+        queries, counts["mined"] = split()[0], 0
         if options.negatives_file:
             _add_negatives_from_run(queries, options.negatives_file, options.negative_depth)
         rows = collection.rows_of(p for query in queries for p in (*query.grades, *query.negatives))
-        counts["mined"] = 0
-        for batch in bounded_batches(queries, lambda query: len(query.text)):
-            columns: dict[str, list[Any]] = {name: [] for name in _TRAINING.names}
-            columns["tokens"] = tokenize([query.text for query in batch])
-            for query in batch:
-                positives = _positive_rows(query, rows)
-                negatives = [rows[passage] for passage in query.negatives if passage in rows]
-                if not negatives and options.train_group_size > 1:
-                    found, scores = search(query, options.negative_depth + len(positives))
-                    negatives = [row for row, score in zip(found, scores, strict=True) if score > 0]
-                    counts["mined"] += 1
-                keys = collection.column("key", positives)
-                pairs = zip(negatives, collection.column("key", negatives), strict=True)
-                columns["negatives"].append([row for row, key in pairs if key not in keys])
-                columns["positives"].append(positives)
-                columns["positive_keys"].append(keys)
-            yield columns
 
-    def evaluation_rows(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
-        for batch in bounded_batches(split()[1], lambda query: len(query.text)):
-            found = [search(query, options.eval_depth) for query in batch]
-            yield {
-                "id": [query.id for query in batch],
-                "tokens": tokenize([query.text for query in batch]),
-                "grades": [json.dumps(query.grades) for query in batch],
-                "rows": [rows for rows, _ in found],
-                "bm25": [scores for _, scores in found],
-            }
+        def row_of(query: Query, tokens: list[int]) -> tuple[Any, ...]:
+            positives = _positive_rows(query, rows)
+            negatives = [rows[passage] for passage in query.negatives if passage in rows]
+            if not negatives and options.train_group_size > 1:
+                found, scores = search(query, options.negative_depth + len(positives))
+                negatives = [row for row, score in zip(found, scores, strict=True) if score > 0]
+                counts["mined"] += 1
+            keys = collection.column("key", positives)
+            pairs = zip(negatives, collection.column("key", negatives), strict=True)
+            return tokens, positives, keys, [row for row, key in pairs if key not in keys]
+
+        return each(queries, row_of)
+
+    def evaluation_row(query: Query, tokens: list[int]) -> tuple[Any, ...]:
+        return query.id, tokens, json.dumps(query.grades), *search(query, options.eval_depth)
+
+    def each(queries: list[Query], row_of: Callable[..., tuple[Any, ...]]) -> Batches:
+        for batch in bounded_batches(queries, lambda query: len(query.text)):
+            yield list(map(row_of, batch, tokenize([query.text for query in batch])))
 
     def table(kind: str, schema: pa.Schema, rows: Any, *settings: Any) -> CachedTable:
         key = content, collection.fingerprint, tokenize.fingerprint, sizes, settings
         return cached_table(cache_folder(options.cache_dir, kind, *key), schema, rows)
 
-    candidates = table("candidates", _EVALUATION, evaluation_rows, options.eval_depth)
+    depth = options.eval_depth
+    candidates = table("candidates", _EVALUATION, lambda _: each(split()[1], evaluation_row), depth)
     held_out = _held_out(candidates, collection)
-    about = f"{len(held_out.queries):,} queries; each reranks BM25's best {options.eval_depth}"
+    about = f"{len(held_out.queries):,} queries; each reranks BM25's best {depth}"
     if not options.do_train:
         return TrainingData(collection, Listed([None], ""), held_out, {"evaluation": about})
-    run = options.negatives_file and files_content(options.negatives_file, "--negatives_file")
     mining = run, options.negative_depth, options.train_group_size > 1
     train = table("queries", _TRAINING, training_rows, *mining)
     train.fingerprint = digest(train.fingerprint, collection.fingerprint)
@@ -134,23 +134,6 @@ def load_training_data(options: RetrievalDataOptions, retriever: Retriever) -> T
     cut = f" ({n:,} cut to --max_passage_length)" if (n := collection.table.counts["cut"]) else ""
     data = f"{name}: {len(collection):,} passages{cut}, {len(train):,} queries{mined}"
     return TrainingData(collection, train, held_out, {"data": data, "evaluation": about})
-
-
-def _collection(options: RetrievalDataOptions, retriever: Retriever) -> tuple[str, str, Collection]:
-    """Its name, a hash of all that the queries are read from, and the collection."""
-    files = {
-        flag: name for flag, name in options.files.items() if name and flag != "negatives_file"
-    }
-    hashes = {flag: files_content(name, f"--{flag}") for flag, name in files.items()}
-    content = digest(hashes or demo_groups(), options.query_column, options.text_column)
-    demo = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own pairs)"
-    name = options.corpus_file or options.train_file or options.eval_file or demo
-    own, passages = content, partial(own_passages, options, retriever.tokenizer)
-    if options.corpus_file:
-        columns = options.id_column, options.text_column
-        own, passages = digest(hashes["corpus_file"], columns), partial(read_corpus, name, *columns)
-    tokenizer = retriever.preprocess.passages
-    return name, content, Collection(name, own, passages, tokenizer, options.cache_dir)
 
 
 def _positive_rows(query: Query, rows: Mapping[str, int]) -> list[int]:

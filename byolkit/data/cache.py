@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from byolkit.base.errors import UserError, first_line
 _FORMAT_VERSION = 2  # raise it whenever the same files would give other rows
 _BYTES_HASHED = 2_000_000_000
 
-Columns = Mapping[str, Sequence[Any]]
+Batches = Iterator[Sequence[tuple[Any, ...]]]  # of rows, whose cells are in the schema's order
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -81,7 +81,7 @@ class CachedTable:
 
 
 def cached_table(
-    folder: Path, schema: pa.Schema, prepare: Callable[[dict[str, int]], Iterator[Columns]]
+    folder: Path, schema: pa.Schema, prepare: Callable[[dict[str, int]], Batches]
 ) -> CachedTable:
     """Open the entry, first writing it from `prepare(counts)` if it is not there or is damaged."""
     if folder.exists():
@@ -95,13 +95,11 @@ def cached_table(
     with whole_folder(folder, shared=True) as staging:
         path = str(staging / "rows.arrow")
         with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-            for columns in prepare(counts):
-                batch = pa.RecordBatch.from_pydict(columns, schema)
-                writer.write_batch(batch)
-                rows += batch.num_rows
+            for batch in filter(None, prepare(counts)):
+                writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
+                rows += len(batch)
                 # Row by row, so that the same rows in another file format are the same data.
-                for row in zip(*(columns[name] for name in schema.names), strict=True):
-                    content.update(repr(row).encode())
+                content.update("".join(map(repr, batch)).encode())
         about = {"fingerprint": content.hexdigest()[:24], "rows": rows, "counts": counts}
         (staging / "about.json").write_text(json.dumps(about))
     return CachedTable(folder)

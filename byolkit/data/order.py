@@ -56,8 +56,6 @@ class DataOrder:
         self.global_batch = math.prod(self.layout)
         self.steps_per_epoch: int | None = None
         if isinstance(examples, Stream):
-            if options.max_steps is None and options.do_train:
-                raise UserError("a stream has no length, so --streaming needs --max_steps.")
             self.total_steps = options.max_steps or 0
         else:
             rounding = math.floor if options.dataloader_drop_last else math.ceil

@@ -17,6 +17,9 @@ def migrate_config(values: Mapping[str, Any]) -> dict[str, Any]:
     """
     if "format_version" in values:
         return {name: value for name, value in values.items() if name != "format_version"}
+    if "report_to" in values:
+        known = [name for name in values["report_to"] if name in ("tensorboard", "wandb")]
+        values = {**values, "report_to": known}
     if "mlm_probability" in values:
         return _text(values)
     if "crop_min_area" in values:

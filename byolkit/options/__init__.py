@@ -3,7 +3,7 @@
 from byolkit.base.errors import UserError
 from byolkit.options.data_groups import check_files
 from byolkit.options.embedding import EmbeddingOptions
-from byolkit.options.fields import fill, option, refuse_changed
+from byolkit.options.fields import adjustable, fill, option, refuse_changed
 from byolkit.options.groups import AdamOptions, OptionGroup, ProofOptions, RunOptions, TorchOptions
 from byolkit.options.labelled import LabelledDataOptions
 from byolkit.options.parsing import parse_command, parse_options

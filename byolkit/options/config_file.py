@@ -15,27 +15,14 @@ MAX_CONFIG_BYTES = 1_000_000
 _BESIDE_A_STORED_CONFIG = ("environment.json", "checkpoint.json")
 
 
-class _Loader(yaml.BaseLoader):
-    """Every value stays text, to be converted by its option's type and not by YAML's guesses."""
-
-    def construct_scalar(self, node: Any) -> Any:
-        return None if not node.style and node.value in ("", "~", "null") else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return [(key.start_mark.line + 1, *self._pair(key, value)) for key, value in node.value]
-
-    def _pair(self, key: Any, value: Any) -> tuple[str, Any]:
-        name = str(key.value).strip().lower().replace("-", "_")
-        return name, self.construct_object(value, deep=True)
-
-
 def read_config(path: Path, specs: Mapping[str, Spec], *, strict: bool = True) -> dict[str, Any]:
     """The options that a file sets. Unless `strict`, keys that are no options are passed over."""
     written, lines = {}, {}
-    for line, name, value in _entries(path):
+    for key, value in _entries(path):
+        name, line = str(key.value).strip().lower().replace("-", "_"), key.start_mark.line + 1
         if name in written:
             raise UserError(f"{path}, line {line}: {name} is set twice. Keep one.")
-        written[name], lines[name] = value, line
+        written[name], lines[name] = _as_written(value, f"{path}, line {line}: {name}"), line
     if str(written.get("format_version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise UserError(f"{path} has a newer format version. Upgrade byolkit.")
     is_stored = any(path.with_name(name).exists() for name in _BESIDE_A_STORED_CONFIG)
@@ -46,7 +33,7 @@ def read_config(path: Path, specs: Mapping[str, Spec], *, strict: bool = True) -
         place = f"{path}, line {lines.get(name, 1)}"
         if name in specs:
             try:
-                values[name] = specs[name].convert(_flat(value))
+                values[name] = specs[name].convert(value)
             except ValueError as error:
                 raise UserError(f"{place}: {name}: {error}.") from None
         elif strict:
@@ -61,26 +48,28 @@ def dump_config(values: Mapping[str, Any]) -> str:
     return yaml.safe_dump(stamped, sort_keys=False, allow_unicode=True)
 
 
-def _entries(path: Path) -> list[tuple[int, str, Any]]:
+def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     advice = "Write one `name: value` a line."
     if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
         raise UserError(f"{path} is longer than a config may be ({MAX_CONFIG_BYTES:,} bytes).")
     try:
         text = "\n".join(line for _, line in read_lines(path))
-        documents = [document for document in yaml.load_all(text, _Loader) if document]
+        documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if node.value]
     except RecursionError:
         raise UserError(f"{path}: nested too deeply. {advice}") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         raise UserError(f"{place}: not YAML ({getattr(error, 'problem', '')}). {advice}") from None
-    entries = documents[0] if documents else []
-    if len(documents) > 1 or not all(isinstance(entry, tuple) for entry in entries):
+    if len(documents) > 1 or not all(isinstance(node, yaml.MappingNode) for node in documents):
         raise UserError(f"{path} is not a list of options. {advice}")
-    return entries
+    return documents[0].value if documents else []
 
 
-def _flat(value: Any) -> Any:
-    if isinstance(value, list) and not all(isinstance(item, str) for item in value):
-        raise ValueError("options do not nest. Write each as `name: value`, without indentation")
-    return value
+def _as_written(node: yaml.Node, place: str) -> Any:
+    """Values stay text, to be converted by their options' types and not by YAML's guesses."""
+    if isinstance(node, yaml.ScalarNode):
+        return None if not node.style and node.value in ("", "~", "null") else node.value
+    if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        raise UserError(f"{place}: options do not nest. Write each as `name: value`, unindented.")
+    return [item.value for item in node.value]

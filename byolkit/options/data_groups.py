@@ -6,7 +6,7 @@ from pathlib import Path
 
 from byolkit.base.errors import UserError
 from byolkit.base.paths import check_exists, check_output
-from byolkit.options.fields import option
+from byolkit.options.fields import adjustable
 from byolkit.options.groups import OptionGroup, SampleOptions
 
 
@@ -14,8 +14,8 @@ from byolkit.options.groups import OptionGroup, SampleOptions
 class CacheOptions(OptionGroup):
     """The cache."""
 
-    cache_dir: str | None = option(
-        None, "Where prepared data is kept. Default: ~/.cache/byolkit.", may_change=True
+    cache_dir: str | None = adjustable(
+        None, "Where prepared data is kept. Default: ~/.cache/byolkit."
     )
 
 
@@ -23,10 +23,10 @@ class CacheOptions(OptionGroup):
 class DatasetOptions(SampleOptions):
     """Hugging Face datasets."""
 
-    dataset_name: str | None = option(
-        None, "A dataset on the Hub or in a folder, in place of training files.", may_change=True
+    dataset_name: str | None = adjustable(
+        None, "A dataset on the Hub or in a folder, in place of training files."
     )
-    dataset_config_name: str | None = option(None, "Its configuration.", may_change=True)
+    dataset_config_name: str | None = adjustable(None, "Its configuration.")
 
     def check(self) -> None:
         super().check()

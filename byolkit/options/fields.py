@@ -9,6 +9,7 @@ import re
 import types
 import typing
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -46,7 +47,7 @@ def option(
     A default of None under a type without None leaves the option open, until `fill` gives it the
     value that suits the model or the data.
 
-    - `may_change`: a run may resume with another value.
+    - `may_change`: a run may resume with another value. `adjustable` makes such an option.
     - `repeats`: the flag may stand several times, and its values may hold spaces and commas.
 
     A subclass that gives no help, as in `learning_rate: float = 1e-3`, keeps its parent's settings.
@@ -55,6 +56,9 @@ def option(
     bounds = {name: bound for name, bound in bounds.items() if bound is not None}
     said = {"help": help, "may_change": may_change, "repeats": repeats, "bounds": bounds}
     return dataclasses.field(default=default, metadata=said if help else {})
+
+
+adjustable = partial(option, may_change=True)
 
 
 def fill(options: T, **defaults: Any) -> T:

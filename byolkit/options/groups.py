@@ -1,11 +1,12 @@
 """Options that several scripts share. A script inherits from the groups that it honours."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from byolkit.base.errors import UserError
 from byolkit.base.paths import check_exists
-from byolkit.options.fields import option, specs_of
+from byolkit.options.fields import adjustable, option, specs_of
 from byolkit.options.monitored import parse_monitored
 from byolkit.options.stored import options_for_evaluating, options_for_resuming
 
@@ -20,10 +21,8 @@ class OptionGroup:
 class SampleOptions(OptionGroup):
     """How much data is used."""
 
-    do_train: bool = option(
-        True,
-        "false only evaluates the model or checkpoint, and overwrites nothing.",
-        may_change=True,
+    do_train: bool = adjustable(
+        True, "false only evaluates the model or checkpoint, and overwrites nothing."
     )
     max_train_samples: int | None = option(None, "Train on this many examples.", at_least=1)
     max_eval_samples: int | None = option(None, "Evaluate on this many examples.", at_least=1)
@@ -33,30 +32,26 @@ class SampleOptions(OptionGroup):
 class RunOptions(SampleOptions):
     """The run."""
 
-    output_dir: str | None = option(
-        None,
-        "The run folder; give the same one again to resume. Default: runs/<script>/<time>.",
-        may_change=True,
+    output_dir: str | None = adjustable(
+        None, "The run folder; give the same one again to resume. Default: runs/<script>/<time>."
     )
-    resume_from_checkpoint: str | None = option(
-        None,
-        "Go back to this checkpoint, once. Later ones are set aside. Default: the newest.",
-        may_change=True,
+    resume_from_checkpoint: str | None = adjustable(
+        None, "Go back to this checkpoint, once. Later ones are set aside. Default: the newest."
     )
     seed: int = option(42, "Decides data order, views, dropout and new weights.", at_least=0)
 
-    num_train_epochs: float = option(3.0, "Passes over the data.", above=0, may_change=True)
-    max_steps: int | None = option(
-        None, "Optimizer steps; wins over --num_train_epochs.", at_least=1, may_change=True
+    num_train_epochs: float = adjustable(3.0, "Passes over the data.", above=0)
+    max_steps: int | None = adjustable(
+        None, "Optimizer steps; wins over --num_train_epochs.", at_least=1
     )
-    per_device_train_batch_size: int = option(
-        32, "Examples in one forward. Lower it if memory runs out.", at_least=1, may_change=True
+    per_device_train_batch_size: int = adjustable(
+        32, "Examples in one forward. Lower it if memory runs out.", at_least=1
     )
-    gradient_accumulation_steps: int = option(
-        1, "Forwards in one step. Raise it to keep the global batch.", at_least=1, may_change=True
+    gradient_accumulation_steps: int = adjustable(
+        1, "Forwards in one step. Raise it to keep the global batch.", at_least=1
     )
-    per_device_eval_batch_size: int = option(
-        64, "Examples in one forward of an evaluation.", at_least=1, may_change=True
+    per_device_eval_batch_size: int = adjustable(
+        64, "Examples in one forward of an evaluation.", at_least=1
     )
     dataloader_drop_last: bool = option(
         False, "Drop an epoch's short last batch, instead of filling it from the epoch's start."
@@ -75,38 +70,25 @@ class RunOptions(SampleOptions):
         1.0, "Clip the gradient's norm to this; 0 does not clip.", at_least=0
     )
 
-    logging_steps: int = option(10, "Log this often.", at_least=1, may_change=True)
-    eval_steps: int | None = option(
-        None, "Evaluate this often. Default: every epoch.", at_least=1, may_change=True
+    logging_steps: int = adjustable(10, "Log this often.", at_least=1)
+    eval_steps: int | None = adjustable(
+        None, "Evaluate this often. Default: every epoch.", at_least=1
     )
-    save_steps: int | None = option(
-        None, "Save this often. Default: every epoch.", at_least=1, may_change=True
-    )
-    save_minutes: float = option(
-        15.0, "Also save after this long; 0 turns it off.", at_least=0, may_change=True
-    )
-    save_total_limit: int = option(
-        2, "Checkpoints to keep; 0 keeps all.", at_least=0, may_change=True
-    )
+    save_steps: int | None = adjustable(None, "Save this often. Default: every epoch.", at_least=1)
+    save_minutes: float = adjustable(15.0, "Also save after this long; 0 turns it off.", at_least=0)
+    save_total_limit: int = adjustable(2, "Checkpoints to keep; 0 keeps all.", at_least=0)
     metric_for_best_model: tuple[str, ...] = option(
         (),
         "Metrics to follow, each with :min or :max where its name does not tell. best/ follows "
         "the first.",
     )
-    report_to: tuple[str, ...] = option(
-        ("tensorboard",),
-        "Trackers: tensorboard, wandb or none.",
-        may_change=True,
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = adjustable(
+        ("tensorboard",), "Or none. For any other tracker, metrics.jsonl has the numbers."
     )
-    num_threads: int | None = option(
-        None,
-        "CPU threads for each process. Default: its share of the cores.",
-        at_least=1,
-        may_change=True,
+    num_threads: int | None = adjustable(
+        None, "CPU threads for each process. Default: its share of the cores.", at_least=1
     )
-    profile: bool = option(
-        False, "Trace steps 3 to 5 of this launch into the run folder.", may_change=True
-    )
+    profile: bool = adjustable(False, "Trace steps 3 to 5 of this launch into the run folder.")
 
     def fallbacks(self) -> dict[str, Any]:
         """What a stored run brings: to an evaluation all; to a resume what is fixed or was open."""
@@ -118,17 +100,19 @@ class RunOptions(SampleOptions):
     def check(self) -> None:
         super().check()
         parse_monitored(self.metric_for_best_model)
+        if "wandb" in self.report_to and find_spec("wandb") is None:
+            raise UserError("--report_to: wandb is not installed. Run: pip install wandb")
 
 
 @dataclass(frozen=True)
 class ProofOptions(RunOptions):
     """The proof."""
 
-    labels_file: str | None = option(
-        None, "Examples with labels, to prove the gain. Never trained on.", may_change=True
+    labels_file: str | None = adjustable(
+        None, "Examples with labels, to prove the gain. Never trained on."
     )
-    exact_labels: bool = option(
-        False, "Take labels as written: keep US beside us, and a,b as one class.", may_change=True
+    exact_labels: bool = adjustable(
+        False, "Take labels as written: keep US beside us, and a,b as one class."
     )
 
     def check(self) -> None:
@@ -159,12 +143,9 @@ class AdamOptions(RunOptions):
 class TorchOptions(RunOptions):
     """Speed and memory."""
 
-    dataloader_num_workers: int = option(
-        0,
-        "Processes that prepare batches. Raise it if data_seconds is high.",
-        at_least=0,
-        may_change=True,
+    dataloader_num_workers: int = adjustable(
+        0, "Processes that prepare batches. Raise it if data_seconds is high.", at_least=0
     )
-    torch_compile: bool = option(
-        False, "Compile the model: a slow start that pays in long runs.", may_change=True
+    torch_compile: bool = adjustable(
+        False, "Compile the model: a slow start that pays in long runs."
     )

@@ -5,7 +5,7 @@ from typing import Literal
 
 from byolkit.base.errors import UserError
 from byolkit.options.data_groups import DatasetOptions
-from byolkit.options.fields import option
+from byolkit.options.fields import adjustable, option
 
 
 @dataclass(frozen=True)
@@ -15,25 +15,19 @@ class LabelledDataOptions(DatasetOptions):
     task: Literal["text-classification", "token-classification", "question-answering"] = option(
         None, "What to learn. Default: tokens for a .conll file, and else texts."
     )
-    train_file: str | None = option(None, "A table, a CoNLL file or SQuAD's JSON.", may_change=True)
-    eval_file: str | None = option(
-        None, "The same for evaluation. Default: hold some out.", may_change=True
+    train_file: str | None = adjustable(None, "A table, a CoNLL file or SQuAD's JSON.")
+    eval_file: str | None = adjustable(None, "The same for evaluation. Default: hold some out.")
+    predict_file: str | None = adjustable(
+        None, "Write predictions.jsonl for it at the end, and score it if it has labels."
     )
-    predict_file: str | None = option(
-        None,
-        "Write predictions.jsonl for it at the end, and score it if it has labels.",
-        may_change=True,
+    text_column: str | None = adjustable(
+        None, "The text, words or question, by name or number. Default: the one that fits."
     )
-    text_column: str | None = option(
-        None,
-        "The text, words or question, by name or number. Default: the one that fits.",
-        may_change=True,
-    )
-    pair_column: str | None = option(None, "The second text or the context.", may_change=True)
-    label_column: str | None = option(None, "The label, tags or answers.", may_change=True)
+    pair_column: str | None = adjustable(None, "The second text or the context.")
+    label_column: str | None = adjustable(None, "The label, tags or answers.")
     label_names: tuple[str, ...] = option((), "What the labels 0, 1, 2 and so on stand for.")
-    exact_labels: bool = option(
-        False, "Take labels as written: keep US beside us, and a,b as one class.", may_change=True
+    exact_labels: bool = adjustable(
+        False, "Take labels as written: keep US beside us, and a,b as one class."
     )
     regression: bool | None = option(None, "Default: if the labels have fractions.")
     max_seq_length: int = option(None, "Tokens in a sequence.", at_least=16)
@@ -41,7 +35,7 @@ class LabelledDataOptions(DatasetOptions):
     doc_stride: int = option(
         128, "Tokens that a context's windows share; half at most.", at_least=0
     )
-    max_answer_length: int = option(30, "In tokens.", at_least=1, may_change=True)
+    max_answer_length: int = adjustable(30, "In tokens.", at_least=1)
 
     @property
     def has_data(self) -> bool:

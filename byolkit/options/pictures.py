@@ -5,7 +5,7 @@ from typing import Literal
 
 from byolkit.base.errors import UserError
 from byolkit.options.data_groups import CacheOptions, DatasetOptions
-from byolkit.options.fields import option
+from byolkit.options.fields import adjustable, option
 from byolkit.options.groups import OptionGroup, ProofOptions
 
 
@@ -32,17 +32,17 @@ class PixelOptions(OptionGroup):
 class ImageDataOptions(PixelOptions, DatasetOptions, CacheOptions, ProofOptions):
     """Pictures."""
 
-    train_dir: str | None = option(
-        None, "A tree of pictures, flat or by class; or parquet or tar shards.", may_change=True
+    train_dir: str | None = adjustable(
+        None, "A tree of pictures, flat or by class; or parquet or tar shards."
     )
-    eval_dir: str | None = option(
-        None, "The same; classes give accuracies. Default: hold some out.", may_change=True
+    eval_dir: str | None = adjustable(
+        None, "The same; classes give accuracies. Default: hold some out."
     )
-    image_column: str | None = option(None, "In shards and datasets.", may_change=True)
-    label_column: str | None = option(None, "There, and in --labels_file.", may_change=True)
+    image_column: str | None = adjustable(None, "In shards and datasets.")
+    label_column: str | None = adjustable(None, "There, and in --labels_file.")
     stored_size: int | None = option(None, "Pictures' side. Default: 1.5 views.", at_least=8)
-    image_storage: Literal["auto", "device", "cache", "files"] = option(
-        "auto", "Keep pixels on the device, in a cache on disk, or nowhere.", may_change=True
+    image_storage: Literal["auto", "device", "cache", "files"] = adjustable(
+        "auto", "Keep pixels on the device, in a cache on disk, or nowhere."
     )
     max_probe_samples: int = option(10_000, "Training pictures to fit probes on.", at_least=2)
 

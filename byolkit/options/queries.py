@@ -1,17 +1,16 @@
 """Where the queries and passages are."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from byolkit.base.errors import UserError
 from byolkit.options.data_groups import CacheOptions, check_files
-from byolkit.options.fields import option
+from byolkit.options.fields import adjustable, option
 from byolkit.options.groups import SampleOptions
 
-
-def _data(help: str) -> Any:
-    return option(None, help, may_change=True)
+_data = partial(adjustable, None)
 
 
 @dataclass(frozen=True)

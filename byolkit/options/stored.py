@@ -1,13 +1,13 @@
 """Which checkpoint a command means to evaluate or resume, and the options that come with it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from byolkit.checkpoints import list_checkpoints
 from byolkit.formats.models import MANIFEST, named_checkpoint
 from byolkit.options.config_file import read_config
-from byolkit.options.fields import specs_of
+from byolkit.options.fields import Spec, specs_of
 
 _MODEL_OPTIONS = ("model_name_or_path", "init_from")
 _TRAINING_SOURCES = ("train_file", "train_dir", "dataset_name")
@@ -53,15 +53,9 @@ def options_for_resuming(options: Any) -> dict[str, Any]:
     return {}
 
 
-def start_of_run(model: Path) -> str | None:
+def start_of_run(model: Path, specs: Mapping[str, Spec]) -> str | None:
     """The pretrained model that began the run in which this checkpoint or model lies."""
     if not (model.parent / "environment.json").is_file():
         return None
-    stored = read_config(model.parent / "config.yaml", specs_of(_Start), strict=False)
+    stored = read_config(model.parent / "config.yaml", specs, strict=False)
     return None if stored.get("config_name") else stored.get("model_name_or_path")
-
-
-@dataclass
-class _Start:
-    model_name_or_path: str | None = None
-    config_name: str | None = None

@@ -5,7 +5,7 @@ from typing import Literal
 
 from byolkit.base.errors import UserError
 from byolkit.options.data_groups import CacheOptions, DatasetOptions, check_files
-from byolkit.options.fields import option
+from byolkit.options.fields import adjustable, option
 from byolkit.options.groups import ProofOptions
 
 
@@ -13,19 +13,19 @@ from byolkit.options.groups import ProofOptions
 class TextDataOptions(DatasetOptions, CacheOptions, ProofOptions):
     """Texts."""
 
-    train_file: str | None = option(
-        None, "A file, folder or glob: txt, a table, JSON or parquet.", may_change=True
+    train_file: str | None = adjustable(
+        None, "A file, folder or glob: txt, a table, JSON or parquet."
     )
-    eval_file: str | None = option(
-        None, "The same for evaluation. Default: hold out 2,000 examples at most.", may_change=True
+    eval_file: str | None = adjustable(
+        None, "The same for evaluation. Default: hold out 2,000 examples at most."
     )
-    text_column: str | None = option(
-        None, "The texts' column, by name or number. Default: the likeliest.", may_change=True
+    text_column: str | None = adjustable(
+        None, "The texts' column, by name or number. Default: the likeliest."
     )
-    pair_column: str | None = option(
-        None, "A column with each text's second view, such as a paraphrase.", may_change=True
+    pair_column: str | None = adjustable(
+        None, "A column with each text's second view, such as a paraphrase."
     )
-    label_column: str | None = option(None, "In --labels_file. Likewise.", may_change=True)
+    label_column: str | None = adjustable(None, "In --labels_file. Likewise.")
     streaming: bool = option(False, "Read as you train, without a cache. Needs --max_steps.")
 
     @property
@@ -46,10 +46,8 @@ class TextOptions(TextDataOptions):
     """The encoder."""
 
     model_name_or_path: str = option(None, "An encoder on the Hub or in a folder, or a run.")
-    default_model: str = option(
-        "roberta-base",
-        "The start if none is named, unless it cannot read the texts.",
-        may_change=True,
+    default_model: str = adjustable(
+        "roberta-base", "The start if none is named, unless it cannot read the texts."
     )
     config_name: str | None = option(None, "A config.json: start from random weights of its shape.")
     tokenizer_name: str | None = option(None, "Default: the tokenizer of --model_name_or_path.")
@@ -60,10 +58,10 @@ class TextOptions(TextDataOptions):
     prompt: str = option(None, "Put before each text. Default: the model's own.")
     dropout: float | None = option(None, "Default: the model's own.", at_least=0, below=1)
     quick_dropout: bool = option(True, "On a CPU, swap in our own. false keeps torch's.")
-    gradient_checkpointing: bool = option(False, "Less memory, more time.", may_change=True)
-    pad_to_max_length: bool = option(False, "Fixed shapes, as TPUs need. Slow.", may_change=True)
-    sts_file: str | None = option(
-        None, "Sentence pairs with similarity scores, for eval_sts_spearman.", may_change=True
+    gradient_checkpointing: bool = adjustable(False, "Less memory, more time.")
+    pad_to_max_length: bool = adjustable(False, "Fixed shapes, as TPUs need. Slow.")
+    sts_file: str | None = adjustable(
+        None, "Sentence pairs with similarity scores, for eval_sts_spearman."
     )
 
     def check(self) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
@@ -26,8 +26,9 @@ def launch(options: RunOptions, script: str) -> Iterator[tuple[Accelerator, Run]
     """Join the processes, claim the run folder, and turn the block's faults into plain messages."""
     with plain_errors(), device_errors(MEMORY_ADVICE):
         accelerator = start_accelerator(options.num_threads)
+        processes = TorchProcesses(accelerator)
         try:
-            with Run(options, Path(script), TorchProcesses(accelerator), _record_trace) as run:
+            with closing(Run(options, Path(script), processes, _record_trace)) as run:
                 torch.manual_seed(options.seed)
                 yield accelerator, run
         except (EarlyExit, Stopped):

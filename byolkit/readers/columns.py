@@ -29,9 +29,7 @@ class Column:
     given: str | None = None  # that option's value: a name, or a number counted from 1
     kind: Literal["text", "number", "any"] = "text"
     required: bool = True
-    role: Literal["text", "pair", "label", "id"] | None = (
-        None  # how it is found without a usual name
-    )
+    role: Literal["text", "pair", "label", "id"] | None = None  # to find it without a name
     likely: tuple[str, ...] = ()  # names that count unless another column has as good a claim
 
     @property

@@ -64,9 +64,7 @@ def _records(sheet: Any) -> list[Record]:
         if text := shown.get((block.min_row, block.min_col), ""):
             shown |= dict.fromkeys(block.left, text)
     used = {column for _, column in shown}
-    every = sorted(
-        used | {*range(1, min(100, max(used, default=0)))}
-    )  # empty ones have numbers too
+    every = sorted(used | {*range(1, min(100, max(used, default=0)))})  # empty ones count too
     rows = sorted({row for row, _ in shown})
     return [(row, [shown.get((row, column), "") for column in every]) for row in rows]
 

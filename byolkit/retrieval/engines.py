@@ -67,11 +67,8 @@ def export_qdrant(index: Any, url: str, collection: str) -> None:
                 )
                 for name, kind in fields.items() if place is server else ():
                     # In strict mode, as on Qdrant Cloud, only a field with an index can filter.
-                    key = (
-                        name
-                        if re.fullmatch(r"[\w-]+", name, re.ASCII)
-                        else json.dumps(name, ensure_ascii=False)
-                    )
+                    is_plain = re.fullmatch(r"[\w-]+", name, re.ASCII)
+                    key = name if is_plain else json.dumps(name, ensure_ascii=False)
                     client.create_payload_index(collection, key, kind)
             except BaseException as error:  # half a collection would answer without a word
                 with suppress(Exception):
@@ -115,13 +112,8 @@ def export_anserini(index: Any, path: Path, queries: Mapping[str, str] | None = 
 
     A topic repeats each token as often as its weight says, which is how Anserini takes weights.
     """
-    settings = index.retriever.settings
-    if (
-        settings.token_dim,
-        settings.cls_dim,
-        settings.token_relu,
-        settings.bm25_weight,
-    ) != _UNICOIL:
+    own = index.retriever.settings
+    if (own.token_dim, own.cls_dim, own.token_relu, own.bm25_weight) != _UNICOIL:
         raise UserError(
             "only uniCOIL has one weight for each token. "
             "Train with --token_dim 1 --token_relu --cls_dim 0 --bm25_weight 0."

@@ -7,7 +7,6 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,11 @@ from byolkit.base.lock import LOCK, FolderLock
 from byolkit.checkpoints import checkpoint_step, list_checkpoints, rotate_checkpoints
 from byolkit.formats.models import MANIFEST, best_stamp, named_checkpoint
 from byolkit.formats.stamps import STAMP, DamagedError, read_stamp, write_stamp
-from byolkit.options import RunOptions
-from byolkit.options.config_file import dump_config
-from byolkit.runs import checkpoints, resuming
+from byolkit.runs import checkpoints
 from byolkit.runs.checkpoints import Progress, Writer, files_in, read_progress
 from byolkit.runs.hardware import describe_environment
 from byolkit.runs.log import strict_json
+from byolkit.runs.resuming import Request
 
 _ENVIRONMENT = "environment.json"
 _REWOUND_TO = ".byolkit-rewound-to"
@@ -33,25 +31,26 @@ _WRITTEN_BY_A_RUN = ("config.yaml", _ENVIRONMENT, "metrics.jsonl", "results.json
 class RunFolder:
     """Held by the main process. Nothing that is in the folder changes before `begin`."""
 
-    def __init__(self, script: Path) -> None:
-        self._script, self._progress = script, Progress()
+    def __init__(self, script: Path, request: Request) -> None:
+        self._script, self.request, self._progress = script, request, Progress()
         self._checkpoint: Path | None = None
         self._lock: FolderLock | None = None
         self._outdated: list[Path] = []
         self._rewinding_to: str | None = None
 
-    def open(self, options: RunOptions) -> tuple[Path, Path | None, Progress]:
+    def open(
+        self, output_dir: str | None, named: str | None, *, trains: bool
+    ) -> tuple[Path, Path | None, Progress]:
         """The folder, the checkpoint to go on from if there is one, and its counters."""
-        self.path = Path(options.output_dir or _default_folder(self._script)).expanduser()
-        self._is_new = not (options.output_dir and self.path.exists())
-        named = options.resume_from_checkpoint
-        if options.do_train:
+        self.path = Path(output_dir or _default_folder(self._script)).expanduser()
+        self._is_new = not (output_dir and self.path.exists())
+        if trains:
             self._refuse_foreign_files()
             self._lock = FolderLock(self.path)
             try:
                 self._find_checkpoint(named)
                 if self._checkpoint:
-                    resuming.check_options(self._checkpoint, options)
+                    self.request.check_resumes(self._checkpoint)
             except UserError:
                 self.close()
                 raise
@@ -59,18 +58,16 @@ class RunFolder:
             self._take(named_checkpoint(named))
         return self.path, self._checkpoint, self._progress
 
-    def has_finished(self, options: RunOptions, total_steps: int) -> bool:
+    def has_finished(self, total_steps: int) -> bool:
         """Raises if it has, and is asked for other work."""
         resumable = self._checkpoint is not None
         has_steps_left = self._rewinding_to or (resumable and self._progress.step < total_steps)
         if has_steps_left or not (self.path / "results.json").exists():
             return False
-        resuming.check_finished(self.path, options, self._progress.data, resumable=resumable)
+        self.request.check_finished(self.path, self._progress.data, resumable=resumable)
         return True
 
-    def begin(
-        self, options: RunOptions, hardware: Mapping[str, str], leading: str | None
-    ) -> dict[str, Any]:
+    def begin(self, hardware: Mapping[str, str], leading: str | None) -> dict[str, Any]:
         """Make the folder describe the run that starts or goes on. Returns the stamp of `best/`."""
         path, best, environment = self.path, best_stamp(self.path), self.path / _ENVIRONMENT
         # First, because this file is what marks the folder as a run's.
@@ -89,19 +86,16 @@ class RunFolder:
             if self._rewinding_to:
                 write_whole(path / _REWOUND_TO, self._rewinding_to)
             (path / "results.json").unlink(missing_ok=True)
-        write_whole(path / "config.yaml", _config(options))
+        write_whole(path / "config.yaml", self.request.config())
         if not copy.exists():
             write_whole(copy, source)
         return best_stamp(path) if self._checkpoint else {}
 
-    def save_checkpoint(self, step: int, writers: Sequence[Writer], options: RunOptions) -> None:
+    def save_checkpoint(self, step: int, writers: Sequence[Writer], keep: int) -> None:
         path = self.path / f"checkpoint-{step}"
-        checkpoints.write_checkpoint(path, self._progress, _config(options), writers)
-        if keep := options.save_total_limit:
-            spared = [
-                old for old in list_checkpoints(self.path) if not checkpoints.is_only_ours(old)
-            ]
-            rotate_checkpoints(self.path, keep=keep, protect=[path, *spared])
+        checkpoints.write_checkpoint(path, self._progress, self.request.config(), writers)
+        spared = [old for old in list_checkpoints(self.path) if not checkpoints.is_only_ours(old)]
+        rotate_checkpoints(self.path, keep=keep, protect=[path, *spared])
 
     def save_model(self, name: str, writers: Sequence[Writer], **facts: Any) -> None:
         path = self.path / name
@@ -113,11 +107,9 @@ class RunFolder:
             if files_in(path) - files_in(staging) or _was_edited(path):
                 self._set_aside([path])
 
-    def finish(
-        self, writers: Sequence[Writer], results: Mapping[str, Any], options: RunOptions
-    ) -> None:
+    def finish(self, writers: Sequence[Writer], results: Mapping[str, Any]) -> None:
         """The model notes what the run read, for a later launch that finds no checkpoint."""
-        inputs = self._progress.data | resuming.scored_files(options)
+        inputs = self._progress.data | self.request.scored_files()
         self.save_model("model", writers, inputs=inputs)
         write_whole(self.path / "results.json", strict_json(results, 2))
 
@@ -213,12 +205,6 @@ def _default_folder(script: Path) -> Path:
             path.mkdir(parents=True)
             return path
         time.sleep(0.5)
-
-
-def _config(options: RunOptions) -> str:
-    values = asdict(options)
-    del values["output_dir"], values["resume_from_checkpoint"]
-    return dump_config(values)
 
 
 def _was_edited(model: Path) -> bool:

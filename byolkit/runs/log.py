@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from byolkit.base.atomic import disk_errors, unused_path, write_whole
 from byolkit.base.console import format_number, say
-from byolkit.runs.trackers import Tracker
+from byolkit.runs.trackers import TensorBoard, Wandb
 
 T = TypeVar("T")
 
@@ -36,10 +36,13 @@ class RunLog:
     """Kept by the main process."""
 
     def __init__(
-        self, folder: Path, steps_done: int, total_steps: int, trackers: Sequence[Tracker]
+        self, folder: Path, steps_done: int, total_steps: int, values: Mapping[str, Any]
     ) -> None:
+        """`values` are the run's options."""
         self._path, self._total_steps = folder / "metrics.jsonl", total_steps
-        self.trackers = trackers
+        wanted = values["report_to"]
+        self.board = TensorBoard(folder, steps_done, values) if "tensorboard" in wanted else None
+        self._wandb = Wandb(folder, steps_done, values) if "wandb" in wanted else None
         self._cut_back(steps_done)
         # On stdout, because the launcher makes stderr a pipe. A file gets lines alone.
         self._bar = tqdm(
@@ -92,13 +95,13 @@ class RunLog:
 
     def close(self) -> None:
         self._bar.close()
-        for tracker in self.trackers:
-            tracker.close()
+        if self._wandb:
+            self._wandb.close()
 
     def _record(self, step: int, values: Mapping[str, float]) -> None:
         with disk_errors(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(strict_json({"step": step, **values}))
-        for tracker in self.trackers:
+        for tracker in filter(None, [self.board, self._wandb]):
             tracker.scalars(step, values)
 
 

@@ -12,17 +12,56 @@ from byolkit.data.cache import hash_files
 from byolkit.data.order import DataOrder
 from byolkit.formats.stamps import read_stamp
 from byolkit.options import RunOptions
-from byolkit.options.config_file import read_config
+from byolkit.options.config_file import dump_config, read_config
 from byolkit.options.fields import specs_of
 from byolkit.runs.checkpoints import Progress
 
 _CURE = "Change that back to resume, or choose a new --output_dir to start afresh."
 
 
-def check_options(checkpoint: Path, options: RunOptions) -> None:
-    """Options that the checkpoint does not know are new to the script, and pass."""
-    if changes := _changes(checkpoint, options, ()):
-        raise UserError(f"cannot resume from {checkpoint}: {changes}. {_CURE}")
+class Request:
+    """What this launch asks for, to store and to compare with what a stored run was asked."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self._specs, self.values = specs_of(type(options)), asdict(options)
+
+    def config(self) -> str:
+        places = "output_dir", "resume_from_checkpoint"
+        return dump_config({name: v for name, v in self.values.items() if name not in places})
+
+    def scored_files(self) -> dict[str, str]:
+        """A hash of each file that is only scored or predicted, which no fingerprint covers."""
+        names = filter(self.values.get, ("predict_file", "sts_file"))
+        return {name: hash_files(find_files(self.values[name], f"--{name}")) for name in names}
+
+    def check_resumes(self, checkpoint: Path) -> None:
+        """Options that the checkpoint does not know are new to the script, and pass."""
+        if changes := self._changes(checkpoint, ()):
+            raise UserError(f"cannot resume from {checkpoint}: {changes}. {_CURE}")
+
+    def check_finished(self, folder: Path, data: Mapping[str, str], *, resumable: bool) -> None:
+        """A finished run does no more work, so it must not seem to have done what is newly asked.
+
+        Without a checkpoint, nothing tells which options leave the work as it was. So all count.
+        """
+        scored, stored = self.scored_files(), read_stamp(folder / "model").get("inputs", {})
+        changes = self._changes(folder, scored if resumable else self.values)
+        if changes := changes or _other_data(stored, {**data, **scored}):
+            raise UserError(
+                f"the run in {folder} has finished, and {changes}. To score or predict with its "
+                f"model, give --do_train false and {folder / 'model'} as the model. To train "
+                "anew, choose a new --output_dir."
+            )
+
+    def _changes(self, folder: Path, also_fixed: Collection[str]) -> str:
+        specs, now = self._specs, self.values
+        return "; ".join(
+            f"--{name} was {_shown(before)} and is now {_shown(now[name])}"
+            for name, before in read_config(folder / "config.yaml", specs, strict=False).items()
+            if (name in also_fixed or not specs[name].may_change)
+            and not (before is None and specs[name].is_open)  # stored before it was filled
+            and _plain(before) != _plain(now[name])
+        )
 
 
 def check_data(checkpoint: Path, saved: Progress, order: DataOrder, data: dict[str, str]) -> None:
@@ -42,45 +81,10 @@ def check_data(checkpoint: Path, saved: Progress, order: DataOrder, data: dict[s
         )
 
 
-def check_finished(
-    folder: Path, options: RunOptions, data: Mapping[str, str], *, resumable: bool
-) -> None:
-    """A finished run does no more work, so it must not seem to have done what is newly asked.
-
-    Without a checkpoint, nothing tells which options leave the work as it was. So all count.
-    """
-    scored = scored_files(options)
-    changes = _changes(folder, options, scored if resumable else asdict(options))
-    stored = read_stamp(folder / "model").get("inputs", {})
-    if changes := changes or _other_data(stored, {**data, **scored}):
-        raise UserError(
-            f"the run in {folder} has finished, and {changes}. To score or predict with its model, "
-            f"give --do_train false and {folder / 'model'} as the model. To train anew, choose a "
-            "new --output_dir."
-        )
-
-
-def scored_files(options: RunOptions) -> dict[str, str]:
-    """A hash of each file that is only scored or predicted, which no fingerprint covers."""
-    named = {n: p for n, p in asdict(options).items() if p and n in ("predict_file", "sts_file")}
-    return {name: hash_files(find_files(path, f"--{name}")) for name, path in named.items()}
-
-
 def _other_data(saved: Mapping[str, str], now: Mapping[str, str]) -> str:
     """Names the first kind of data that differs. Earlier releases noted fewer kinds."""
     differing = (name for name in now if saved.get(name, now[name]) != now[name])
     return next((f"the {name} data is not what it was" for name in differing), "")
-
-
-def _changes(folder: Path, options: RunOptions, also_fixed: Collection[str]) -> str:
-    specs, now = specs_of(type(options)), asdict(options)
-    return "; ".join(
-        f"--{name} was {_shown(before)} and is now {_shown(now[name])}"
-        for name, before in read_config(folder / "config.yaml", specs, strict=False).items()
-        if (name in also_fixed or not specs[name].may_change)
-        and not (before is None and specs[name].is_open)  # stored before it was filled
-        and _plain(before) != _plain(now[name])
-    )
 
 
 def _plain(value: Any) -> Any:

@@ -14,7 +14,6 @@ from byolkit.base.errors import UserError
 from byolkit.data.examples import Stream, fingerprints
 from byolkit.data.order import DataOrder
 from byolkit.options import RunOptions
-from byolkit.runs import resuming
 from byolkit.runs.checkpoints import Writer
 from byolkit.runs.folder import RunFolder
 from byolkit.runs.lifetime import EarlyExit, Stopped, StopRequest, resume_command
@@ -22,6 +21,7 @@ from byolkit.runs.log import RunLog, Tracer, traced
 from byolkit.runs.meter import Meter
 from byolkit.runs.monitor import Monitor
 from byolkit.runs.processes import Processes
+from byolkit.runs.resuming import Request, check_data
 from byolkit.runs.summary import (
     Conclusion,
     closing_words,
@@ -29,7 +29,6 @@ from byolkit.runs.summary import (
     describe_steps,
     show_lines,
 )
-from byolkit.runs.trackers import check_trackers, open_trackers
 
 T = TypeVar("T", covariant=True)
 
@@ -47,10 +46,10 @@ class Run:
     def __init__(
         self, options: RunOptions, script: Path, processes: Processes, tracer: Tracer
     ) -> None:
-        check_trackers(options.report_to)
         self.options, self.processes, self._tracer = options, processes, tracer
-        self._files = RunFolder(script)  # only the main process opens it
-        opened = processes.on_main(lambda: self._files.open(options))
+        self._files = RunFolder(script, Request(options))  # only the main process opens it
+        places = options.output_dir, options.resume_from_checkpoint
+        opened = processes.on_main(lambda: self._files.open(*places, trains=options.do_train))
         self.folder, self.checkpoint, self._progress = opened
         if self.checkpoint and not self.checkpoint.is_dir():
             raise UserError(f"this machine cannot see {self.checkpoint}. All must share it.")
@@ -94,6 +93,7 @@ class Run:
         """
         self._order = order = loader.order
         self.options = options = options or self.options
+        self._files.request = Request(options)
         hardware, on_main = self.processes.describe(), self.processes.on_main
         if not options.do_train:
             evaluating = {"evaluating": str(self.checkpoint)} if self.checkpoint else {}
@@ -102,16 +102,16 @@ class Run:
         self.total_steps = order.total_steps
         data = fingerprints(order.examples) | {"evaluation": evaluation_data}
         if self.checkpoint:
-            resuming.check_data(self.checkpoint, self._progress, order, data)
+            check_data(self.checkpoint, self._progress, order, data)
         self._progress.global_batch, self._progress.data = order.global_batch, data
-        if on_main(lambda: self._files.has_finished(options, self.total_steps)):
+        if on_main(lambda: self._files.has_finished(self.total_steps)):
             say(f"This run has finished; its results are in {self.folder}. Nothing was changed.")
             raise EarlyExit(0)
         disk = describe_disk(self.folder, checkpoint_bytes, options.save_total_limit, self.step)
         show_lines({**summary, **hardware, **describe_steps(order, self.checkpoint), **disk})
         followed = options.metric_for_best_model or filter(None, [default_metric])
         self._monitor = monitor = Monitor(list(followed))
-        best = on_main(lambda: self._files.begin(options, hardware, monitor.leading))
+        best = on_main(lambda: self._files.begin(hardware, monitor.leading))
         monitor.resume(self._progress.best, best)
         on_main(self._open_log)
         if isinstance(order.examples, Stream) and self.step:
@@ -175,8 +175,8 @@ class Run:
 
     def log_image(self, step: int, name: str, pixels: Any) -> None:
         """Show a uint8 array of shape (height, width, 3) in TensorBoard."""
-        for tracker in self._log.trackers if self._log else ():
-            tracker.image(step, name, pixels)
+        if self._log and self._log.board:
+            self._log.board.image(step, name, pixels)
 
     def should_save(self, step: int) -> bool:
         """True every `--save_steps` and `--save_minutes`, at the end, and before a stop."""
@@ -186,7 +186,8 @@ class Run:
     def save_checkpoint(self, step: int, *writers: Writer) -> None:
         """Write `checkpoint-N/` whole, through `writers`, and only then remove old ones."""
         writers = (self._log.sync, *writers) if self._log else writers
-        self.processes.on_main(lambda: self._files.save_checkpoint(step, writers, self.options))
+        keep = self.options.save_total_limit
+        self.processes.on_main(lambda: self._files.save_checkpoint(step, writers, keep))
         self._last_save = time.monotonic()
 
     def should_evaluate(self, step: int) -> bool:
@@ -234,7 +235,7 @@ class Run:
         results = {"step": self.step, **final}
         if self.options.do_train:
             results |= self._meter.results() | self._monitor.results() | conclusion.results()
-            on_main(lambda: self._files.finish(writers, results, self.options))
+            on_main(lambda: self._files.finish(writers, results))
             ending = closing_words(first, final, conclusion, self._monitor, self.folder)
         else:
             written = on_main(lambda: self._files.save_evaluation(results | conclusion.results()))
@@ -249,15 +250,8 @@ class Run:
         self._log = None
         self._files.close()
 
-    def __enter__(self) -> "Run":
-        return self
-
-    def __exit__(self, *fault: object) -> None:
-        self.close()
-
     def _open_log(self) -> None:
-        trackers = open_trackers(self.folder, self.step, self.options)
-        self._log = RunLog(self.folder, self.step, self.total_steps, trackers)
+        self._log = RunLog(self.folder, self.step, self.total_steps, self._files.request.values)
 
     def _evaluates_at(self, step: int) -> bool:
         """A checkpoint is written before its step's evaluation, and notes that it owes one."""

@@ -1,39 +1,25 @@
 """TensorBoard and Weights & Biases, for either framework."""
 
-import dataclasses
-import importlib.util
 import io
 import os
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from byolkit.base.atomic import disk_errors, write_whole
 from byolkit.base.console import escaped
-from byolkit.base.errors import UserError, first_line, suggestion
-from byolkit.options import RunOptions
+from byolkit.base.errors import UserError, first_line
 
 
-class Tracker:
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        raise NotImplementedError
-
-    def image(self, step: int, name: str, pixels: Any) -> None:
-        """`pixels` is a uint8 array of shape (height, width, 3). Only TensorBoard shows it."""
-
-    def close(self) -> None:
-        """For one that holds a connection."""
-
-
-class _TensorBoard(Tracker):
+class TensorBoard:
     """Each event is written at once, so a kill loses none and a full disk is reported here.
 
     TensorBoard's own writer would import TensorFlow, where that is installed.
     """
 
-    def __init__(self, folder: Path, steps_done: int, options: RunOptions) -> None:
+    def __init__(self, folder: Path, steps_done: int, values: Mapping[str, Any]) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
@@ -42,13 +28,14 @@ class _TensorBoard(Tracker):
         # This makes TensorBoard drop what an earlier launch logged after the checkpoint.
         first_to_redo = steps_done + 1 if steps_done else 0
         self._write(first_to_redo, session_log=SessionLog(status=SessionLog.START))
-        self._write(first_to_redo, summary=hparams_pb(_flat(options)))
+        self._write(first_to_redo, summary=hparams_pb(_flat(values)))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         entries = [{"tag": name, "simple_value": value} for name, value in values.items()]
         self._write(step, summary={"value": entries})
 
     def image(self, step: int, name: str, pixels: Any) -> None:
+        """`pixels` is a uint8 array of shape (height, width, 3)."""
         from PIL import Image
 
         Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
@@ -67,10 +54,10 @@ class _TensorBoard(Tracker):
                 RecordWriter(file).write(event.SerializeToString())
 
 
-class _Wandb(Tracker):
+class Wandb:
     """A resumed run goes on in the same W&B run."""
 
-    def __init__(self, folder: Path, steps_done: int, options: RunOptions) -> None:
+    def __init__(self, folder: Path, steps_done: int, values: Mapping[str, Any]) -> None:
         import wandb
 
         saved_id = folder / "wandb-id"
@@ -79,7 +66,7 @@ class _Wandb(Tracker):
         try:
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT") or "byolkit",
-                config=dataclasses.asdict(options),
+                config=dict(values),
                 id=saved_id.read_text(),
                 resume="allow",
                 dir=str(folder),
@@ -96,28 +83,10 @@ class _Wandb(Tracker):
         self._run.finish()
 
 
-TRACKERS = {"tensorboard": _TensorBoard, "wandb": _Wandb}
-
-
-def check_trackers(names: Sequence[str]) -> None:
-    for name in names:
-        if name not in TRACKERS:
-            raise UserError(
-                f"--report_to: unknown tracker {name!r}.{suggestion(name, TRACKERS)} There are "
-                f"{' and '.join(TRACKERS)}; metrics.jsonl holds the numbers for any other."
-            )
-        if importlib.util.find_spec(name) is None:
-            raise UserError(f"--report_to: {name} is not installed. Run: pip install {name}")
-
-
-def open_trackers(folder: Path, steps_done: int, options: RunOptions) -> list[Tracker]:
-    return [TRACKERS[name](folder, steps_done, options) for name in options.report_to]
-
-
-def _flat(options: RunOptions) -> dict[str, bool | int | float | str]:
+def _flat(values: Mapping[str, Any]) -> dict[str, bool | int | float | str]:
     """The options that are set, in the types that HParams take."""
     flat: dict[str, bool | int | float | str] = {}
-    for name, value in dataclasses.asdict(options).items():
+    for name, value in values.items():
         if isinstance(value, tuple | list):
             flat[name] = escaped(" ".join(map(str, value)))
         elif value is not None:

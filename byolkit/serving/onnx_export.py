@@ -60,9 +60,8 @@ def export_onnx(
     path = folder / "model.onnx"
     _save(path, Graph(embedder, classifier, normalized), feed((inputs * 3)[:3]), list(expected))
     found = _run(path, list(map(feed, _batches(inputs))))
-    outcome = _check(
-        found, expected, int8=int8, threshold=facts.get("threshold") if sample else None
-    )
+    threshold = facts.get("threshold") if sample else None
+    outcome = _check(found, expected, int8=int8, threshold=threshold)
     files = sorted(folder.glob("model.onnx*"))  # above 1.5 GiB, the weights get a file of their own
     size = format_bytes(sum(file.stat().st_size for file in files))
     whose = "your" if sample else "our own"
@@ -188,23 +187,19 @@ def _run(path: Path, feeds: list[Feed]) -> list[Tensor]:
 def _check(found: list[Tensor], expected: Feed, *, int8: bool, threshold: float | None) -> str:
     """Labels are compared only with a `threshold`: on inputs of no class, they say nothing."""
     vectors = expected["embedding"]
-    error, cosine = (
-        (found[0] - vectors).abs().max(),
-        torch.cosine_similarity(found[0], vectors).min(),
-    )
+    error = (found[0] - vectors).abs().max()
+    cosine = torch.cosine_similarity(found[0], vectors).min()
     outcome = f"largest difference {error:.2g}, lowest cosine {cosine:.4f}"
-    is_close = (
-        cosine >= _LOWEST_INT8_COSINE if int8 else error <= _LARGEST_ERROR * vectors.abs().max()
-    )
+    allowed = _LARGEST_ERROR * vectors.abs().max()
+    is_close = cosine >= _LOWEST_INT8_COSINE if int8 else error <= allowed
     if "scores" in expected:
         gap = (found[1] - expected["scores"]).abs().max()
         is_close &= int8 or gap <= 10 * _LARGEST_ERROR
     if threshold is not None:
         best = (scores.max(1) for scores in (found[1], expected["scores"]))
         ours, theirs = (labels.where(score >= threshold, -1) for score, labels in best)
-        outcome += (
-            f"; scores differ by {gap:.2g} at most, and {(ours != theirs).sum()} labels differ"
-        )
+        changed = (ours != theirs).sum()
+        outcome += f"; scores differ by {gap:.2g} at most, and {changed} labels differ"
     if not is_close:
         cure = "Leave --int8 out." if int8 else "Serve it in torch."
         raise UserError(f"onnxruntime does not give this model's vectors ({outcome}). {cure}")

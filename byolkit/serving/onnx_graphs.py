@@ -21,9 +21,8 @@ class Graph(nn.Module):
         if isinstance(embedder, PictureEmbedder):
             own = embedder.encoder.settings
             self.network = embedder.encoder.backbone.to(memory_format=torch.contiguous_format)
-            self.mean, self.std = torch.tensor([own["image_mean"], own["image_std"]])[
-                ..., None, None
-            ]
+            statistics = torch.tensor([own["image_mean"], own["image_std"]])
+            self.mean, self.std = statistics[..., None, None]
         elif isinstance(embedder, TextEmbedder):
             self.pooler, self._tokenize = embedder.encoder.pooler, embedder.encoder.tokenize
             self._reads_whole = classifier is not None and embedder.reads_whole

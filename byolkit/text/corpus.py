@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from byolkit.base.errors import UserError
 from byolkit.data import python_reference
-from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest, hash_sample
+from byolkit.data.cache import Batches, CachedTable, cache_folder, cached_table, digest, hash_sample
 from byolkit.data.examples import (
     MAX_HELD_OUT,
     Examples,
@@ -137,9 +137,9 @@ class Corpus:
         return source.rows(columns)
 
     def _tokenized(self, source: Source, tokenizer: TextTokenizer) -> CachedTable:
-        def prepare(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
+        def prepare(counts: dict[str, int]) -> Batches:
             for examples in _examples(self._rows(source), tokenizer, counts):
-                yield {name: [example[name] for example in examples] for name in _SCHEMA.names}
+                yield [(example["first"], example["second"]) for example in examples]
             if not counts["tokens"]:
                 raise _no_text(source)
 

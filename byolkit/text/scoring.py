@@ -122,17 +122,16 @@ class EncoderScores:
             first, second, scores = zip(*self._pairs, strict=True)
             cosines = torch.cosine_similarity(embed(first), embed(second))
             metrics["eval_sts_spearman"] = spearman(cosines.numpy(), np.array(scores))
-        return metrics | (
-            self.proof.score(embed(self._texts), int(not is_start)) if self.proof else {}
-        )
+        if self.proof:
+            metrics |= self.proof.score(embed(self._texts), int(not is_start))
+        return metrics
 
     def _embed(self, encoder: TextEncoder, sequences: list[list[int]]) -> Tensor:
         batch = Listed(sequences, ""), lambda ids, _: encoder.packer(ids)
         loader = self._loader(*batch, self._accelerator)
         evaluator = Evaluator(loader, accelerator=self._accelerator)
-        return evaluator.outputs(encoder.encoder, lambda _, t: {"vectors": encoder.vectors(t)})[
-            "vectors"
-        ]
+        outputs = evaluator.outputs(encoder.encoder, lambda _, t: {"vectors": encoder.vectors(t)})
+        return outputs["vectors"]
 
 
 def _health(outputs: dict[str, Tensor]) -> dict[str, float]:

@@ -8,6 +8,7 @@ from byolkit.encoders import choose_model
 from byolkit.formats.models import model_folder
 from byolkit.formats.stamps import read_stamp
 from byolkit.options import TextOptions
+from byolkit.options.fields import specs_of
 from byolkit.options.stored import start_of_run
 from byolkit.text.corpus import Corpus
 from byolkit.text.encoder import TextEncoder, load_encoder
@@ -41,7 +42,7 @@ def load_start(
     check_reads(start.tokenizer.backend_tokenizer, texts * options.do_train, name, _FLAG)
     stamp = read_stamp(Path(folder))
     if stamp.get("kind") == "text" and stamp.get("step", 1) > 0:
-        start.adapted_from = start_of_run(Path(folder)) or ""
+        start.adapted_from = start_of_run(Path(folder), specs_of(TextOptions)) or ""
         if is_new and options.do_train and start.embeds_sentences:
             base = start.adapted_from or "the model that it came from"
             warn(

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.nn.functional import normalize
 from tqdm import tqdm
 
 from byolkit.base.console import format_bytes, format_number, format_table
-from byolkit.data.cache import CachedTable, cache_folder, cached_table, digest
+from byolkit.data.cache import Batches, CachedTable, cache_folder, cached_table, digest
 from byolkit.data.examples import iterate
 from byolkit.data.languages import check_reads
 from byolkit.encoders.proof import Proof
@@ -55,14 +54,12 @@ def with_targets(
     own = (teacher.tokenize.unframed(example["first"]) for example in iterate(examples))
     texts, total = itertools.chain(own, more), len(examples) + len(more)
 
-    def prepare(counts: dict[str, int]) -> Iterator[dict[str, list[Any]]]:
-        source = iter(
-            tqdm(texts, "The teacher's pass", total, unit=" texts", disable=None, leave=False)
-        )
+    def prepare(counts: dict[str, int]) -> Batches:
+        source = iter(tqdm(texts, "The teacher's pass", total, leave=False, disable=None))
         while words := list(itertools.islice(source, batch)):
             vectors = teacher.embed_ids(list(map(teacher.tokenize.cut, words)))
-            targets = normalize(vectors).cpu().numpy()
-            yield {"words": words, "target": [target.tobytes() for target in targets]}
+            targets = (target.tobytes() for target in normalize(vectors).cpu().numpy())
+            yield list(zip(words, targets, strict=True))
 
     key = digest(examples.fingerprint, more, teacher.fingerprint())
     table = cached_table(cache_folder(cache_dir, "targets", key), _SCHEMA, prepare)
@@ -111,10 +108,8 @@ def beside_teacher(
         for start in range(0, len(timed), 64):
             embed(timed[start : start + 64]).cpu()
         speeds.append(f"{len(timed) / (time.perf_counter() - began):,.0f}")
-    found, rows = (
-        proof.conclusion(),
-        [["", "teacher", "student", "change, 95% interval" * bool(texts)]],
-    )
+    found = proof.conclusion()
+    rows = [["", "teacher", "student", "change, 95% interval" * bool(texts)]]
     for name in scores[0]:
         change = "{:+.3f} to {:+.3f}".format(*found.intervals[name])
         rows.append([name, *(format_number(own[name]) for own in scores), change])

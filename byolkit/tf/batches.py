@@ -87,10 +87,8 @@ class StepLoader:
         first = processes.rank * processes.local_replicas
         self._replicas = np.arange(first, first + processes.local_replicas)
         lengths = np.array([len(window.ids) for window in split.windows]) if by_length else None
-        examples, count = (
-            Listed(split.windows, split.fingerprint),
-            self._strategy.num_replicas_in_sync,
-        )
+        examples = Listed(split.windows, split.fingerprint)
+        count = self._strategy.num_replicas_in_sync
         self.order = DataOrder(examples, options, processes.rank, count, lengths=lengths)
 
     def on_replicas(self, function: Callable[[Batch], Any]) -> Any:
@@ -99,22 +97,15 @@ class StepLoader:
 
     def after(self, steps_done: int) -> Iterator[tuple[int, float, list[Batch]]]:
         accumulation, replicas, _ = self.order.layout
-        share = 1 / (accumulation * replicas)
+        share, places = 1 / (accumulation * replicas), self._replicas[:, None]
         for step, epoch, indices in self.order.global_batches(steps_done):
             total = sum(sum(self._windows[index].weights) for index in indices)
             batches = []
             for number, rows in enumerate(np.reshape(indices, self.order.layout)):
                 batch = self._pad([[self._windows[i] for i in rows[r]] for r in self._replicas])
                 batch["weights"] /= max(total, 1)
-                keys = (
-                    Purpose.DROPOUT,
-                    self.order.seed,
-                    step,
-                    number,
-                    self._replicas[:, None],
-                    [0, 1],
-                )
-                batch["seed"] = (mix(*keys) >> np.uint64(34)).astype(np.int64)
+                seeds = mix(Purpose.DROPOUT, self.order.seed, step, number, places, [0, 1])
+                batch["seed"] = (seeds >> np.uint64(34)).astype(np.int64)
                 batch["share"] = np.full(len(self._replicas), share, np.float32)
                 batches.append(batch)
             yield step, epoch, batches

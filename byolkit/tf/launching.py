@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def launch(
             _set_precision()
             _configure_devices(options.num_threads or threads_per_process(), logical_cpus)
             processes = StrategyProcesses(_strategy(tpu))
-            with Run(options, Path(script), processes, _profile) as run:
+            with closing(Run(options, Path(script), processes, _profile)) as run:
                 yield processes.strategy, run
         except (tf.errors.ResourceExhaustedError, MemoryError):
             raise UserError(f"out of memory. {MEMORY_ADVICE}") from None
@@ -79,11 +79,9 @@ def _configure_devices(threads: int, logical_cpus: int) -> None:
             tf.config.experimental.set_memory_growth(gpu, True)
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         if logical_cpus > 1:
-            cpu, part = (
-                tf.config.list_physical_devices("CPU")[0],
-                tf.config.LogicalDeviceConfiguration(),
-            )
-            tf.config.set_logical_device_configuration(cpu, [part] * logical_cpus)
+            [cpu] = tf.config.list_physical_devices("CPU")
+            parts = [tf.config.LogicalDeviceConfiguration()] * logical_cpus
+            tf.config.set_logical_device_configuration(cpu, parts)
 
 
 def _strategy(tpu: str | None) -> tf.distribute.Strategy:

@@ -12,7 +12,7 @@ ROWS = [{"ids": list(range(n % 7)) or None, "name": f"é{n}"} for n in range(250
 
 def prepare(counts):
     for start in range(0, len(ROWS), 1000):
-        yield {name: [row[name] for row in ROWS[start : start + 1000]] for name in SCHEMA.names}
+        yield [tuple(row.values()) for row in ROWS[start : start + 1000]]
 
 
 def test_rows_come_back_in_any_order_and_a_worker_gets_no_copy():

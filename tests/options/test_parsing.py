@@ -52,12 +52,11 @@ def test_ways_to_write_a_flag(words, name, value):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_is_read_by_the_options_types(encoding):
-    config = (
-        "---\r\n# café\r\nlearning_rate: 1e-4\r\nName: 007\r\nmax-steps:\r\nreport_to: [a, b]\r\n"
-    )
+    config = "---\r\n# café\r\nlearning_rate: 1e-4\r\nName: 007\r\nmax-steps:\r\n"
+    config += "report_to: [TensorBoard]\r\n"
     options = parse(config=config, encoding=encoding)
     assert (options.learning_rate, options.name, options.max_steps) == (1e-4, "007", None)
-    assert options.report_to == ("a", "b")
+    assert options.report_to == ("tensorboard",)
 
 
 @pytest.mark.parametrize(

@@ -270,7 +270,7 @@ def test_wandb_offline(toy):
             {"head_norm": "batch", "per_device_train_batch_size": 1},
             "cannot normalise one example",
         ),
-        ({}, {"report_to": "wand"}, "Did you mean wandb?"),
+        ({}, {"report_to": "wand"}, "is not one of tensorboard, wandb"),
         ({}, {"num_neighbors": None}, "--head_hidden_size is for two views. Add --num_neighbors 0"),
         ({}, {"bank_size": 9}, "--bank_size is for neighbours"),
         ({}, {"resume_from_checkpoint": "nowhere"}, "nowhere is not a checkpoint"),

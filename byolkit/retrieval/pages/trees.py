@@ -183,10 +183,8 @@ class _Page:
         for number, row in enumerate(table.iter("tr")):
             first, free = max(self._at, row.sourceline), itertools.count()
             for cell in row.iter("td", "th"):
-                text, column = (
-                    self._as_one(cell).text,
-                    next(c for c in free if c not in grid[number]),
-                )
+                text = self._as_one(cell).text
+                column = next(c for c in free if c not in grid[number])
                 if cell.get("merged") == "continue":
                     text = grid[number - 1].get(column, "")
                 for down, across in itertools.product(_span(cell, "row"), _span(cell, "col")):

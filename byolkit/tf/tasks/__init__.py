@@ -70,10 +70,8 @@ def load_task_data(
     if options.dataset_name:
         first, validation = dataset_sources(options.dataset_name, options.dataset_config_name)
         second = second or validation
-    training, evaluation = (
-        _read(task, first) if options.has_data else demo_examples(),
-        _read(task, second),
-    )
+    training = _read(task, first) if options.has_data else demo_examples()
+    evaluation = _read(task, second)
     asked = _read(task, file_source(options.predict_file, "--predict_file"), needs_labels=False)
     if is_new:
         pretrained = _able_to_read(pretrained, [" ".join(filter(None, e.inputs)) for e in training])
@@ -88,13 +86,10 @@ def load_task_data(
             f"--do_train false: {pretrained.name} is not fine-tuned for {options.task}. "
             "Give a run of this script or a checkpoint, and its --task."
         )
-    task.learn_labels(
-        [training, evaluation, asked] if training else [evaluation, asked], known or []
-    )
+    task.learn_labels(([training] if training else []) + [evaluation, asked], known or [])
     # In the test files of GLUE and `datasets`, every label is -1.
-    if {as_number(e.label) for e in asked if e.label} == {-1} and -1 not in map(
-        as_number, task.labels
-    ):
+    numbers = {as_number(example.label) for example in asked if example.label}
+    if numbers == {-1} and -1 not in map(as_number, task.labels):
         asked = [replace(example, label=None) for example in asked]
 
     given = evaluation if evaluation or not training else None
