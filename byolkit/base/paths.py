@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from byolkit.base.lines import is_binary
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_STORED = re.compile(r"(model|heads)\.safetensors|(byolkit|checksums|config|tokenizer)\.json")
 _ABOUT_THE_DATA = ("readme", "license", "licence")
 
 
@@ -66,6 +68,8 @@ def check_output(output: Path, inputs: Mapping[str, str | None], own: str = "--o
     if not output.is_file():
         kind = "a folder" if output.is_dir() else "a pipe or device"
         raise UserError(f"{own}: {output} is {kind}. Name a file.")
+    if _STORED.fullmatch(output.name):
+        raise UserError(f"{own}: {output} is part of a model or an index. Choose another name.")
     for flag, pattern in inputs.items():
         for file in _matches(pattern) if pattern else ():
             is_ours = file != Path(pattern or "") and (

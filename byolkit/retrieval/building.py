@@ -81,10 +81,12 @@ class Update:
 
         def edited(old: Contents, deleted: set[str], retriever: Retriever) -> Iterator[Entry]:
             added = np.flatnonzero(are_added(old.keys("source")))
-            gone = deleted | set(old.column("id", added))
+            taken = set(old.column("id", added))
             for entry in entries(old, deleted, retriever):
-                if not (gone and isinstance(entry, Passage) and gone & entry.names()):
+                if not isinstance(entry, Passage):
                     yield entry
+                elif (name := entry.lasting_name()) not in deleted and name not in taken:
+                    yield entry._replace(id=name) if entry.id in taken else entry
             yield added
 
         place = source and digest(str(Path(source).expanduser().resolve()))

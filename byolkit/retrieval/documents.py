@@ -15,7 +15,7 @@ KINDS |= dict.fromkeys((".md", ".markdown", ".mdx"), "markdown")
 KINDS |= dict.fromkeys((".html", ".htm", ".xhtml"), "html")
 KINDS |= dict.fromkeys((".txt", ".text", ""), "plain")
 # Raise a reader's number whenever it gives other passages: an index then reads those files again.
-_VERSIONS = {"pdf": 1, "word": 1, "rest": 1, "markdown": 1, "html": 1, "plain": 1}
+_VERSIONS = {"pdf": 2, "word": 2, "rest": 2, "markdown": 2, "html": 2, "plain": 1}
 _HIDDEN = (".", "__MACOSX", "~$")
 
 

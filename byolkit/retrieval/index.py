@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from byolkit.base.errors import UserError
-from byolkit.formats.index import ADDED, NUMBERED, index_stamp, text_key
+from byolkit.formats.index import ADDED, index_stamp, text_key
 from byolkit.formats.stamps import STAMP, DamagedError
 from byolkit.retrieval.building import Update
 from byolkit.retrieval.contents import Contents
@@ -178,12 +178,14 @@ class Index:
     def _edit(self, ids: Sequence[str], added: Sequence[Passage] | None) -> None:
         def entries(old: Contents, deleted: set[str], _: Retriever) -> list[Any]:
             Contents.open(self._folder, index_stamp(self._folder))  # an edit cannot mend damage
-            deleted.difference_update(ids)
-            for passage in map(old.passage, old.rows_of(ids)) if added is None else ():
-                # A row's number, and a document's id of format 2, may pass to another text.
-                deleted.update([passage.id] * (passage.source != NUMBERED))
-                deleted.update([passage.content_id()] * (passage.source not in (0, ADDED)))
             stays = ~np.isin(old.keys("id_key"), list(map(text_key, ids)))
+            leaving = old.rows_of(ids) if added is None else np.flatnonzero(~stays)
+            for passage in map(old.passage, leaving):
+                deleted.add(passage.lasting_name())
+                # Format 2 numbered rows and documents' passages without saying so.
+                if passage.source != ADDED and not passage.id.startswith(passage.content_id()):
+                    deleted.add(passage.content_id())
+            deleted.difference_update(ids if added else ())
             return [np.flatnonzero(stays), *(added or ())]
 
         self.refresh()  # the folder may have another model by now

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from byolkit.formats.index import text_key
+from byolkit.formats.index import NUMBERED, text_key
 
 Where = Mapping[str, Any]  # a field, and the value or any of the values that it must have
 
@@ -56,9 +56,9 @@ class Passage(NamedTuple):
         spaceless = re.sub(r"[\s%]", lambda found: quote(found[0]), self.path)
         return f"{spaceless}#{text_key(self.text) % 16**12:012x}"
 
-    def names(self) -> set[str]:
-        """Those under which it may have been deleted. An id that we made may have been another."""
-        return {self.id, self.content_id()} if self.source else {self.id}
+    def lasting_name(self) -> str:
+        """Under which its deletion is kept. A row's number may pass to another text."""
+        return self.content_id() if self.source == NUMBERED else self.id
 
 
 def passing(table: pa.Table, patterns: Sequence[str] | None, where: Where) -> NDArray[np.bool_]:

@@ -49,7 +49,9 @@ class AnswerIds:
 
 
 def as_passages(passages: Passages) -> Iterator[Passage]:
-    if isinstance(passages, Mapping):
+    if isinstance(passages, Mapping) and passages.keys() >= {"id", "text"}:
+        passages = [passages]  # one row, and not two texts by id
+    elif isinstance(passages, Mapping):
         passages = [{"id": name, "text": text} for name, text in passages.items()]
     for number, fields in enumerate(passages, 1):
         if not isinstance(fields, Mapping):

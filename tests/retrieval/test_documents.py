@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
+from playwright.sync_api import sync_playwright
 from support.scripts import SEARCH, run_here
 
 from byolkit.base.atomic import write_whole
@@ -333,3 +334,77 @@ def test_a_folder_of_documents_is_split_at_headings_and_nothing_is_cut_off(encod
     assert capsys.readouterr().out.startswith("1. manuals/index.md")
     assert run_here(SEARCH, "search", "--where", "year=2023", "--where", "tags=c", **asking) == 0
     assert "No passage passes the filters" in capsys.readouterr().out
+
+
+def test_pdf_words_are_whole_across_footers_and_keep_their_own_hyphens():
+    first = [(0, 0, "The self-"), (0, 1, "employed ask for reim-"), (0, 30, "Page 1 of 2")]
+    second = [(0, 0, "Acme Handbook"), (0, 3, "bursement at http://a.org/my-"), (0, 4, "costs.")]
+    assert [flat([page]) for page in read(pdf_file("a.pdf", first, second))] == [
+        "The self-employed ask for reimbursement Page 1 of 2",
+        "Acme Handbook at http://a.org/my-costs.",
+    ]
+
+
+def test_a_pdfs_sidebar_is_not_read_into_its_prose():
+    sidebar = ["Python", "SQL", "Excel"]
+    assert flat(read(pdf_file("a.pdf", cells(sidebar, LEFT)))) == " ".join(sidebar + LEFT)
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<p dir=rtl>مرحبا بالعالم هذا مستند", "مرحبا بالعالم هذا مستند"),
+        ("<p dir=rtl>שלום עולם זהו מסמך", "שלום עולם זהו מסמך"),
+        ("<p>At most 10<sup>6</sup> of CO<sub>2</sub>", "At most 10^6 of CO2"),
+        ("<p>It\xb4s late", "It\u2019s late"),
+        ("<p><big style='float: left; font-size: 3em'>W</big>elcome here", "Welcome here"),
+    ],
+)
+def test_a_page_that_a_browser_printed(page, text):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("it needs Chromium")
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=browser) as chromium:
+        tab = chromium.new_page()
+        tab.set_content(page)
+        tab.pdf(path="a.pdf")
+    assert flat(read("a.pdf")) == text
+
+
+def test_word_keeps_the_sense_of_numbers_and_hides_by_style():
+    fraction = f"<w:f><w:num>{run('1')}</w:num><w:den>{run('2')}</w:den></w:f>"
+    micro = '<w:r><w:sym w:font="Symbol" w:char="F06D"/></w:r>'
+    body = run("10") + run("6", '<w:vertAlign w:val="superscript"/>') + run(" in ") + fraction
+    body += run(" ") + micro + run("g") + run("secret", '<w:rStyle w:val="Hidden"/>')
+    styles = '<w:style w:styleId="Hidden"><w:rPr><w:vanish/></w:rPr></w:style>'
+    file = word_file("a.docx", f"<w:p>{body}</w:p>" + paragraph("note", "Hidden"), styles=styles)
+    assert flat(read(file)) == "10^6 in 1/2 µg"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.html", "<title>Site</title><article><h1>A</h1><p>No body.</article>", "A No body."),
+        (
+            "a.html",
+            "<header><h1>A</h1><ul><li>Home</ul></header><div><header><h3>B<a href=#b>#</a></h3>"
+            "</header><p>c<footer>d</footer></div><blockquote>e<footer>f</footer></blockquote>"
+            "<div><footer>Imprint</footer></div>",
+            "A > B c d e f",
+        ),
+        (
+            "a.md",
+            "[//]: # (one)\n[//]: # (two)\n\n{/* three */}\nun<b>believ</b>able",
+            "unbelievable",
+        ),
+        ("a.md", "H<sub>2</sub>O, 10<sup>6</sup>", "H2O, 10^6"),
+        ("a.rst", ".. warning ::\n\n   Mind this.", ".. warning :: Mind this."),
+        ("a.rst", ".. |us| replace:: Acme\n\n|us|: `a\nb <http://a.org>`_", "Acme: `a b`"),
+    ],
+)
+def test_what_is_seen_and_no_more(name, content, text):
+    assert flat(read(name, content)) == text
+
+
+def test_rows_of_code_keep_their_line_in_the_file():
+    [found] = read("a.html", "<pre>a<br>b<br>c\n<div>d</div><div>e</div></pre>")
+    assert (found.text, found.line_start, found.line_end) == ("a\nb\nc\nd\ne", 1, 2)

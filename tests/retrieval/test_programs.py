@@ -178,6 +178,33 @@ def test_edits_outlast_updates_and_damage(encoder, name):
         assert texts() == {"w4", "w1", "w3", "w52"}
 
 
+def test_an_edit_names_a_text_and_not_its_row_or_its_copy(encoder):
+    def update(lines):
+        Path("a.txt").write_text("\n".join(lines.split()))
+        return Index.build("index", model="encoder", corpus_file="a.txt")
+
+    index = update("w1 w2 w3")
+    index.add({"4": "w50", "2": "w51"})
+    index.delete(["4"])
+    update("w9 w1 w2 w3 w4")
+    assert texts() == {"w9", "w1", "w51", "w3", "w4"}
+
+    write_whole(Path("docs/a.md"), "# w1\nw2\n# w3\n# w1\nw2\n")
+    index = Index.build("documents", model="encoder", docs_dir="docs")
+    index.delete([hit.id for hit in index.search("w2") if hit.id.endswith("-2")])
+    index.add({"id": "one", "text": "w7"})
+    write_whole(Path("docs/a.md"), "# w1\nw2\n# w4\n# w1\nw2\n")
+    assert len(Index.build("documents", docs_dir="docs")) == 3
+    assert texts("documents") == {"w1\nw2", "w4", "w7"}
+
+
+def test_no_output_replaces_a_file_of_the_index(encoder, capsys):
+    Index.build("index", {"a": "w1"}, model="encoder")
+    asked = {"index_dir": "index", "query": "w1", "output": "index/byolkit.json"}
+    assert "part of a model or an index" in refusal(capsys, SEARCH, "search", **asked)
+    assert len(Index("index")) == 1
+
+
 def test_an_index_of_format_2_is_read_again_and_keeps_what_was_added():
     unpack("a35dc10")
     old = Index("document-index")

@@ -19,17 +19,20 @@ _MARKS = regex.compile(
     r"""(?sx) (?P<code> (?P<ticks>`++) .{1,2000}? (?P=ticks) )
     | \\ (?P<shown> [[:punct:]] ) | (?P<entity> &\#?\w{1,30}; )
     | !? \[ (?P<shown> (?: [^][] | \[ [^][]*+ \] ){0,2000}+ ) \] \( (?: [^()] | \([^()]*+\) )*+ \)
-    | <!-- .*? --> | <(?P<tag>script|style)\b .*? </(?P=tag)>
-    | (?P<gap> </\w+> | <\w+\s [^<>=]*+ = [^<>]*+ > | <(?:br|p|b|i|li|ul|t[dhr]|details)\ ?/?> )"""
+    | <!-- .*? --> | \{/\* .*? \*/\} | </?(?:b|i|u|em|strong|sub|code|kbd|mark)>
+    | (?P<raised> <sup> ) | <(?P<tag>script|style)\b .*? </(?P=tag)>
+    | (?P<gap> </\w+> | <\w+\s [^<>=]*+ = [^<>]*+ > | <(?:br|p|li|ul|t[dhr]|details)\ ?/?> )"""
 )
 
 _RULE = regex.compile(r"([[:punct:]])\1+")
 _BORDER = regex.compile(r"\+[-=+]{3,}|=+( +=+)+")
-_UNSEEN = regex.compile(r"\.\.( |$)(?!\[|[\w:-]+::)|\.\. (index|toctree|image|meta|raw|include)::")
+_UNSEEN = regex.compile(r"\.\.( |$)((index|toctree|image|meta|raw|include)::|(?!\[|[\w:-]+ ?::))")
 _LITERAL = regex.compile(r"\.\. (code|code-block|sourcecode|doctest)::.*|(?!\.\. ).*::")
 _ROLE = regex.compile(
-    r"(?<!\w):(?!(?:rfc|pep):)[\w:+-]+:(?=`)|(?<=`)~|(?<=(?<!`)`[^`]+)\s<[^<>]+>(?=`)|(?<=`)__?\b"
+    r"(?<!\w):(?!(?:rfc|pep):)[\w:+-]+:(?=`)|(?<=`)~|(?<=`)__?\b"
+    r"|(?<=(?<!`)`[^`]+)\s<[^<>]+>(?=`)|\s?<[^<>]+>(?=`_)"
 )
+_REPLACEMENT = regex.compile(r"(?m)^ *\.\. (\|[^|\n]+\|) +replace:: +(.+)")
 
 
 def read_markdown(text: str) -> tuple[list[Line], dict[str, Any]]:
@@ -37,7 +40,8 @@ def read_markdown(text: str) -> tuple[list[Line], dict[str, Any]]:
     text, fields = _without_front_matter(text)
     found: dict[str, Any] = {}
     tokens, rows = _BLOCKS.parse(text, found), text.split("\n")
-    for first, last in (link["map"] for link in found.get("references", {}).values()):
+    links = [*found.get("references", {}).values(), *found.get("duplicate_refs", ())]
+    for first, last in (link["map"] for link in links):
         rows[first:last] = [""] * (last - first)
     for token in tokens:
         if token.map and token.type in ("paragraph_open", "tr_open", "html_block"):
@@ -62,7 +66,7 @@ def read_markdown(text: str) -> tuple[list[Line], dict[str, Any]]:
 def _seen(found: Any) -> str:
     """With as many line breaks as it had, so that each line keeps its number."""
     shown = found["code"] or _MARKS.sub(_seen, found["shown"] or " " * bool(found["gap"]))
-    shown += html.unescape(found["entity"] or "").replace("\n", " ")
+    shown += "^" * bool(found["raised"]) + html.unescape(found["entity"] or "").replace("\n", " ")
     return shown + "\n" * (found[0].count("\n") - shown.count("\n"))
 
 
@@ -83,6 +87,8 @@ def _is_flat(value: Any) -> bool:
 
 def read_rest(text: str) -> list[Line]:
     """By lines, since docutils leaves out whatever stands in one of Sphinx's directives."""
+    meanings = dict(_REPLACEMENT.findall(text))
+    text = regex.sub(r"(?<!\.\. )\|\S[^|\n]*\|", lambda name: meanings.get(name[0], name[0]), text)
     rows = ["", "", *(row.rstrip() for row in text.split("\n")), ""]
     lines, styles, head = [], list[tuple[str, bool]](), ""
     block: tuple[int, bool] | None = None  # the indent of what opened it, and whether it is seen

@@ -16,11 +16,16 @@ from byolkit.retrieval.pages import Line
 _CHARSET = re.compile(rb"<(?:meta|\?xml)[^>]*?(?:charset|encoding)\s*=\s*[\"']?([\w:-]+)", re.I)
 _FURNITURE = etree.XPath(
     """//comment() | //*[
-        re:test(name(), '^(head|script|style|nav|template|noscript|iframe|select|dialog|r[tp])$')
+        re:test(name(), '^(title|script|style|nav|template|noscript|iframe|select|dialog|r[tp])$')
         or @hidden[. != 'until-found'] or @role[re:test(., '^(navigation|search|contentinfo)$')]
         or @style[re:test(., 'display *: *none')] or @class[re:test(., $classes)]
-        or (self::header[not(.//h1 | .//h2)] or self::footer or self::aside[../main])
-            and not(ancestor::article or ancestor::main or ancestor::section)
+        or self::a[starts-with(@href, '#')][. = '#' or . = '¶']
+        or not(ancestor::article or ancestor::main or ancestor::section or ancestor::blockquote)
+        and (
+            self::header[not(.//h1 | .//h2)][not(ancestor::div and (preceding::h1 or preceding::p))]
+            or self::footer[not(ancestor::div[1][header//h3 or following::p[node()][1]])]
+            or self::aside[../main] or self::ul[ancestor::header]
+        )
     ][not(self::html or self::body or .//main)]""",
     namespaces={"re": "http://exslt.org/regular-expressions"},
 )
@@ -33,11 +38,21 @@ _BLOCKS = re.compile(
 )
 _IN_LAYOUT_TABLES = """.//table | .//pre | .//h1 | .//h2 | .//h3
     | .//text()[normalize-space()][not(ancestor::tr | ancestor::caption)]"""
-_WORD_TAGS = {"p": "p", "tbl": "table", "tr": "tr", "tc": "td", "br": "br", "cr": "br"}
-_WORD_SIGNS = {"tab": " ", "ptab": " ", "noBreakHyphen": "-"}
+_WORD_TAGS = {
+    "p": "p",
+    "tbl": "table",
+    "tr": "tr",
+    "tc": "td",
+    "br": "br",
+    "cr": "br",
+    "sup": "sup",
+}
+_WORD_SIGNS = {"tab": " ", "ptab": " ", "noBreakHyphen": "-", "den": "/"}
+# The font Symbol, by the last two hexadecimal digits of a character's code.
+_SYMBOLS = dict(zip(range(0x61, 0x7B), "αβχδεφγηιϕκλµνοπθρστυϖωξψζ", strict=True))
+_SYMBOLS |= dict(zip(b"DW\xa3\xb0\xb1\xb3\xb4", "ΔΩ≤°±≥\xd7", strict=True))
 _WORD_UNSEEN = """//*[local-name() = 'del' or local-name() = 'moveFrom' or local-name() = 'Fallback'
-    or local-name() = 'rt' or local-name() = 'pPrChange' or local-name() = 'r'
-    and */*[local-name() = 'vanish'][not(@*[. = '0' or . = 'false'])]]"""
+    or local-name() = 'rt' or local-name() = 'pPrChange']"""
 _MAX_XML_BYTES = 500_000_000
 
 
@@ -77,12 +92,22 @@ def read_word(file: Path) -> list[Line]:
     by_id = {_value(style, ".", "styleId"): style for style in styles}
     lines = []
     for name in sorted(parts, key=lambda name: name != "document"):
-        for node in parts[name].xpath(_WORD_UNSEEN):
+        hidden = [run for run in parts[name].iter("{*}r") if _is_hidden(run, by_id)]
+        for node in [*parts[name].xpath(_WORD_UNSEEN), *hidden]:
             node.clear()
         for node in list(parts[name].iter(etree.Element)):
             _rename(node, by_id)
         lines += [Line("", level=1), *_Page(parts[name]).lines]
     return [line._replace(first=0, last=0) for line in lines]
+
+
+def _is_hidden(run: Any, styles: dict[str, Any]) -> bool:
+    """By its own mark, or else by its style's or its paragraph's style's."""
+    named = _value(run, "{*}rPr/{*}rStyle"), _value(run.getparent(), "{*}pPr/{*}pStyle")
+    for owner in [run, *(styles[name] for name in named if name in styles)]:
+        if (mark := owner.find("{*}rPr/{*}vanish")) is not None:
+            return _value(mark, ".") not in ("0", "false")
+    return False
 
 
 def _rename(node: Any, styles: dict[str, Any]) -> None:
@@ -91,6 +116,10 @@ def _rename(node: Any, styles: dict[str, Any]) -> None:
     node.tag = _WORD_TAGS.get(name, "span")
     if name == "p" and 0 < (level := _word_level(node, styles)) < 10:
         node.tag = f"h{min(level, 6)}"
+    elif name == "r" and _value(node, "{*}rPr/{*}vertAlign") == "superscript":
+        node.tag = "sup"
+    elif name == "sym" and _value(node, ".", "font") == "Symbol":
+        node.text = _SYMBOLS.get(int(_value(node, ".", "char")[-2:], 16), " ")
     elif name == "gridBefore":  # the cells that a row leaves out
         node.tag, node.attrib["colspan"] = "td", _value(node, ".")
     elif name == "tc":
@@ -132,22 +161,28 @@ class _Page:
             self._end_line()
         start = len(self.lines)
         if tag == "pre":
-            for mark in node.iter("br"):
-                mark.text = "\n"
-            rows = enumerate("".join(node.itertext()).split("\n"), self._at)
-            self.lines += [Line(row.rstrip(), number, number) for number, row in rows]
+            self._code(node)
         elif tag == "table" and not node.xpath(_IN_LAYOUT_TABLES):
             self._table(node)
         elif is_block and (tag == "dt" or tag[1:].isdigit()):
             self.lines.append(self._as_one(node)._replace(level=int(tag[1:].strip("dt") or 0)))
         else:
-            self._text += "^" * (tag == "sup" and not "".join(node.itertext()).isalpha())
+            raised = "".join(node.itertext()) if tag == "sup" else ""
+            self._text += "^" * any(map(str.isdigit, raised))
             self._inside(node, ends_line=bool(is_block))
         if tag == "dd" and start:
             term = self.lines[start - 1].context or self.lines[start - 1].text
             self.lines[start:] = [n._replace(context=n.context or term) for n in self.lines[start:]]
         if is_block and tag not in ("dt", "li") and self.lines and self.lines[-1].text:
             self.lines.append(Line("", context=self.lines[-1].context))
+
+    def _code(self, block: Any) -> None:
+        """A `<br>` or `<div>` ends a row, but no line of the file."""
+        for mark in block.iter("br", "div"):
+            mark.tail = f"\r{mark.tail or ''}"
+        for number, line in enumerate("".join(block.itertext()).split("\n"), self._at):
+            rows = line.removesuffix("\r").split("\r")
+            self.lines += [Line(row.rstrip(), number, number) for row in rows]
 
     def _inside(self, node: Any, *, ends_line: bool) -> None:
         self._write(node.text or "")
