@@ -14,7 +14,7 @@ from byolkit.base.atomic import whole_folder
 from byolkit.base.console import warn
 from byolkit.base.errors import UserError, first_line
 
-_FORMAT_VERSION = 2  # raise it whenever the same files would give other rows
+_FORMAT_VERSION = 3  # raise it whenever the same files would give other rows
 _BYTES_HASHED = 2_000_000_000
 
 Batches = Iterator[Sequence[tuple[Any, ...]]]  # of rows, whose cells are in the schema's order

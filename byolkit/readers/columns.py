@@ -85,6 +85,8 @@ class Column:
             return parse_number(cell, f"{place}, column {self.label!r}")
         if isinstance(cell, bytes):
             cell = cell.decode("utf-8", "replace")
+        if self.role == "label" and isinstance(cell, list):  # as labelling tools export it
+            cell = str(cell) if len(cell) > 1 else next(iter(cell), None)
         if isinstance(cell, dict | list):
             raise UserError(
                 f"{place}: {self.label!r} holds a {type(cell).__name__}, not a text. "
@@ -111,10 +113,13 @@ TEXT = Column(
 _PAIRS = ("sentence2", "#2 String", "hypothesis", "question2", "text2", "text_b", "text_pair")
 PAIR = Column((*_PAIRS, "question"), "--pair_column", required=False, role="pair")
 LABEL = Column(
-    ("label", "labels", "gold_label", "Quality", "is_duplicate"),
+    ("label", "labels", "gold_label"),
     "--label_column",
     role="label",
-    likely=("class", "category", "target", "sentiment", "intent", "topic", "tag", "score"),
+    likely=(
+        *("class", "category", "target", "sentiment", "intent", "topic", "tag", "score"),
+        *("Quality", "is_duplicate"),
+    ),
 )
 ID = Column(("id", "idx", "index", "uid", "guid"), "--id_column", None, "any", False, "id")
 PURPOSE = Column(("purpose",), required=False)
@@ -134,9 +139,14 @@ def find_columns(
     used = [i for i, name in enumerate(names) if name or cells[i]]
     customary = _customary_places(columns, names, used, by_position)
     for n, column in enumerate(columns):
-        if indices[n] is not None:
-            continue
         free = {i: cells[i] for i in used if i not in indices}
+        if (own := indices[n]) is not None:
+            # Such a column may hold a review's state, or the question that all were asked.
+            may_be_other = column.role == "text" and _is_among(names[own], ("review", "question"))
+            if may_be_other and not (column.given or _are_texts(cells[own])):
+                rivals = [i for i in free if _are_texts(free[i])]
+                _refuse_rivals(column, names, [own, *rivals], place)
+            continue
         claims = _claims(column, names, free, len(rows))
         may_be_any = column.role != "text" or len(used) == 1  # else the order must fit the cells
         fitting = claims or [
@@ -149,13 +159,18 @@ def find_columns(
         elif customary.get(n) in fitting:
             indices[n] = customary[n]
         elif claims and any(names):
-            choices = " or ".join(repr(names[i][:30]) for i in claims[:6])
-            raise UserError(
-                f"{place}: the {column.role} could be in {choices}. Choose with {column.flag}."
-            )
+            _refuse_rivals(column, names, claims, place)
         elif column.required:
             raise column.missing(place, names)
     return indices
+
+
+def _refuse_rivals(column: Column, names: Sequence[str], claims: list[int], place: str) -> None:
+    if len(claims) > 1:
+        choices = " or ".join(repr(names[i][:30]) for i in claims[:6])
+        raise UserError(
+            f"{place}: the {column.role} could be in {choices}. Choose with {column.flag}."
+        )
 
 
 def _customary_places(
@@ -185,9 +200,11 @@ def _claims(
     own = [i for i in free if not (_is_id(names[i]) or _is_among(names[i], (*taken, "purpose")))]
     likely = [i for i in own if _is_among(names[i], column.likely)]
     if column.role == "label":
-        # A score beside a class says how sure somebody was of it.
-        likely = [i for i in likely if plain_name(names[i]) != "score"] or likely
-        return likely or [i for i in own if column.required and _are_classes(free[i])]
+        named = [i for i in likely if plain_name(names[i]) != "score"]
+        classes = [i for i in own if column.required and _are_classes(free[i])]
+        # A score is the label of a pair. Beside a class, it says how sure somebody was.
+        is_of_a_pair = likely and PAIR.find(names) is not None
+        return named or (likely if is_of_a_pair else sorted({*likely, *classes}))
     if column.role != "text":
         return []
     full = [i for i in own if 2 * len(free[i]) >= count]  # or it holds a note here and there
@@ -196,7 +213,10 @@ def _claims(
     varied = [i for i in worded if _variety(free[i]) > 0.5]
     # Single words in the first column name their rows, whatever its header says.
     plain = [i for i in varied if i or not names[0] or any(" " in cell for cell in free[0])]
-    return [i for i in full if i in likely or (i in prose and i in varied)] or prose or plain
+    best = [i for i in full if i in likely or (i in prose and i in varied)] or prose or plain
+    if best and not any(_are_texts(free[i]) for i in best):  # a survey's comments are often blank
+        best += [i for i in own if i not in full and _are_texts(free[i])]
+    return best
 
 
 def filled_cells(rows: Sequence[Sequence[Any]], width: int) -> list[list[str]]:
@@ -220,6 +240,10 @@ def _is_worded(cells: list[str]) -> bool:
 def _is_prose(cells: list[str]) -> bool:
     words = sum(has_letters(word) for cell in cells for word in split_words(cell[:200], 2))
     return words >= _WORDS_OF_PROSE * max(len(cells), 1)
+
+
+def _are_texts(cells: list[str]) -> bool:
+    return _is_worded(cells) and _is_prose(cells) and _variety(cells) > 0.5
 
 
 def _are_classes(cells: list[str]) -> bool:

@@ -5,14 +5,15 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from byolkit.base.console import listing, warn
 from byolkit.base.errors import UserError
 from byolkit.base.paths import find_data_files
 from byolkit.data.examples import Listed, at_most, iterate
-from byolkit.readers.columns import ID, LABEL, PURPOSE, TEXT, Column, as_number
+from byolkit.readers.columns import ID, LABEL, PURPOSE, TEXT, Column, as_number, has_letters
 from byolkit.readers.inputs import Input
-from byolkit.readers.tables import read_rows
+from byolkit.readers.tables import read_rows, sample_rows
 
 MAX_ROWS = 20_000  # to score, since every row is compared with every other
 
@@ -38,31 +39,39 @@ def read_labels(
     The text's and the id's flags are also those of the unlabelled file, so here they count only
     where they fit. `content` is for a table of other things than texts, such as paths.
     """
-    files = find_data_files(pattern, "--labels_file")
-    label, ids = LABEL.named(label_column), _preferring(replace(ID, kind="text"), id_column)
-
-    def read(text: Column) -> list[Input]:
-        rows = read_rows(files, (text, label, ids, PURPOSE), by_position=True)
-        cells = ((row.place, *(unguarded(cell or "") for cell in row.values)) for row in rows)
-        return [
-            Input(place, text or None, "blank", own or None, label, _plain(purpose))
-            for place, text, label, own, purpose in cells
-        ]
-
-    numbered = content.named(text_column)
-    try:
-        are_numbered = numbered.position is not None and label.position is not None
-        rows = read(numbered if are_numbered else _preferring(content, text_column))
-    except UserError:
-        if numbered.position is None:
-            raise
-        rows = read(numbered)
+    label, ids = LABEL.named(label_column), replace(ID, kind="text")
+    if id_column and not id_column.isdecimal():
+        ids = replace(ids, usual=(id_column, *ids.usual))
+    rows = []
+    for file in find_data_files(pattern, "--labels_file"):
+        text = _text_column(file, content.named(text_column), label, ids)
+        for place, cells in read_rows([file], (text, label, ids, PURPOSE), by_position=True):
+            own, name, key, purpose = (unguarded(cell or "") for cell in cells)
+            name = "" if name == "[]" and not exact else name
+            rows.append(Input(place, own or None, "blank", key or None, name, _plain(purpose)))
     classes = unify_labels([(row.name, row.label) for row in rows], exact=exact, known=known)
     return [row._replace(label=own) for row, own in zip(rows, classes, strict=True)]
 
 
-def _preferring(column: Column, name: str | None) -> Column:
-    return replace(column, usual=(name, *column.usual)) if name and not name.isdecimal() else column
+def _text_column(file: Path, flagged: Column, label: Column, ids: Column) -> Column:
+    """The flag's, unless it names no texts here. In explore.py's sheet it may name anything."""
+    if not flagged.given or None not in (flagged.position, label.position):
+        return flagged
+    own, usual = (
+        [row.values for row in sample_rows(file, (text, label, ids), by_position=True) or ()]
+        for text in (flagged, flagged.named(None))
+    )
+    if not usual or own == usual:
+        return flagged
+    texts = [text or "" for text, *others in own if text not in (*others, "fit", "check")]
+    if not any(map(has_letters, texts)):
+        return flagged.named(None)
+    if flagged.position is not None:
+        raise UserError(
+            f"{file}: {flagged.flag} {flagged.given} also counts here, where another column looks "
+            "like the text. Give the column's name instead."
+        )
+    return flagged
 
 
 def guarded(cell: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from byolkit.base.errors import UserError, first_line
 from byolkit.base.lines import read_lines
 from byolkit.base.paths import WORKBOOK_SUFFIXES, data_suffix
-from byolkit.readers.columns import Column, find_columns
+from byolkit.readers.columns import Column, find_columns, is_known_name
 from byolkit.readers.delimited import delimited_rows, first_few
 from byolkit.readers.json_values import read_json_values
 from byolkit.readers.layout import Located
@@ -58,9 +58,11 @@ def _is_wanted_as_table(path: Path, columns: Sequence[Column], by_position: bool
     needed = [column for column in columns if column.required or column.given]
     if len(needed) > 1 or needed[0].position is not None:
         return True
+    lines = [line for _, line in first_few(read_lines(path)) if line] if needed[0].role else []
+    if 2 * sum("\t" in line for line in lines) <= len(lines):
+        return False
     may_have_labels = by_position and any(column.role == "label" for column in columns)
-    lines = [line for _, line in first_few(read_lines(path)) if line] if may_have_labels else []
-    return 2 * sum("\t" in line for line in lines) > len(lines)
+    return may_have_labels or any(is_known_name(name, columns) for name in lines[0].split("\t"))
 
 
 def sample_rows(path: Path, columns: Sequence[Column], *, by_position: bool) -> list[Row] | None:
@@ -87,6 +89,7 @@ def keyed_rows(
 ) -> Iterator[Located]:
     """From places and mappings. The first few decide which key each column has."""
     head = list(first_few(records))
+    known: set[str] = {name for _, record in head for name in record}
     if head and any(column.role for column in columns):
         names = list(dict.fromkeys(name for _, record in head for name in record))
         cells = [list(map(record.get, names)) for _, record in head]
@@ -96,7 +99,8 @@ def keyed_rows(
         names = list(record)
         indices = [column.index(names, place) for column in columns]
         for column, index in zip(columns, indices, strict=True):
-            if index is None and column.required:
+            may_be_blank = column.role == "label" and column.label in known
+            if index is None and column.required and not may_be_blank:
                 raise column.missing(place, names)
         yield place, names, indices, list(record.values())
 
@@ -128,10 +132,12 @@ def _json_records(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, 
     required = [column for column in columns if column.required]
     values = read_json_values(path)
     head = list(itertools.islice(values, 2))
-    if len(head) == 1 and isinstance(only := head[0][1], dict):  # as {"version": 1, "data": [...]}
-        lists = [own for own in only.values() if own and isinstance(own, list)]
-        lists = [own for own in lists if isinstance(own[0], dict) or len(only) == 1]
-        if len(lists) == 1 and required[0].find(list(only)) is None:
+    is_one = len(head) == 1 and isinstance(head[0][1], dict)
+    if is_one and required[0].find(list(head[0][1])) is None:  # as {"version": 1, "data": [...]}
+        lists = _lists_of_rows(head[0][1])
+        if len(lists) > 1 and data_suffix(path) == ".json":
+            raise UserError(f"{path} holds several lists. Save the one that you want by itself.")
+        if len(lists) == 1:
             head = [(f"{head[0][0]}, item {n}", item) for n, item in enumerate(lists[0], 1)]
     for line, item in itertools.chain(head, values):
         if isinstance(item, str) and len(required) == 1:
@@ -140,6 +146,15 @@ def _json_records(path: Path, columns: Sequence[Column]) -> Iterator[tuple[str, 
             shape = ", ".join(f'"{column.label}": ...' for column in required)
             raise UserError(f"{path}, line {line}: not a JSON object. Write rows as {{{shape}}}.")
         yield f"{path}, line {line}", item
+
+
+def _lists_of_rows(wrapper: dict[str, Any]) -> list[list[Any]]:
+    """The outermost. Beside other keys, a list of single words is rather one row's tags."""
+    lists = [value for value in wrapper.values() if value and isinstance(value, list)]
+    if len(wrapper) > 1:
+        lists = [own for own in lists if isinstance(own[0], dict) or " " in str(own[0])]
+    inner = (value for value in wrapper.values() if isinstance(value, dict))
+    return lists or [own for value in inner for own in _lists_of_rows(value)]
 
 
 def _parquet_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Iterator[Located]:

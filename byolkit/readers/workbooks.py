@@ -11,7 +11,7 @@ from typing import Any
 
 from byolkit.base.console import listing, warn
 from byolkit.base.errors import UserError, first_line
-from byolkit.readers.columns import Column, is_known_name
+from byolkit.readers.columns import Column, is_known_name, plain_name
 from byolkit.readers.layout import Located, Record, grid_rows, without_titles
 
 MAX_UNPACKED_BYTES = 200_000_000
@@ -22,11 +22,14 @@ _DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000.0
 def workbook_rows(
     path: Path, columns: Sequence[Column], by_position: bool, quiet: bool
 ) -> Iterator[Located]:
-    """Of several sheets, all that have the header with the most known names."""
-    sheets = _sheets(path)
+    """The largest sheet with the most usual names, and all that have a header like it."""
+    sheets, wanted = _sheets(path), [column for column in columns if column.required]
     tops = {name: without_titles(rows[:100], columns)[0][1] for name, rows in sheets.items()}
-    known = {name: {c for c in top if is_known_name(c, columns)} for name, top in tops.items()}
-    best = max(sheets, key=lambda name: (len(known[name]), len(sheets[name])), default="")
+    usual = {name: sum(c.find(top) is not None for c in wanted) for name, top in tops.items()}
+    known = {
+        n: {plain_name(c) for c in top if is_known_name(c, columns)} for n, top in tops.items()
+    }
+    best = max(sheets, key=lambda n: (usual[n], bool(known[n]), len(sheets[n])), default="")
     chosen = [name for name in sheets if name == best or known[name] == known[best] != set()]
     if len(sheets) > 1 and not quiet:
         warn(f"{path}: of its {len(sheets)} sheets, read {listing(chosen)}.")
@@ -72,7 +75,7 @@ def _records(sheet: Any) -> list[Record]:
 def _shown(cell: Any) -> str:
     from openpyxl.utils.escape import unescape
 
-    value = cell.value
+    value = None if cell.data_type == "e" else cell.value  # as #N/A, where a look-up failed
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime):

@@ -226,3 +226,77 @@ def test_a_closing_total_is_no_example(name, last, capsys):
 def test_a_text_may_be_the_word_total(rows):
     found = read_labels(save("a.csv", [["text", "label"], *rows]))
     assert [[row.content, row.label] for row in found] == [list(map(str, row)) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("table", "flag"),
+    [
+        ({"name": ["Jo Doe", "Al Li", "Li Na"], "comment": [A, "", ""], "label": "xyx"}, "text"),
+        ({"subject": ["Contact form"] * 3, "body": ["", B, ""], "label": "xyx"}, "text"),
+        ({"question": ["How can we improve?"] * 3, "response": [A, B, C], "label": "xyx"}, "text"),
+        ({"message": [A, B, C], "review": ["done", "open", "done"], "label": "xyx"}, "text"),
+        ({"text": [A, B, C], "category": "xyx", "quality": ["good", "bad", "bad"]}, "label"),
+        ({"text": [A, B, C], "team": "xyx", "score": [0.5, 0.6, 0.7]}, "label"),
+    ],
+)
+def test_a_name_does_not_outweigh_another_columns_cells(table, flag):
+    with pytest.raises(UserError, match=f"could be in .* Choose with --{flag}_column"):
+        read_labels(save("a.csv", [list(table), *zip(*table.values(), strict=True)]))
+
+
+@pytest.mark.parametrize("flag", ["1", "2", "3", "4", "9", "purpose", "message"])
+def test_the_piles_text_column_does_not_mislead_in_a_sheet_to_label(flag):
+    rows = [["id", "text", "label", "purpose"], ["T-1", A, "x", "fit"], ["T-2", B, "y", "check"]]
+    assert [row.content for row in read_labels(save("a.csv", rows), text_column=flag)] == [A, B]
+
+
+def test_a_number_that_names_other_texts_is_not_passed_over():
+    save("a.csv", [["text", "details", "label"], ["Phone call", A, "x"], ["Letter", B, "y"]])
+    with pytest.raises(UserError, match="Give the column's name"):
+        read_labels("a.csv", text_column="2")
+    assert [row.content for row in read_labels("a.csv", text_column="details")] == [A, B]
+
+
+def test_a_legend_does_not_outweigh_the_data_and_a_failed_look_up_is_no_label():
+    book = openpyxl.Workbook()
+    sheets = {
+        "legend": [["id", "label", "description"], [1, "x", "All about the cards"]],
+        "May": [["text", "label"], [A, "x"], [C, "#N/A"]],
+        "June": [["Text", "Label"], [B, "y"]],
+    }
+    for name, rows in sheets.items():
+        list(map(book.create_sheet(name).append, rows))
+    book.save("a.xlsx")
+    assert [(r.content, r.label) for r in read_labels("a.xlsx")] == [(A, "x"), (C, ""), (B, "y")]
+
+
+def test_labels_as_labelling_tools_export_them():
+    rows = [{"text": A, "label": ["x"]}, {"text": B, "label": []}, {"text": C}]
+    Path("a.json").write_text(json.dumps(rows))
+    assert [row.label for row in read_labels("a.json")] == ["x", "", ""]
+    Path("a.json").write_text(json.dumps([*rows, {"text": A, "label": ["x", "y"]}]))
+    with pytest.raises(UserError, match="holds several labels"):
+        read_labels("a.json")
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"message": "Success", "data": {"items": [{"text": A}, {"text": B}]}},
+        {"title": "Tickets", "texts": [A, B]},
+        {"schema": {"fields": [{"name": "text"}]}, "data": [{"text": A}, {"text": B}]},
+    ],
+)
+def test_a_wrapper_is_no_row(wrapper):
+    Path("a.json").write_text(json.dumps(wrapper))
+    assert texts("a.json") == [("1", A), ("2", B)]
+    Path("a.json").write_text(json.dumps({"title": "Tickets", "train": [A], "test": [B]}))
+    with pytest.raises(UserError, match="several lists"):
+        texts("a.json")
+
+
+def test_excels_unicode_text_is_a_table_and_other_tabs_are_text():
+    Path("a.txt").write_text(f"id\ttext\r\n7\t{A}\r\n8\t{B}\r\n", "utf-16")
+    assert texts("a.txt") == [("7", A), ("8", B)]
+    Path("a.txt").write_text(f"{A}\t{B}\n")
+    assert texts("a.txt") == [("1", f"{A}\t{B}")]
