@@ -50,6 +50,8 @@ class Options(PileOptions):
             raise UserError("--precision sets the threshold. Leave it or --threshold out.")
         if self.output_dir and any(Path(self.output_dir).glob("*")):
             raise UserError(f"--output_dir: {self.output_dir} holds files. Choose a new folder.")
+        if Path(self.output or "").suffix.lower() in (".xlsx", ".parquet", ".json", ".jsonl"):
+            raise UserError(f"--output: the labels are a CSV file. Do not call it {self.output}.")
         inputs = "labels_file", "unlabelled_file", "classifier", "input"
         check_files(self, *inputs, outputs=["save_classifier"])
 

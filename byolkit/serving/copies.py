@@ -38,7 +38,8 @@ def _letters(texts: Sequence[str]) -> Test:
     """Most runs of letters are shared, apart from those of a signature that many texts have."""
 
     def plain(row: int) -> str:
-        return re.sub(r"[\s.,;:!?'\"]+", " ", f" {texts[row].casefold()} ")
+        text = re.sub(r"\d{4,}", "0", texts[row].casefold())  # a ticket's or an order's number
+        return re.sub(r"[\s.,;:!?'\"]+", " ", f" {text} ")
 
     def runs(text: str) -> set[str]:
         length = 3 if len(text) < 1000 else 6  # long texts share most short runs

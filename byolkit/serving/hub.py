@@ -13,7 +13,7 @@ from byolkit.base.atomic import disk_errors
 from byolkit.base.console import listing, say
 from byolkit.base.errors import UserError, first_line
 from byolkit.formats.cards import migrate_card
-from byolkit.formats.stamps import STAMP, read_stamp
+from byolkit.formats.stamps import STAMP, read_stamp, write_stamp
 
 # Files are known by name, so that a user's own are neither published nor deleted.
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
@@ -39,10 +39,12 @@ def replacing_export(folder: Path) -> Iterator[Path]:
         beside = folder if folder.is_mount() else folder.parent
         with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=beside) as staging:
             yield Path(staging)
+            written = _files(Path(staging), ["*"])
+            write_stamp(Path(staging), **read_stamp(Path(staging)), files=written)
             # The old go first, and the stamp stays: a kill leaves no mixture, and can be mended.
-            for name in set(_files(folder, _EXPORT)) - {STAMP}:
+            for name in set(_exported(folder)) - {STAMP}:
                 (folder / name).unlink()
-            for name in _files(Path(staging), ["*"]):
+            for name in written:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 Path(staging, name).replace(folder / name)
 
@@ -60,7 +62,7 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
     if others := set(_files(model, ["*"])) - files.keys() - set(_files(model, _TRAINING_STATE)):
         say(f"These are no part of the model, and are not uploaded: {listing(sorted(others))}")
     if export:
-        files |= {f"deploy/{file}": export / file for file in _files(export, _EXPORT)}
+        files |= {f"deploy/{file}": export / file for file in _exported(export)}
     stale = [*_MODEL, *(f"{folder}/{file}" for folder in ("deploy", "onnx") for file in _EXPORT)]
     with tempfile.TemporaryDirectory() as scratch:
         for file, source in files.items():
@@ -89,6 +91,12 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
             f"{address.repo_id} exists, and is public. Add --public, or choose another name."
         )
     say(f"The model is at {address}, where it is {'private' if is_private else 'public'}.")
+
+
+def _exported(folder: Path) -> list[str]:
+    """Earlier releases did not list what they wrote, so there every usual name counts."""
+    written = read_stamp(folder).get("files")
+    return [name for name in _files(folder, _EXPORT) if written is None or name in written]
 
 
 def _files(folder: Path, patterns: Sequence[str]) -> list[str]:

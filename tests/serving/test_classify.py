@@ -279,3 +279,21 @@ def test_the_pile_is_used_where_it_helps(capsys):
     vectors[:, 20] = 0.05 * (2 * sides - 1)
     fitted(normalize(vectors), sides, Pile(blobs(900, 6, 0.02, seed=1)[0], 2))
     assert "are left out" in capsys.readouterr().out
+
+
+def test_a_tickets_number_makes_no_other_text(tiny_model, capsys):
+    rows = list(dict(topical_rows(30)).items())
+    tickets = [(f"{text} #{1000 + 977 * n}", label) for n, (text, label) in enumerate(rows * 3)]
+    routed(tiny_model(), tickets, ["w1"])
+    assert f"Fitting on {len(rows)} rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [({"save_classifier": "model.safetensors"}, "of a model"), ({"output": "a.xlsx"}, "CSV file")],
+)
+def test_no_output_takes_the_place_of_another_kind_of_file(output, cause, capsys):
+    for name in ("a.csv", *output.values()):
+        Path(name).write_text("mine")
+    files = {"labels_file": "a.csv", "input": "a.csv", "output": "out.csv"}
+    assert cause in refusal(capsys, CLASSIFY, model="encoder", **files | output)

@@ -77,6 +77,10 @@ def test_int8_ignores_the_batch_and_replaces_only_the_last_export(tiny_model, ca
     np.testing.assert_allclose(found, np.vstack([embedded([text]) for text in texts]), atol=1e-5)
     assert 0.98 < encoder.similarity_pairwise(found, encoder.encode(texts)).min() < 1 - 1e-7
 
+    Path("onnx/vocab.txt").write_text("a name that other exports have")
+    assert run_here(EXPORT, model="encoder", output_dir="onnx", int8=True) == 0
+    assert (before := files_of("onnx"))["vocab.txt"]
+
     monkeypatch.setattr(Pooler, "padded", lambda pooler, states, lengths: states.mean(1))
     assert "does not give this model's vectors" in refusal(
         capsys, EXPORT, model="encoder", output_dir="onnx"
