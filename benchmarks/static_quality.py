@@ -26,6 +26,7 @@ from byolkit.base.console import format_bytes, format_table
 from byolkit.encoders.static import StaticEncoder
 from byolkit.formats.models import model_folder
 from byolkit.metrics import labelled
+from byolkit.metrics.embeddings import unit_length
 from byolkit.options import option, parse_options
 from byolkit.readers.labels import read_labels
 from byolkit.text.encoder import load_for_embedding
@@ -58,6 +59,12 @@ def transformer(name: str) -> Embed:
     return partial(in_batches, load_for_embedding(name, torch.device("cpu")).embed, 64)
 
 
+def centred(embed: Embed, texts: list[str]) -> Any:
+    """As a student's vectors are, and as classify.py makes them."""
+    vectors = unit_length(embed(texts))
+    return vectors - vectors.mean(0)
+
+
 def distilled(teacher: str, folder: Path) -> Embed:
     if not folder.exists():
         from model2vec.distill import distill
@@ -88,6 +95,7 @@ def main(options: Options) -> None:
     labels = np.unique([row.label for row in rows], return_inverse=True)[1]
     models = {"untouched": transformer(options.start)} if teacher != options.start else {}
     models["teacher"] = transformer(teacher)
+    models["teacher, centred"] = partial(centred, models["teacher"])
     for seed in options.seeds:
         run = options.output_dir / f"seed-{seed}"
         job = {"teacher": teacher, "train_file": options.train_file, "output_dir": run}

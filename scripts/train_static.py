@@ -6,8 +6,8 @@
 
 The student has a row for each of the teacher's tokens, and a text's vector is the mean of its
 tokens' rows, so it ignores their order. The frozen teacher embeds each text once. The student sees
-the text with some tokens dropped, and must give that vector. Labels are only scored. model/ loads
-in model2vec and sentence-transformers. Run the same command again to resume.
+the text with some tokens dropped, and must give that vector and find the same neighbours. Labels
+are only scored. model/ loads in model2vec and sentence-transformers. Run it again to resume.
 """
 
 import itertools
@@ -23,6 +23,7 @@ from byolkit.options import (
     TorchOptions,
     UserError,
     adjustable,
+    fill,
     option,
     parse_options,
 )
@@ -35,6 +36,7 @@ class Options(TextDataOptions, AdamOptions, TorchOptions):
     teacher: str = option(None, "An encoder, best one adapted to these texts. Default: MiniLM.")
     dim: int = option(128, "The length of a vector. The table grows with it.", at_least=2)
     token_dropout: float = option(0.1, "The share of tokens left out.", at_least=0, below=1)
+    temperature: float = option(0.1, "Lower makes the nearest neighbours count more.", above=0)
     num_lone_words: int = option(
         3000, "Tokens that the teacher embeds alone, to teach words beyond the pile.", at_least=0
     )
@@ -59,7 +61,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import kl_div, normalize
 
 from byolkit import Evaluator, byol_loss, encoders, pt, text
 from byolkit.base.console import say
@@ -68,7 +70,6 @@ from byolkit.data.cache import digest
 from byolkit.data.examples import iterate
 from byolkit.data.randomness import uniform
 from byolkit.metrics.labelled import LEADING
-from byolkit.options import fill
 from byolkit.runs import Run, learning_rate_schedule
 from byolkit.text import TextEncoder
 from byolkit.text import student as static
@@ -98,7 +99,8 @@ def make_batch(examples: list[Any], seeds: Any, dropout: float = 0.0) -> tuple[B
 class Student(nn.Module):
     """A token's row is a shared map of the teacher's input embedding, plus a row of its own.
 
-    Only the pile's tokens have their own. The map gives all the others a meaning.
+    Only the pile's tokens have their own. The map gives all the others a meaning. One more number
+    in each row scales it, so that a telling word can soon outweigh the rest.
     """
 
     inputs: Tensor
@@ -115,14 +117,14 @@ class Student(nn.Module):
         places[pile] = torch.arange(1, len(pile) + 1)
         for name, value in {"inputs": inputs, "is_telling": is_telling, "places": places}.items():
             self.register_buffer(name, value, persistent=False)
-        self.shared = nn.Linear(inputs.shape[1], size)
-        self.own = nn.Embedding(len(pile) + 1, size, padding_idx=0)
+        self.shared = nn.Linear(inputs.shape[1], size + 1)
+        self.own = nn.Embedding(len(pile) + 1, size + 1, padding_idx=0)
         nn.init.zeros_(self.own.weight)
         nn.init.zeros_(self.shared.bias)
 
     def rows(self, ids: Tensor) -> Tensor:
-        rows = self.shared(self.inputs[ids]) + self.own(self.places[ids])
-        return rows.float() * self.is_telling[ids, None]
+        rows = self.shared(self.inputs[ids]).float() + self.own(self.places[ids])
+        return rows[:, :-1] * rows[:, -1:].exp() * self.is_telling[ids, None]
 
     def forward(self, texts: Bags) -> Tensor:
         distinct, places = texts.ids.unique(return_inverse=True)
@@ -136,15 +138,17 @@ class Target(nn.Module):
 
     centre: Tensor
     axes: Tensor
+    landmarks: Tensor  # some of the pile's, among which a text has its neighbours
 
     def __init__(self, sample: Tensor, dim: int) -> None:
         super().__init__()
         centred, self.size = (sample - sample.mean(0)).double(), min(dim, sample.shape[1])
         self.register_buffer("centre", sample.mean(0))
         self.register_buffer("axes", torch.linalg.eigh(centred.T @ centred)[1][:, -dim:].float())
+        self.register_buffer("landmarks", self(sample[:: len(sample) // 2048 + 1]))
 
     def forward(self, vectors: Tensor) -> Tensor:
-        return (vectors - self.centre) @ self.axes
+        return normalize((vectors - self.centre) @ self.axes)
 
 
 def train(
@@ -174,7 +178,11 @@ def train(
     state.load(run.checkpoint)
 
     def losses(model: nn.Module, batch: tuple[Bags, Tensor]) -> Tensor:
-        return byol_loss(model(batch[0]), target(batch[1]), reduction="none")
+        vectors = model(batch[0]), target(batch[1])
+        cosines = (own @ target.landmarks.T for own in vectors)
+        found, wanted = ((own / options.temperature).float().log_softmax(1) for own in cosines)
+        neighbors = kl_div(found, wanted, reduction="none", log_target=True).sum(1)
+        return byol_loss(*vectors, reduction="none") + neighbors
 
     @torch.no_grad()
     def export(folder: Path) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import regex
 import torch
 from model2vec import StaticModel
 from tokenizers import Tokenizer
@@ -15,9 +16,13 @@ from byolkit.data.cache import digest
 from byolkit.encoders.pretrained import weights_digest
 from byolkit.formats.model_files import model_json
 
+_IN_A_WORD = regex.compile(r"[\p{L}\p{N}\p{So}]")
+
 
 class StaticEncoder(nn.Module):
-    """It reads the whole text. One with no known token gets a vector of zeros."""
+    """It reads the whole text. One with no known word, as `???`, gets a vector of zeros."""
+
+    is_word: Tensor  # for each token; punctuation has a row, but says nothing alone
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -37,20 +42,33 @@ class StaticEncoder(nn.Module):
         rows = own.embedding.astype(np.float32)
         rows = rows if own.token_mapping is None else rows[own.token_mapping]
         rows = rows if own.weights is None else rows * own.weights[:, None].astype(np.float32)
-        is_unit = own.normalize or "Normalize" in later
-        self._model = StaticModel(rows, own.tokenizer, normalize=is_unit, max_length=None)
-        self.table = nn.Embedding.from_pretrained(torch.from_numpy(rows))
-        self.tokenizer, self._unknown = own.tokenizer, self._model.unk_token_id
-        self.fingerprint = digest(weights_digest(self), self.tokenizer.to_str(), is_unit)
+        self._is_unit, self._unknown = own.normalize or "Normalize" in later, own.unk_token_id
+        self.tokenizer, self.table = own.tokenizer, nn.Embedding.from_pretrained(torch.tensor(rows))
+        is_word = [bool(_IN_A_WORD.search(piece)) for piece in pieces_of(own.tokenizer, len(rows))]
+        self.register_buffer("is_word", torch.tensor(is_word).float(), persistent=False)
+        # As one more column, the share of words comes with the mean.
+        marked = np.column_stack([rows, self.is_word])
+        self._model = StaticModel(marked, own.tokenizer, normalize=False, max_length=None)
+        self.fingerprint = digest(weights_digest(self), self.tokenizer.to_str(), self._is_unit)
 
     def embed(self, texts: Sequence[str]) -> Tensor:
-        return torch.from_numpy(self._model.encode(texts))
+        means = torch.from_numpy(self._model.encode(texts)).float()
+        return self._finished(means[:, :-1], means[:, -1:])
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """The same for padded ids."""
         counted = attention_mask * (input_ids != (-1 if self._unknown is None else self._unknown))
         sums = (self.table(input_ids) * counted[..., None]).sum(1)
-        return normalize(sums) if self._model.normalize else sums / counted.sum(1, True).clamp(1)
+        words = (self.is_word[input_ids] * counted).sum(1, True)
+        return self._finished(sums / counted.sum(1, True).clamp(1), words)
+
+    def _finished(self, means: Tensor, words: Tensor) -> Tensor:
+        return (normalize(means) if self._is_unit else means) * (words > 0)
+
+
+def pieces_of(tokenizer: Tokenizer, count: int) -> list[str]:
+    """Each token's text. Special tokens, the unknown one among them, have none."""
+    return tokenizer.decode_batch([[number] for number in range(count)], skip_special_tokens=True)
 
 
 def save_static(folder: Path, rows: Tensor, tokenizer: Tokenizer) -> None:

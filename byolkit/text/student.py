@@ -17,7 +17,7 @@ from byolkit.data.cache import Batches, CachedTable, cache_folder, cached_table,
 from byolkit.data.examples import iterate
 from byolkit.data.languages import check_reads
 from byolkit.encoders.proof import Proof
-from byolkit.encoders.static import StaticEncoder, save_static
+from byolkit.encoders.static import StaticEncoder, pieces_of, save_static
 from byolkit.formats.cards import write_card
 from byolkit.formats.models import model_folder
 from byolkit.formats.stamps import write_stamp
@@ -74,8 +74,7 @@ def targets_of(examples: list[dict[str, Any]]) -> Tensor:
 
 def telling_tokens(teacher: TextEncoder) -> Tensor:
     """For each id, whether it says anything: special tokens, the unknown one and spaces do not."""
-    ids = [[number] for number in range(len(teacher.tokenizer))]
-    pieces = teacher.tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
+    pieces = pieces_of(teacher.tokenizer.backend_tokenizer, len(teacher.tokenizer))
     return torch.tensor([bool(piece.strip()) for piece in pieces])
 
 
@@ -101,8 +100,11 @@ def beside_teacher(
     sizes = sum(w.nbytes for w in teacher.model.parameters()), (folder / _WEIGHTS).stat().st_size
     scores, speeds = [], []
     for step, embed in enumerate([teacher.embed, student.embed]):
-        vectors = [embed(texts[i : i + 64]).cpu() for i in range(0, len(texts), 64)]
-        scores.append(proof.score(torch.cat(vectors), step) if texts else {})
+        if texts:
+            vectors = torch.cat([embed(texts[i : i + 64]).cpu() for i in range(0, len(texts), 64)])
+            if step == 0:  # the student's vectors are centred, and that alone would pass for a gain
+                vectors = normalize(vectors) - normalize(vectors).mean(0)
+        scores.append(proof.score(vectors, step) if texts else {})
         embed(timed[:1])
         began = time.perf_counter()
         for start in range(0, len(timed), 64):

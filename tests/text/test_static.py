@@ -12,6 +12,7 @@ import transformers
 from model2vec import StaticModel
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, StaticEmbedding
+from sklearn.metrics import average_precision_score
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.preprocessing import normalize
 from support.encoders import as_the_docs_serve, save_sentence_encoder
@@ -83,12 +84,15 @@ def test_other_libraries_give_our_vectors(run):
     assert str(run.parent) not in (run / "model/README.md").read_text()
 
 
-def test_the_proof_has_the_teachers_own_scores(run, tiny_model, capsys):
+def test_the_proof_centres_the_teacher_as_the_student_is(run, tiny_model, capsys):
     scoring = {"do_train": False, "labels_file": run.parent / "labels.csv"}
-    assert run_here(TEXT, model_name_or_path=tiny_model("bert"), output_dir="alone", **scoring) == 0
-    [alone] = (json.loads(path.read_text()) for path in Path("alone").glob("*results*.json"))
+    texts, labels = zip(*dict(topical_rows(40)).items(), strict=True)
+    vectors = normalize(embedded(tiny_model("bert"), texts))
+    cosines, kin = cosine_similarity(vectors - vectors.mean(0)), np.equal.outer(labels, labels)
+    others = ~np.eye(len(texts), dtype=bool)
+    centred = [average_precision_score(kin[n, o], cosines[n, o]) for n, o in enumerate(others)]
     results = json.loads((run / "results.json").read_text())
-    assert results["teacher_eval_map"] == pytest.approx(alone["eval_map"], abs=1e-4)
+    assert results["teacher_eval_map"] == pytest.approx(np.mean(centred), abs=1e-3)
     assert results["eval_map"] == pytest.approx(logged(run, "eval_map")[60], abs=5e-3)
     capsys.readouterr()
     assert run_here(STATIC, output_dir=run, **scoring) == 0
@@ -124,6 +128,7 @@ def test_other_tokenizers_and_lower_casing(kind, corpus):
     ours = embedded("run/model", texts)
     np.testing.assert_allclose(SentenceTransformer("run/model").encode(texts), ours, atol=2e-3)
     np.testing.assert_array_equal(ours[-1], ours[-2])
+    assert np.isnan(embedded("run/model", [*TEXTS, "- ???"])[-1]).all()
     if unknown:  # the mark of a word's start is all that is left of it
         assert np.isnan(embedded("run/model", [*TEXTS, "🙂 🙂"])[-1]).all()
 
