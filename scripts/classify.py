@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byolkit.base.console import format_table, listing, printable, say
+from byolkit.base.console import escaped, format_table, listing, say
 from byolkit.options import UserError, check_files, option, parse_options
 from byolkit.options.embedding import PileOptions
 
@@ -217,9 +217,7 @@ def review(known: Labelled, held: Floats, ids: list[str], threshold: float) -> N
         say("Suspect labels, the likeliest mistake first:")
     for row in suspects:
         given, guess = names[known.classes[row]], names[guesses[row]]
-        say(
-            printable(f"  {ids[row]}: labelled {given}, but looks like {guess} ({scores[row]:.2f})")
-        )
+        say(escaped(f"  {ids[row]}: labelled {given}, but looks like {guess} ({scores[row]:.2f})"))
 
 
 def train(options: Options, embedder: Embedder, items: list[Input], vectors: Floats) -> Classifier:

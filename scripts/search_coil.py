@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.base.atomic import whole_file
-from byolkit.base.console import format_table, printable, remark, say, warn
+from byolkit.base.console import escaped, format_table, remark, say, warn
 from byolkit.base.errors import plain_errors
 from byolkit.options import UserError, check_files, option, parse_command
 
@@ -241,7 +241,7 @@ def for_people(index: Index, query: str, hits: list[Hit]) -> Iterator[str]:
         passage, shares = index.passage(hit), index.matched_tokens(query, hit, common=False)
         matched = ", ".join(f"{word} {share:.2f}" for word, share in shares.items()) or "no word"
         place = " > ".join(filter(None, [passage.path or hit.id, passage.heading]))
-        yield printable(f"{rank}. {place}  score {hit.score:.2f}  matched: {matched}")
+        yield escaped(f"{rank}. {place}  score {hit.score:.2f}  matched: {matched}")
         yield from (f"   {line}" for line in snippet(passage, shares))
         if passage.page:
             yield f"   ({passage.path}, page {passage.page})"

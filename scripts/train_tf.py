@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.base.console import muted_stderr
-from byolkit.formats.models import model_folder
-from byolkit.formats.tasks import stored_task_settings
+from byolkit.formats.models import model_folder, stored_task_settings
 from byolkit.options import (
     AdamOptions,
     LabelledDataOptions,

@@ -61,14 +61,9 @@ def muted_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def printable(text: str) -> str:
-    """A user's text without the control characters that a terminal would obey."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def listing(names: Sequence[str], most: int = 8) -> str:
     """The first few of a user's names, each cut short."""
-    shown = ", ".join(printable(name[:30]) for name in names[:most]) or "none"
+    shown = ", ".join(escaped(name[:30]) for name in names[:most]) or "none"
     return shown + f" and {len(names) - most:,} more" * (len(names) > most)
 
 

@@ -13,6 +13,11 @@ MEMORY_ADVICE = (
     "Halve --per_device_train_batch_size and double --gradient_accumulation_steps, which a resume "
     "accepts. Also try a lower --per_device_eval_batch_size, or mixed precision."
 )
+NOT_FINITE = (
+    "the weights are no longer finite, so they were not saved; earlier checkpoints are sound. "
+    "Start again with a lower --learning_rate."
+)
+MISFIT_ADVICE = "Use the script and options that the run folder holds, or a new --output_dir."
 
 # Long enough for the launcher to notice that the main process has ended, and to end the others.
 _SECONDS_FOR_MAIN_TO_REPORT = 10
@@ -36,6 +41,19 @@ def plain_errors() -> Iterator[None]:
         raise SystemExit(2) from None
     except KeyboardInterrupt as stop:
         raise SystemExit(getattr(stop, "status", 130)) from None
+
+
+@contextmanager
+def refusing(fault: str, cure: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn another library's error into ours. Without `kinds` any, since most share no class."""
+    caught = kinds or (Exception,)
+    try:
+        yield
+    except UserError:
+        raise
+    except caught as error:
+        gist = first_line(error.__cause__ or error).partition(". ")[0]
+        raise UserError(f"{fault} ({gist}). {cure}") from None
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

@@ -157,7 +157,7 @@ def demo_groups() -> list[Group]:
 
 def _table_groups(path: Path, pair: Sequence[Column]) -> Iterator[Group]:
     """A label judges the passage if all labels are 0 or 1. Otherwise it is a category."""
-    is_named = sample_rows(path, pair, by_position=False)
+    is_named = sample_rows(path, pair)
     is_triples = not is_named and sample_rows(path, [*pair, _NEGATIVE], by_position=True)
     named = _present(path, pair, _NEGATIVES) if is_named else []
     columns = [*pair, _LABEL, *([_NEGATIVE] if is_triples else named)]
@@ -177,7 +177,7 @@ def _table_groups(path: Path, pair: Sequence[Column]) -> Iterator[Group]:
 
 
 def _present(path: Path, pair: Sequence[Column], optional: Sequence[Column]) -> list[Column]:
-    rows = sample_rows(path, [*pair, *optional], by_position=False) or []
+    rows = sample_rows(path, [*pair, *optional])
     return [c for n, c in enumerate(optional, 2) if any(row.values[n] is not None for row in rows)]
 
 

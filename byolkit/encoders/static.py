@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import UserError, refusing
 from byolkit.data.cache import digest
 from byolkit.encoders.pretrained import weights_digest
 from byolkit.formats.model_files import model_json
@@ -32,13 +32,8 @@ class StaticEncoder(nn.Module):
         more |= {key for key in ("default_prompt_name", "truncate_dim") if settings.get(key)}
         if more:
             raise UserError(f"--model: {name} is a static model with a {min(more)}. Name another.")
-        try:
+        with refusing(f"--model: cannot load {name}", "Check the name, or copy the folder again."):
             own = StaticModel.from_pretrained(name)
-        except Exception as error:  # model2vec, the Hub and safetensors share no class
-            raise UserError(
-                f"--model: cannot load {name} ({first_line(error)}). Check the name, or copy the "
-                "folder again."
-            ) from None
         rows = own.embedding.astype(np.float32)
         rows = rows if own.token_mapping is None else rows[own.token_mapping]
         rows = rows if own.weights is None else rows * own.weights[:, None].astype(np.float32)

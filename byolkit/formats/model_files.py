@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import UserError, first_line, refusing
 
 _FIRST_FILES = ("config.json", "tokenizer_config.json", "modules.json")  # a model has one at least
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -44,10 +44,8 @@ def model_file(name: str | Path, file: str) -> str | None:
 
 def model_json(name: str | Path, file: str) -> Any:
     path = model_file(name, file)
-    try:
+    with refusing(f"{path} is damaged", "Copy the model again.", ValueError):
         return json.loads(Path(path).read_bytes()) if path else {}
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Copy the model again.") from None
 
 
 def sentence_config(name: str | Path) -> dict[str, Any]:

@@ -96,3 +96,11 @@ def stored_image_settings(folder: Path) -> dict[str, Any]:
     settings = {name: stamp[name] for name in ("small_stem", "image_size", "image_fit")}
     settings |= {name: tuple(stamp[name]) for name in ("image_mean", "image_std", "pixel_range")}
     return settings | ({"arch": stamp["arch"]} if stamp["arch"] else {})
+
+
+def stored_task_settings(folder: Path) -> dict[str, Any]:
+    """The options that a model of train_tf.py was trained with; nothing for any other folder."""
+    stamp = {"cut_texts": True} | read_stamp(folder)  # earlier releases always did
+    if stamp.get("kind") not in TASKS:
+        return {}
+    return {"task": stamp["kind"]} | {name: stamp[name] for name in ("max_seq_length", "cut_texts")}

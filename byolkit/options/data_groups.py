@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from byolkit.base.errors import UserError
 from byolkit.base.paths import check_exists, check_output
@@ -28,20 +29,23 @@ class DatasetOptions(SampleOptions):
     )
     dataset_config_name: str | None = adjustable(None, "Its configuration.")
 
+    sources: ClassVar[tuple[str, ...]] = ()  # the options that name data; the first is trained on
+
+    @property
+    def has_data(self) -> bool:
+        return any(getattr(self, name) for name in ("dataset_name", *self.sources))
+
     def check(self) -> None:
         super().check()
         if self.dataset_config_name and not self.dataset_name:
             raise UserError("--dataset_config_name needs --dataset_name.")
-
-    def _check_sources(self, training: str, evaluation: str) -> None:
+        training, *others = self.sources
         if getattr(self, training) and self.dataset_name:
             raise UserError(f"--{training} and --dataset_name are both given. Choose one.")
-        has_training = getattr(self, training) or self.dataset_name
-        if getattr(self, evaluation) and self.do_train and not has_training:
-            raise UserError(
-                f"--{evaluation} needs --{training}, or --do_train false to only evaluate."
-            )
-        check_files(self, training, evaluation)
+        if self.do_train and self.has_data and not (getattr(self, training) or self.dataset_name):
+            given = next(name for name in others if getattr(self, name))
+            raise UserError(f"--{given} needs --{training}, or --do_train false to only evaluate.")
+        check_files(self, *self.sources)
 
 
 def check_files(options: object, *names: str, outputs: Sequence[str] = ()) -> None:

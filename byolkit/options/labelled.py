@@ -37,13 +37,9 @@ class LabelledDataOptions(DatasetOptions):
     )
     max_answer_length: int = adjustable(30, "In tokens.", at_least=1)
 
-    @property
-    def has_data(self) -> bool:
-        return bool(self.train_file or self.dataset_name or self.eval_file or self.predict_file)
+    sources = "train_file", "eval_file", "predict_file"
 
     def check(self) -> None:
         super().check()
-        self._check_sources("train_file", "eval_file")
-        self._check_sources("train_file", "predict_file")
         if not self.has_data and self.task not in (None, "text-classification"):
             raise UserError(f"the demo classifies texts, so --task {self.task} needs --train_file.")

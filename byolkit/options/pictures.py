@@ -46,10 +46,4 @@ class ImageDataOptions(PixelOptions, DatasetOptions, CacheOptions, ProofOptions)
     )
     max_probe_samples: int = option(10_000, "Training pictures to fit probes on.", at_least=2)
 
-    @property
-    def has_data(self) -> bool:
-        return bool(self.train_dir or self.dataset_name or self.eval_dir)
-
-    def check(self) -> None:
-        super().check()
-        self._check_sources("train_dir", "eval_dir")
+    sources = "train_dir", "eval_dir"

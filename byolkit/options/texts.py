@@ -28,13 +28,10 @@ class TextDataOptions(DatasetOptions, CacheOptions, ProofOptions):
     label_column: str | None = adjustable(None, "In --labels_file. Likewise.")
     streaming: bool = option(False, "Read as you train, without a cache. Needs --max_steps.")
 
-    @property
-    def has_data(self) -> bool:
-        return bool(self.train_file or self.dataset_name or self.eval_file)
+    sources = "train_file", "eval_file"
 
     def check(self) -> None:
         super().check()
-        self._check_sources("train_file", "eval_file")
         if self.streaming and not self.has_data:
             raise UserError("--streaming needs --dataset_name or --train_file.")
         if self.streaming and self.do_train and not self.max_steps:

@@ -55,7 +55,7 @@ class StepLoader(Generic[B]):
             _Steps(self.order, self._make_batch),
             sampler=self.order.plans(steps_done),
             batch_size=None,
-            collate_fn=_as_it_is,
+            collate_fn=as_they_are,
             **_worker_settings(self.order.examples, self._workers, self._device),
         )
         for loaded in loader:
@@ -126,5 +126,5 @@ def _worker_settings(
     }
 
 
-def _as_it_is(loaded: Any) -> Any:
-    return loaded
+def as_they_are(examples: Any, seeds: Any = None) -> Any:
+    return examples

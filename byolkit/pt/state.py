@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from byolkit.base.console import warn
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import MISFIT_ADVICE, NOT_FINITE, UserError, refusing
 from byolkit.ema import unwrapped
 
 STATE_FILE = "training_state.pt"
@@ -69,10 +69,7 @@ class TrainingState:
         if self._scaler is not None:
             state["scaler"] = self._scaler.state_dict()
         if not _all_finite([state, self._exported.state_dict()]):
-            raise UserError(
-                "the weights are no longer finite, so they were not saved; earlier checkpoints "
-                "are sound. Start again with a lower --learning_rate."
-            )
+            raise UserError(NOT_FINITE)
         with (folder / STATE_FILE).open("wb") as file:
             torch.save(state, file)
 
@@ -83,13 +80,9 @@ class TrainingState:
             return
         state = torch.load(folder / STATE_FILE, map_location="cpu", weights_only=True)
         for name, part in self._parts.items():
-            try:
+            fault = f"{folder} does not fit this script's {name}"
+            with refusing(fault, MISFIT_ADVICE, KeyError, ValueError, RuntimeError):
                 self._load_part(part, state[name])
-            except (KeyError, ValueError, RuntimeError) as error:
-                raise UserError(
-                    f"{folder} does not fit this script's {name} ({first_line(error)}). Use the "
-                    "script and options that the run folder holds, or a new --output_dir."
-                ) from None
         if self._scaler is not None and state.get("scaler"):  # the precision may have changed
             self._scaler.load_state_dict(state["scaler"])
 

@@ -2,23 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import UserError, refusing
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import Row, class_names, converted, keyed_rows, with_names
 
 _EVALUATION_SPLITS = ("validation", "valid", "dev")
-
-
-@contextmanager
-def _refusing(fault: str, cure: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # datasets and its readers share no class
-        raise UserError(f"{fault} ({first_line(error.__cause__ or error)}). {cure}") from None
 
 
 def load_splits(name: str, config: str | None, *, streaming: bool = False) -> tuple[Any, Any]:
@@ -26,7 +17,7 @@ def load_splits(name: str, config: str | None, *, streaming: bool = False) -> tu
     import datasets
 
     cure = "Check the name, --dataset_config_name and the connection."
-    with _refusing(f"--dataset_name: cannot load {name}", cure):
+    with refusing(f"--dataset_name: cannot load {name}", cure):
         if (Path(name) / "dataset_dict.json").exists() or (Path(name) / "state.json").exists():
             splits = datasets.load_from_disk(name)
         else:
@@ -47,7 +38,7 @@ def load_shards(builder: str, files: Sequence[Path], flag: str) -> Any:
     """Local files of one of `datasets`' formats, as one split."""
     import datasets
 
-    with _refusing(f"{flag}: cannot read {files[0]}", "Unpack it to a folder."):
+    with refusing(f"{flag}: cannot read {files[0]}", "Unpack it to a folder."):
         return datasets.load_dataset(builder, data_files=list(map(str, files)), split="train")
 
 
@@ -70,5 +61,5 @@ def _records(split: Any, name: str) -> Iterator[dict[str, Any]]:
             undecoded = copy.copy(kind)
             undecoded.decode = False
             split = split.cast_column(key, undecoded)
-    with _refusing(f"{name}: a part cannot be read", "Mend or remove it."):
+    with refusing(f"{name}: a part cannot be read", "Mend or remove it."):
         yield from split

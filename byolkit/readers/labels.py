@@ -58,7 +58,7 @@ def _text_column(file: Path, flagged: Column, label: Column, ids: Column) -> Col
     if not flagged.given or None not in (flagged.position, label.position):
         return flagged
     own, usual = (
-        [row.values for row in sample_rows(file, (text, label, ids), by_position=True) or ()]
+        [row.values for row in sample_rows(file, (text, label, ids), by_position=True)]
         for text in (flagged, flagged.named(None))
     )
     if not usual or own == usual:

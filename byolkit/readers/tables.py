@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import UserError, refusing
 from byolkit.base.lines import read_lines
 from byolkit.base.paths import WORKBOOK_SUFFIXES, data_suffix
 from byolkit.readers.columns import Column, find_columns, is_known_name
@@ -65,13 +65,13 @@ def _is_wanted_as_table(path: Path, columns: Sequence[Column], by_position: bool
     return may_have_labels or any(is_known_name(name, columns) for name in lines[0].split("\t"))
 
 
-def sample_rows(path: Path, columns: Sequence[Column], *, by_position: bool) -> list[Row] | None:
-    """The first rows, if the file has such columns. For telling layouts apart."""
+def sample_rows(path: Path, columns: Sequence[Column], by_position: bool = False) -> list[Row]:
+    """The first rows, or none if the file lacks such columns. For telling layouts apart."""
     try:
         rows = read_rows([path], columns, by_position=by_position, quiet=True)
         first = next(rows)
     except (UserError, StopIteration):
-        return None
+        return []
     return [first, *itertools.islice(rows, 50)]
 
 
@@ -161,7 +161,8 @@ def _parquet_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Ite
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
+    cure = "Copy or export it again."
+    with refusing(f"{path} is not a whole parquet file", cure, pa.ArrowException, OSError):
         file = pq.ParquetFile(path)
         names, classes = file.schema_arrow.names, {}
         if b"ClassLabel" in (file.schema_arrow.metadata or {}).get(b"huggingface", b""):
@@ -176,7 +177,3 @@ def _parquet_rows(path: Path, columns: Sequence[Column], with_rest: bool) -> Ite
         records = (with_names(row, classes) for batch in batches for row in batch.to_pylist())
         for number, record in enumerate(records, 1):
             yield f"{path}, row {number}", names, indices, list(map(record.get, names))
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(
-            f"{path} is not a whole parquet file ({first_line(error)}). Copy or export it again."
-        ) from None

@@ -95,7 +95,7 @@ def check_id(value: str, place: str) -> str:
 
 def _judgments(path: Path) -> Iterator[tuple[str, tuple[str, str, float]]]:
     is_lines = data_suffix(path) not in (*JSON_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet")
-    if not is_lines or sample_rows(path, _JUDGMENT, by_position=False):
+    if not is_lines or sample_rows(path, _JUDGMENT):
         yield from read_rows([path], _JUDGMENT)
         return
     for place, fields in _records(path, {4: 3, 3: 2}, "query 0 passage grade"):

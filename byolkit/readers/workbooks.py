@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from byolkit.base.console import listing, warn
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import refusing
 from byolkit.readers.columns import Column, is_known_name, plain_name
 from byolkit.readers.layout import Located, Record, grid_rows, without_titles
 
@@ -46,16 +46,12 @@ def _sheets(path: Path) -> dict[str, list[Record]]:
     """The rows that are not blank, of each visible sheet that has any."""
     import openpyxl
 
-    try:
-        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
-            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
-                raise ValueError(f"over {MAX_UNPACKED_BYTES // 10**6} MB when unpacked")
+    cure = "Save it again as .xlsx without a password, or as CSV."
+    with refusing(f"{path} cannot be read as a workbook", cure), zipfile.ZipFile(path) as archive:
+        if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise ValueError(f"over {MAX_UNPACKED_BYTES // 10**6} MB when unpacked")
+        with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(path, data_only=True, keep_links=False)
-    except Exception as error:  # the archive, the XML and openpyxl each have their own
-        raise UserError(
-            f"{path} cannot be read as a workbook ({first_line(error)}). Save it again as .xlsx "
-            "without a password, or as CSV."
-        ) from None
     visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
     return {sheet.title: records for sheet in visible if (records := _records(sheet))}
 

@@ -179,7 +179,7 @@ class Index:
         def entries(old: Contents, deleted: set[str], _: Retriever) -> list[Any]:
             Contents.open(self._folder, index_stamp(self._folder))  # an edit cannot mend damage
             stays = ~np.isin(old.keys("id_key"), list(map(text_key, ids)))
-            leaving = old.rows_of(ids) if added is None else np.flatnonzero(~stays)
+            leaving = old.rows_of(ids) if added is None else np.flatnonzero(~stays).tolist()
             for passage in map(old.passage, leaving):
                 deleted.add(passage.lasting_name())
                 # Format 2 numbered rows and documents' passages without saying so.

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from byolkit.base.errors import UserError
+from byolkit.base.errors import UserError, refusing
 from byolkit.encoders.plain_bert import PlainBert, PlainTokenizer
 from byolkit.encoders.pretrained import load_tokenizer, load_weights, loading, quietly
 from byolkit.encoders.sentence_modules import SentenceModules
@@ -102,13 +101,9 @@ def encoder_and_tokenizer(name: str, flag: str) -> tuple[Any, Any]:
 
 
 def load_heads(retriever: Retriever, name: str | Path, flag: str) -> None:
-    try:
+    cure = "Without it the retriever would score at random. Copy the whole folder again."
+    with refusing(f"{flag}: {Path(name) / HEADS_FILE} is missing or damaged", cure):
         weights = load_file(Path(name) / HEADS_FILE)
-    except (OSError, SafetensorError):
-        raise UserError(
-            f"{flag}: {Path(name) / HEADS_FILE} is missing or damaged, and without its heads the "
-            "retriever would score at random. Copy the whole folder again."
-        ) from None
     try:
         retriever.heads.load_state_dict(weights)
     except RuntimeError:

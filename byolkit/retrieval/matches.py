@@ -7,7 +7,7 @@ from typing import Any
 
 import regex
 
-from byolkit.base.console import printable
+from byolkit.base.console import escaped
 from byolkit.data.words import split_words
 from byolkit.retrieval.model import Retriever
 from byolkit.retrieval.passages import Passage
@@ -84,7 +84,7 @@ def snippet(passage: Passage, shares: Mapping[str, float]) -> list[str]:
         chosen.append(max(gains, key=gains.__getitem__))
         shown |= held[chosen[-1]]
     gaps = {n: ["..."] * (n - 1 not in chosen and n > min(chosen)) for n in sorted(chosen)}
-    return [line for n, gap in gaps.items() for line in (*gap, printable(lines[n]))]
+    return [line for n, gap in gaps.items() for line in (*gap, escaped(lines[n]))]
 
 
 def _words(text: str) -> list[str]:

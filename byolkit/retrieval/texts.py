@@ -100,7 +100,7 @@ def _with_ids(path: Path, columns: Sequence[Column], several: bool) -> Iterator[
     by_rule = [replace(ids, role="id", flag=ID.flag), texts, *titles]
     is_plain = _is_plain_text(path)
     tried = [] if is_plain else [(columns, _may_be_pairs(path)), (by_rule, False)]
-    fitting = (own for own, by_position in tried if _sample(path, own, by_position))
+    fitting = (own for own, by_position in tried if sample_rows(path, own, by_position))
     if own := next(fitting, by_rule if ids.given else None):
         for place, (name, *values) in read_rows([path], own, by_position=True, with_rest=True):
             yield place, check_id(name, place), 0, *values
@@ -112,14 +112,10 @@ def _with_ids(path: Path, columns: Sequence[Column], several: bool) -> Iterator[
         yield from [(place, f"{prefix}{number}", NUMBERED, *cells)] if any(cells[:-1]) else []
 
 
-def _sample(path: Path, columns: Sequence[Column], by_position: bool = False) -> list[Any]:
-    return sample_rows(path, columns, by_position=by_position) or []
-
-
 def _may_be_pairs(path: Path) -> bool:
     """Whether two columns go by their order. A title or a label is neither an id nor an answer."""
     beside = Column(("title", *LABEL.usual, *LABEL.likely))
-    return data_suffix(path) not in TABLE_SUFFIXES or not _sample(path, [beside])
+    return data_suffix(path) not in TABLE_SUFFIXES or not sample_rows(path, [beside])
 
 
 def _is_plain_text(path: Path) -> bool:
@@ -133,9 +129,9 @@ def _is_plain_text(path: Path) -> bool:
 
 def _is_faq(path: Path) -> bool:
     """It says so in its header, or its first column holds sentences where ids would be."""
-    if _is_plain_text(path) or _sample(path, (_ID, _TEXT)):
+    if _is_plain_text(path) or sample_rows(path, (_ID, _TEXT)):
         return False
-    if _sample(path, (QUESTION, ANSWER)):
+    if sample_rows(path, (QUESTION, ANSWER)):
         return True
-    rows = _sample(path, (QUESTION, ANSWER), _may_be_pairs(path))
+    rows = sample_rows(path, (QUESTION, ANSWER), _may_be_pairs(path))
     return sum(" " in row.values[0] for row in rows) > len(rows) / 2

@@ -10,7 +10,7 @@ from typing import Any
 
 from byolkit.base.atomic import disk_errors, write_whole
 from byolkit.base.console import escaped
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import refusing
 
 
 class TensorBoard:
@@ -63,7 +63,7 @@ class Wandb:
         saved_id = folder / "wandb-id"
         if not (steps_done and saved_id.exists()):
             write_whole(saved_id, uuid.uuid4().hex[:12])
-        try:
+        with refusing("--report_to: wandb did not start", "Log in, or leave it out.", wandb.Error):
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT") or "byolkit",
                 config=dict(values),
@@ -71,10 +71,6 @@ class Wandb:
                 resume="allow",
                 dir=str(folder),
             )
-        except wandb.Error as error:
-            raise UserError(
-                f"--report_to: wandb did not start ({first_line(error)}). Log in, or leave it out."
-            ) from None
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log(dict(values), step=step)

@@ -11,7 +11,7 @@ from typing import Any
 
 from byolkit.base.atomic import disk_errors
 from byolkit.base.console import listing, say
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import UserError, refusing
 from byolkit.formats.cards import migrate_card
 from byolkit.formats.stamps import STAMP, read_stamp, write_stamp
 
@@ -69,7 +69,8 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
             _copy_without_paths(source, Path(scratch, file))
         if "README.md" in files:
             migrate_card(Path(scratch, "README.md"), read_stamp(model)["kind"])
-        try:
+        cure = "Check the name, and log in with: hf auth login"
+        with refusing(f"--push_to_hub: cannot upload to {name}", cure):
             api = HfApi()
             address = api.create_repo(name, private=not public, exist_ok=True)
             # Only now is the owner known, if the name has none.
@@ -81,11 +82,6 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
                     delete_patterns=stale,
                     commit_message="Upload from byolkit",
                 )
-        except Exception as error:  # the Hub's and the connection's share no class
-            raise UserError(
-                f"--push_to_hub: cannot upload to {name} ({first_line(error)}). Check the name, "
-                "and log in with: hf auth login"
-            ) from None
     if not (is_private or public):
         raise UserError(
             f"{address.repo_id} exists, and is public. Add --public, or choose another name."

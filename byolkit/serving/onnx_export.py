@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, normalize
 
 from byolkit.base.console import format_bytes, say
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import UserError, refusing
 from byolkit.data import python_reference
 from byolkit.formats.stamps import write_stamp
 from byolkit.readers.inputs import Input
@@ -152,22 +152,18 @@ def _save(path: Path, graph: nn.Module, example: Feed, outputs: list[str]) -> No
     batch, length = torch.export.Dim("batch"), torch.export.Dim("length")
     axes = [{0: batch} if value.ndim == 4 else {0: batch, 1: length} for value in example.values()]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists operators that it lacks
-    try:
-        with warnings.catch_warnings(action="ignore"):  # on its own internals; the check follows
-            program: Any = torch.onnx.export(
-                graph.eval(),
-                (list(example.values()),),
-                input_names=list(example),
-                output_names=outputs,
-                dynamic_shapes=(axes,),
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = first_line(error.__cause__ or error)
-        raise UserError(
-            f"torch.onnx cannot export this model ({cause}). Serve it in torch."
-        ) from None
+    fault, cure = "torch.onnx cannot export this model", "Serve it in torch."
+    quietly = warnings.catch_warnings(action="ignore")  # on its own internals; the check follows
+    with refusing(fault, cure, torch.onnx.OnnxExporterError), quietly:
+        program: Any = torch.onnx.export(
+            graph.eval(),
+            (list(example.values()),),
+            input_names=list(example),
+            output_names=outputs,
+            dynamic_shapes=(axes,),
+            dynamo=True,
+            verbose=False,
+        )
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
         for value in node.outputs:

@@ -107,6 +107,5 @@ def print_classes(given: Any, guessed: Any, is_asked: Any) -> None:
         rows.append([escaped(name), *(f"{n:,}" for n in (count, asked[name], pairs[name, name]))])
     mistakes = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]][:10]
     lines = [escaped(f"  {count:,} x {own} taken for {other}") for (own, other), count in mistakes]
-    say(
-        "\n".join([format_table(rows), "The commonest confusions:" + " none" * (not lines), *lines])
-    )
+    say(format_table(rows))
+    say("\n".join(["The commonest confusions:" + " none" * (not lines), *lines]))

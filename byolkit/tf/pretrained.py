@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import refusing
 from byolkit.formats.model_files import model_file
 from byolkit.formats.stamps import read_stamp
 
@@ -26,6 +26,7 @@ HEAD_CLASSES = {
     "question-answering": "QuestionAnswering",
 }
 _NEEDED = ("config.json", "tokenizer.json", "model.safetensors")
+_CURE = f"Give a {', '.join(FAMILIES)} model, on the Hub or in a folder, with {', '.join(_NEEDED)}."
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -35,7 +36,7 @@ class Pretrained:
     def __init__(self, name: str | Path, *, is_our_choice: bool = False) -> None:
         self.name, self.is_our_choice = str(name), is_our_choice
         read_stamp(Path(name))  # refuses a newer format
-        try:
+        with refusing(f"--model_name_or_path: cannot load {name}", _CURE):
             self.config = _settings(self._fetch("config.json"))
             if self.config.get("model_type") not in FAMILIES:
                 raise ValueError(f"it is a {self.config.get('model_type')}")
@@ -46,14 +47,6 @@ class Pretrained:
                     self.tokenizer_files[file] = json.dumps(_settings(Path(path))).encode()
             self.tokenizer = Tokenizer.from_buffer(self.tokenizer_files["tokenizer.json"])
             self._weights = load_file(self._fetch("model.safetensors"))
-        except UserError:
-            raise
-        except Exception as error:  # JSON, tokenizers and safetensors share no class
-            cause = first_line(error).partition(". ")[0]
-            raise UserError(
-                f"--model_name_or_path: cannot load {name} ({cause}). Give a {', '.join(FAMILIES)} "
-                f"model, on the Hub or in a folder, with {', '.join(_NEEDED)}."
-            ) from None
         self.tokenizer.no_padding()  # some tokenizer.json files have both built in
         self.tokenizer.no_truncation()
         self.pad_id: int = self.config.get("pad_token_id") or 0

@@ -9,7 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from byolkit.base.errors import UserError, first_line, suggestion
+from byolkit.base.errors import (
+    MISFIT_ADVICE,
+    NOT_FINITE,
+    UserError,
+    refusing,
+    suggestion,
+)
 
 _FIRST_LOSS_SCALE = 2.0**15
 _STEPS_BETWEEN_DOUBLINGS = 2000
@@ -100,10 +106,7 @@ class TrainingState:
 
     def save(self, folder: Path) -> None:
         if not all(np.isfinite(v.numpy()).all() for values in self._lists.values() for v in values):
-            raise UserError(
-                "the weights are no longer finite, so they were not saved; earlier checkpoints "
-                "are sound. Start again with a lower --learning_rate."
-            )
+            raise UserError(NOT_FINITE)
         tf.train.Checkpoint(**self._lists, **self._extra).write(str(folder / "variables"))
 
     def load(self, folder: Path | None) -> None:
@@ -111,14 +114,10 @@ class TrainingState:
         if folder is None:
             return
         path = str(folder / "variables")
-        try:
+        fault = f"{folder} does not fit this script's model"
+        with refusing(fault, MISFIT_ADVICE, AssertionError, ValueError):
             status = tf.train.Checkpoint(**self._lists).read(path)
             status.expect_partial().assert_existing_objects_matched()
-        except (AssertionError, ValueError) as error:
-            raise UserError(
-                f"{folder} does not fit this script's model ({first_line(error)}). Use the script "
-                "and options that the run folder holds, or a new --output_dir."
-            ) from None
         # The precision may have changed, and with it whether there is a loss scale.
         tf.train.Checkpoint(**self._extra).read(path).expect_partial()
 

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torchvision
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from byolkit.base.errors import UserError, first_line, suggestion
+from byolkit.base.errors import UserError, refusing, suggestion
 from byolkit.evaluator import evaluation_mode
 from byolkit.formats.model_files import model_file
 from byolkit.formats.models import model_folder, stored_image_settings
@@ -117,10 +118,8 @@ def _torchvision_backbone(arch: str, size: int) -> tuple[nn.Module, list[str]]:
     needs: Settings = {"vit": {"image_size": size}, "maxvit": {"input_size": (size, size)}}
     needs["googlenet"] = needs["inception"] = {"aux_logits": False, "init_weights": True}
     settings = needs.get(arch.partition("_")[0], {})
-    try:
+    with _taking_size(size):
         model = torchvision.models.get_model(arch, **settings)
-    except (AssertionError, ValueError) as error:
-        raise _wrong_size(size, error) from None
     *_, last = (n for n, part in model.named_modules() if isinstance(part, nn.Linear | nn.Conv2d))
     model.set_submodule(last, nn.Identity())
     arguments = ", ".join(f"{name}={value}" for name, value in settings.items())
@@ -130,15 +129,13 @@ def _torchvision_backbone(arch: str, size: int) -> tuple[nn.Module, list[str]]:
 
 @torch.no_grad()
 def feature_size(backbone: nn.Module, image_size: int) -> int:
-    try:
-        with evaluation_mode(backbone):
-            return backbone(torch.zeros(2, 3, image_size, image_size)).shape[1]
-    except (AssertionError, RuntimeError, ValueError) as error:
-        raise _wrong_size(image_size, error) from None
+    with _taking_size(image_size), evaluation_mode(backbone):
+        return backbone(torch.zeros(2, 3, image_size, image_size)).shape[1]
 
 
-def _wrong_size(size: int, error: Exception) -> UserError:
-    return UserError(f"this --arch cannot take --image_size {size} ({first_line(error)}). Try 224.")
+def _taking_size(size: int) -> AbstractContextManager[None]:
+    fault = f"this --arch cannot take --image_size {size}"
+    return refusing(fault, "Try 224.", AssertionError, RuntimeError, ValueError)
 
 
 def _is_torchvisions(name: str) -> bool:
@@ -151,15 +148,9 @@ def load_backbone_weights(
     """From a run or its model, a weights file, torchvision's weights by name, or the Hub."""
     if not source:
         return
-    try:
+    cure = "Name a run, a .safetensors or .pth file, torchvision's DEFAULT, or a Hub model."
+    with refusing(f"{flag}: cannot load {source}", cure):
         weights = _read_weights(model_folder(str(source), flag, "train"), arch)
-    except UserError:
-        raise
-    except Exception as error:  # torch, safetensors, urllib and the Hub share no class
-        raise UserError(
-            f"{flag}: cannot load {source} ({first_line(error).partition('. ')[0]}). Name a run, "
-            "a .safetensors or .pth file, torchvision's DEFAULT, or a Hub model."
-        ) from None
     own = backbone.state_dict()
     missing = [n for n in own if n not in weights and not n.endswith("num_batches_tracked")]
     extra = [name for name in weights if name not in own and not name.startswith(_CLASSIFIERS)]

@@ -19,7 +19,7 @@ def find_metadata(*folders: str | None) -> str | None:
     """The first metadata.csv whose header names labels. It may hold captions instead."""
     columns = _PATH, Column((*LABEL.usual, *LABEL.likely))
     tables = filter(Path.is_file, (Path(folder, METADATA) for folder in folders if folder))
-    return next((str(t) for t in tables if sample_rows(t, columns, by_position=False)), None)
+    return next((str(t) for t in tables if sample_rows(t, columns)), None)
 
 
 def picture_labels(

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from byolkit.base.console import warn
-from byolkit.base.errors import UserError, first_line, suggestion
+from byolkit.base.errors import UserError, refusing, suggestion
 from byolkit.encoders.pretrained import load_weights, loading
 from byolkit.formats.model_files import model_json
 
@@ -76,13 +76,9 @@ def timm_backbone(arch: str, image_size: int, source: str | None = None) -> nn.M
         name = f"local-dir:{source}" if Path(source).is_dir() else f"hf-hub:{source}"
     elif "." in name:
         warn(f"--arch {arch} has random weights. For its trained ones, give it to --init_from.")
-    try:
+    cure = "Check the connection, and try the model's own size."
+    with refusing(f"cannot build {source or arch} at --image_size {image_size}", cure):
         model: Any = timm.create_model(name, pretrained=bool(source), num_classes=0, **sized)
-    except Exception as error:  # timm, the Hub and safetensors share no class
-        raise UserError(
-            f"cannot build {source or arch} at --image_size {image_size} ({first_line(error)}). "
-            "Check the connection, and try the model's own size."
-        ) from None
     model.timm_config = _only(config, "architecture", "global_pool") | {
         "num_classes": 0,
         "model_args": config.get("model_args", {}) | sized | {"num_classes": 0},

@@ -24,6 +24,7 @@ from byolkit.encoders.inference import for_inference
 from byolkit.encoders.pretrained import weights_digest
 from byolkit.evaluator import Evaluator, Outputs
 from byolkit.metrics.embeddings import collapse_metrics
+from byolkit.pt.loaders import as_they_are
 from byolkit.runs import Run
 from byolkit.vision.augment import centre_crop
 from byolkit.vision.backbones import Settings
@@ -49,7 +50,7 @@ class Passes:
 
     def outputs(self, backbone: nn.Module, settings: Settings, pictures: Examples) -> Outputs:
         """`features`, `labels` and `rows`, on the CPU."""
-        loader, device = self.loader(pictures, _as_they_are), self.accelerator.device
+        loader, device = self.loader(pictures, as_they_are), self.accelerator.device
         backbone.to(device)
         quiet = not self.accelerator.is_main_process or None
         with tqdm(total=len(loader), file=sys.stdout, leave=False, disable=quiet) as bar:
@@ -123,7 +124,3 @@ def _neighbour_sheet(examples: Examples, features: Tensor, size: int) -> Any:
     nearest = similarity.topk(min(1 + _NEIGHBOURS, len(features))).indices
     rows = (examples.take(indices) for indices in nearest.tolist())
     return contact_sheet([centre_crop(row.pixels, row.sizes, min(size, 96)) for row in rows])
-
-
-def _as_they_are(pictures: Any, seeds: Any) -> Any:
-    return pictures

@@ -11,7 +11,7 @@ from typing import Any
 import torchvision
 
 from byolkit.base.console import warn
-from byolkit.base.errors import UserError, first_line
+from byolkit.base.errors import UserError, refusing
 from byolkit.base.paths import data_suffix, find_files
 from byolkit.data.cache import cache_root, digest, hash_files
 from byolkit.readers.columns import Column
@@ -88,18 +88,14 @@ def torchvision_sets(given: str, cache_dir: str | None) -> list[PictureSet]:
     if name not in _TORCHVISION or Path(given).exists():
         return []
     load = partial(getattr(torchvision.datasets, name.upper()), root, download=True)
-    try:
+    cure = f"Check the connection, or put its archive in {root}."
+    with refusing(f"--dataset_name: cannot download {name}", cure, OSError, RuntimeError):
         if name == "stl10":
             splits = [load(split="train+unlabeled"), load(split="test")]
             arrays = [(split.data.transpose(0, 2, 3, 1), split.labels) for split in splits]
         else:
             splits = [load(train=True), load(train=False)]
             arrays = [(split.data, split.targets) for split in splits]
-    except (OSError, RuntimeError) as error:
-        raise UserError(
-            f"--dataset_name: cannot download {name} ({first_line(error)}). Check the connection, "
-            f"or put its archive in {root}."
-        ) from None
     return [
         _from_array(title, pixels, [str(label) if label >= 0 else None for label in labels])
         for title, (pixels, labels) in zip((name, f"{name} (test)"), arrays, strict=True)
