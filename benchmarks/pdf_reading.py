@@ -44,14 +44,16 @@ def theirs(file: Path) -> str:
 
 def main(options: Options) -> None:
     rows = [["", "our words", "seconds", "markitdown's words", "seconds"]]
+    total = dict.fromkeys((ours, theirs), 0.0)
     for file in sorted(options.docs_dir.glob("*.pdf")):
         expected = words(subprocess.check_output(["pdftotext", file, "-"], text=True))
         rows.append([file.name])
-        for read in (ours, theirs):
+        for read in total:
             began, text = time.process_time(), read(file)
             seconds, found = time.process_time() - began, expected & words(text)
             rows[-1] += [f"{found.total() / expected.total():.2%}", f"{seconds:.2f}"]
-    say(format_table(rows))
+            total[read] += seconds
+    say(f"{format_table(rows)}\n\nWe are {total[theirs] / total[ours]:.1f} times as fast.")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ _CAPTION_CHARACTERS = 80  # a page of pictures with fewer has at most a stamp or
 _COLUMN_CHARACTERS = 20  # in a line of prose; a table's cells have fewer
 
 
-@dataclass
+@dataclass(slots=True)
 class _Run:
     """Words that were drawn one after another, close together on one line."""
 
@@ -106,14 +106,14 @@ def _accented(found: Any) -> str:
 
 def _page_text(page: Any) -> str:
     handle, box = page.raw, raw.FS_RECTF()
-    codes = (raw.FPDFText_GetUnicode(handle, place) for place in range(page.count_chars()))
+    codes = map(raw.FPDFText_GetUnicode, itertools.repeat(handle), range(page.count_chars()))
     text = "".join(map(chr, codes)).replace("\f", " ")
     is_backwards = len(text) - len(_RIGHT_TO_LEFT.sub("", text)) > len(text) / 10
 
     def at(place: int) -> _Run:
         raw.FPDFText_GetLooseCharBox(handle, place, box)
-        middle, height = (box.top + box.bottom) / 2, box.top - box.bottom
-        return _Run(text[place], box.left, box.right, middle, height, place)
+        top, bottom = box.top, box.bottom
+        return _Run(text[place], box.left, box.right, (top + bottom) / 2, top - bottom, place)
 
     def in_logical_order(letters: Any) -> str:
         is_turned_round = at(letters.start()).left < at(letters.end() - 1).left
