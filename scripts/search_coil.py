@@ -42,8 +42,8 @@ class CorpusOptions(JobOptions):
 
     id_column: str | None = option(None, "In --corpus_file. Default: a usual name.")
     text_column: str | None = option(None, "Likewise.")
-    query_prompt: str | None = option(None, "Put before each query. Default: the model's own.")
-    passage_prompt: str | None = option(None, "Likewise, before each passage.")
+    query_prompt: str | None = option(None, "Default: the model's own.", verbatim=True)
+    passage_prompt: str | None = option(None, "Likewise. Each stands before a text.", verbatim=True)
     cache_dir: str | None = option(None, "For rerank's tokens. Default: ~/.cache/byolkit.")
     batch_size: int = option(32, "The most passages in one forward.", at_least=1)
 
@@ -82,13 +82,13 @@ class SearchOptions(JobOptions):
     """Search an index."""
 
     index_dir: str = option(..., "The index.")
-    query: str | None = option(None, "Default: each line of standard input, answered at once.")
+    query: str | None = option(None, "Default: each line of standard input.", verbatim=True)
     queries_file: str | None = option(None, "Queries: id and text, or one a line.")
     json: bool = option(False, "One JSON object a hit, with its whole text and where it stands.")
     output: str | None = option(None, "Write the hits here: .json, .jsonl, or else a TREC run.")
     qrels_file: str | None = option(None, "Judgments to score --queries_file's hits against.")
-    path: tuple[str, ...] = option((), "Only these files: folders, or 'a/*.md'.", repeats=True)
-    where: tuple[str, ...] = option((), "Only passages with these fields: key=value.", repeats=True)
+    path: tuple[str, ...] = option((), "Only these files: folders, or 'a/*.md'.", verbatim=True)
+    where: tuple[str, ...] = option((), "Only passages with a field: key=value.", verbatim=True)
     min_score: float | None = option(None, "Leave out hits below this; see docs/search.md.")
     one_per_file: bool = option(False, "Only the best passage of each file.")
     top_k: int | None = option(None, "Default: 5, or 1,000 for a --queries_file's run.", at_least=1)

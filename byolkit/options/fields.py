@@ -40,7 +40,7 @@ def option(
     at_most: float | None = None,
     below: float | None = None,
     may_change: bool = False,
-    repeats: bool = False,
+    verbatim: bool = False,
 ) -> Any:
     """A field of an options dataclass. A default of `...` makes the flag required.
 
@@ -48,13 +48,14 @@ def option(
     value that suits the model or the data.
 
     - `may_change`: a run may resume with another value. `adjustable` makes such an option.
-    - `repeats`: the flag may stand several times, and its values may hold spaces and commas.
+    - `verbatim`: the value is the user's own text, which may be empty, or `none`, or hold spaces
+      and commas. A list's flag may then stand several times.
 
     A subclass that gives no help, as in `learning_rate: float = 1e-3`, keeps its parent's settings.
     """
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     bounds = {name: bound for name, bound in bounds.items() if bound is not None}
-    said = {"help": help, "may_change": may_change, "repeats": repeats, "bounds": bounds}
+    said = {"help": help, "may_change": may_change, "verbatim": verbatim, "bounds": bounds}
     return dataclasses.field(default=default, metadata=said if help else {})
 
 
@@ -86,7 +87,7 @@ class Spec:
     help: str = ""
     bounds: dict[str, float] = dataclasses.field(default_factory=dict)
     may_change: bool = False
-    repeats: bool = False
+    verbatim: bool = False
 
     @property
     def is_open(self) -> bool:
@@ -104,13 +105,13 @@ class Spec:
             raise ValueError("it needs a value")
         if self.many:
             items = [written] if isinstance(written, str) else written
-            if self.repeats:
+            if self.verbatim:
                 return tuple(map(self._convert_one, items))
             words = [word for item in items for word in item.replace(",", " ").split()]
             return tuple(self._convert_one(word) for word in words if word.lower() != "none")
         if not isinstance(written, str):
             raise ValueError("it takes one value, not a list")
-        if self.optional and written.lower() in ("none", "null", ""):
+        if self.optional and not self.verbatim and written.lower() in ("none", "null", ""):
             return None
         return self._convert_one(written)
 

@@ -25,7 +25,9 @@ class LabelledDataOptions(DatasetOptions):
     )
     pair_column: str | None = adjustable(None, "The second text or the context.")
     label_column: str | None = adjustable(None, "The label, tags or answers.")
-    label_names: tuple[str, ...] = option((), "What the labels 0, 1, 2 and so on stand for.")
+    label_names: tuple[str, ...] = option(
+        (), "What the labels 0, 1, 2 and so on stand for.", verbatim=True
+    )
     exact_labels: bool = adjustable(
         False, "Take labels as written: keep US beside us, and a,b as one class."
     )

@@ -144,7 +144,7 @@ def _argument(spec: Spec, recipes: Recipes) -> dict[str, Any]:
     metavar = "|".join(spec.choices) or {int: "N", float: "X", bool: "BOOL"}.get(spec.kind, "TEXT")
     argument: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": metavar}
     if spec.many:
-        argument |= {"nargs": "+", "action": "extend" if spec.repeats else "store"}
+        argument |= {"nargs": "+", "action": "extend" if spec.verbatim else "store"}
     elif spec.kind is bool:
         argument |= {"nargs": "?", "const": "true"}
     return argument

@@ -3,10 +3,10 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
-from support.scripts import TEXT, import_script
+from support.scripts import SEARCH, TEXT, import_script
 
 from byolkit.base.atomic import write_whole
-from byolkit.options import AdamOptions, fill, option, parse_options
+from byolkit.options import AdamOptions, LabelledDataOptions, fill, option, parse_options
 from byolkit.options.config_file import dump_config, read_config
 from byolkit.options.fields import specs_of
 
@@ -48,6 +48,19 @@ def test_flags_win_over_the_config_and_the_config_over_defaults():
 )
 def test_ways_to_write_a_flag(words, name, value):
     assert getattr(parse(*words.split()), name) == value
+
+
+@pytest.mark.parametrize("words", ["null", "None", "", "a, b"])
+def test_the_users_own_words_are_never_taken_for_no_value(words):
+    flags = ["--index_dir", "index", "--query", words]
+    assert parse_options(import_script(SEARCH).SearchOptions, flags).query == words
+    flags = ["--index_dir", "index", "--corpus_file", __file__, "--query_prompt", words]
+    assert parse_options(import_script(SEARCH).IndexOptions, flags).query_prompt == words
+
+
+def test_a_class_may_be_called_none_or_have_two_words():
+    names = ("none", "mild", "very bad")
+    assert parse_options(LabelledDataOptions, ["--label_names", *names]).label_names == names
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
