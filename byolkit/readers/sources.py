@@ -1,15 +1,16 @@
 """Where examples come from: files, a split of a Hugging Face dataset, or texts in memory."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from byolkit.base.errors import UserError, refusing
 from byolkit.base.paths import data_suffix, find_data_files
 from byolkit.data.cache import digest, hash_files
 from byolkit.readers.columns import Column
-from byolkit.readers.hub import load_splits, split_files, split_rows
-from byolkit.readers.tables import Row, read_rows
+from byolkit.readers.tables import Row, class_names, converted, keyed_rows, read_rows, with_names
 
 Finder = Callable[[str, str], list[Path]]  # from a pattern and its flag
 
@@ -23,7 +24,7 @@ class Source:
 
     def rows(self, columns: Sequence[Column], *, by_position: bool = False) -> Iterator[Row]:
         if self.split is not None:
-            return split_rows(self.split, self.name, columns)
+            return (converted(row, columns) for row in keyed_rows(self._records(), columns))
         if self.files:
             return read_rows(self.files, columns, by_position=by_position)
         return (Row(self.name, (text,)) for text in self.texts)
@@ -34,6 +35,23 @@ class Source:
             return digest(hash_files(split_files(self.split)), len(self.split))
         return digest(hash_files(self.files), list(map(data_suffix, self.files)), self.texts)
 
+    def _records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Sounds and pictures beside the texts stay undecoded."""
+        split, classes = self.split, class_names(self.split.features or {})
+        for key, kind in (split.features or {}).items():
+            if getattr(kind, "decode", False):
+                undecoded = copy.copy(kind)
+                undecoded.decode = False
+                split = split.cast_column(key, undecoded)
+        with refusing(f"{self.name}: a part cannot be read", "Mend or remove it."):
+            for number, row in enumerate(split, 1):
+                yield f"{self.name}, row {number}", with_names(row, classes)
+
+
+def split_files(split: Any) -> list[Path]:
+    """The Arrow files behind a split that is not streamed."""
+    return [Path(entry["filename"]) for entry in split.cache_files]
+
 
 def file_source(pattern: str | None, flag: str, find: Finder = find_data_files) -> Source | None:
     return Source(pattern, find(pattern, flag)) if pattern else None
@@ -43,6 +61,22 @@ def dataset_sources(
     name: str, config: str | None, *, streaming: bool = False
 ) -> tuple[Source, Source | None]:
     """`--dataset_name`'s training split, and its validation split if it has one."""
-    train, dev = load_splits(name, config, streaming=streaming)
-    validation = None if dev is None else Source(f"{name} (validation)", split=dev)
-    return Source(name, split=train), validation
+    import datasets
+
+    cure = "Check the name, --dataset_config_name and the connection."
+    with refusing(f"--dataset_name: cannot load {name}", cure):
+        if (Path(name) / "dataset_dict.json").exists() or (Path(name) / "state.json").exists():
+            splits = datasets.load_from_disk(name)
+        else:
+            splits = datasets.load_dataset(name, config, streaming=streaming)
+    if not isinstance(splits, dict):
+        return Source(name, split=splits), None
+    if "train" not in splits and len(splits) > 1:
+        raise UserError(
+            f"--dataset_name: {name} has no train split, only {', '.join(splits)}. "
+            "Export the one that you want, and give it as a file."
+        )
+    train = splits["train"] if "train" in splits else next(iter(splits.values()))
+    others = (splits[own] for own in ("validation", "valid", "dev") if own in splits)
+    sources = (Source(f"{name} (validation)", split=own) for own in others if own is not train)
+    return Source(name, split=train), next(sources, None)

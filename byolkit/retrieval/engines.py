@@ -43,6 +43,8 @@ def export_qdrant(index: Any, url: str, collection: str) -> None:
             "Qdrant's sparse vectors hold one number for each token, and this model has a vector. "
             "Index with a sentence encoder, or train with --token_dim 0."
         )
+    if re.fullmatch(r"[\w-]+\.[\w-]+", url) and not os.path.isdir(url):
+        raise UserError(f"--qdrant_url: write {url}:6333 for a server, or ./{url} for a folder.")
     try:
         from qdrant_client import QdrantClient, models
     except ImportError:

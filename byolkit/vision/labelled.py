@@ -23,23 +23,16 @@ def find_metadata(*folders: str | None) -> str | None:
 
 
 def picture_labels(
-    name: str,
-    label_column: str | None,
-    folders: Sequence[str | None] = (),
-    *,
-    exact: bool = False,
-    known: Sequence[str] = (),
+    name: str, label_column: str | None, folders: Sequence[str | None] = (), *, exact: bool = False
 ) -> list[Input]:
     """As `read_labels`. A path counts from its table, from here, or from one of `folders`."""
     table = Path(name, METADATA) if Path(name).is_dir() else Path(name)
     if Path(name).is_dir() and not table.is_file():
         paths = picture_files(name, "--labels_file")
         cells = [(name, top or "") for top in class_folders([p.as_posix() for p in paths])]
-        labels = unify_labels(cells, exact=exact, known=known)
+        labels = unify_labels(cells, exact=exact)
         return [Input(str(path), path, label=own) for path, own in zip(paths, labels, strict=True)]
-    rows = read_labels(
-        str(table), label_column=label_column, exact=exact, known=known, content=_PATH
-    )
+    rows = read_labels(str(table), label_column=label_column, exact=exact, content=_PATH)
     written = [(row.content or "").replace("\\", "/") for row in rows]
     bases = [table.parent, Path(), *map(Path, filter(None, folders))]
     # One base for all, so that no name is taken for its namesake elsewhere.

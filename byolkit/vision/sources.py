@@ -15,8 +15,7 @@ from byolkit.base.errors import UserError, refusing
 from byolkit.base.paths import data_suffix, find_files
 from byolkit.data.cache import cache_root, digest, hash_files
 from byolkit.readers.columns import Column
-from byolkit.readers.hub import load_shards, split_files
-from byolkit.readers.sources import Source
+from byolkit.readers.sources import Source, split_files
 from byolkit.vision.decoding import SUFFIXES, Encoded
 from byolkit.vision.shapes import draw_shapes
 
@@ -65,7 +64,11 @@ def picture_set(source: Source | None, flag: str, columns: Sequence[Column]) -> 
         return _from_split(source.split, source.name, columns)
     shards = [file for file in source.files if data_suffix(file) in _SHARDS]
     if shards and not any(file.suffix.lower() in SUFFIXES for file in source.files):
-        split = load_shards(_SHARDS[data_suffix(shards[0])], shards, flag)
+        import datasets
+
+        builder, files = _SHARDS[data_suffix(shards[0])], list(map(str, shards))
+        with refusing(f"{flag}: cannot read {shards[0]}", "Unpack it to a folder."):
+            split = datasets.load_dataset(builder, data_files=files, split="train")
         return _from_split(split, source.name, columns)
     pictures = picture_files(source.name, flag, source.files)
     paths = [file.as_posix() for file in pictures]

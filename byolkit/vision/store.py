@@ -75,9 +75,12 @@ class ImageStore:
         self.rows = np.full(len(self), -1)  # until the training data is chosen
         self._fit(look.fit)
         self._mapped: Any = None
-        self.is_on_device = self.storage == "device"
         if self.is_on_device:  # on a CPU, all processes share the pages
             self._pixels = torch.from_numpy(self._map()).to(device)
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.storage == "device"
 
     def seen_as(self, side: int, fit: str) -> "ImageStore":
         """The same pictures, decoded anew for another model."""

@@ -231,6 +231,7 @@ def test_the_docs_query_gives_our_ranking_in_qdrant(encoder, capsys):
     index.delete(["3"])
     assert run_here(SEARCH, "export", index_dir="index", qdrant_url="store") == 0
     assert "already has" in refusal(capsys, SEARCH, "export", index_dir="index", qdrant_url="store")
+    assert "./q.lan" in refusal(capsys, SEARCH, "export", index_dir="index", qdrant_url="q.lan")
     page = (ROOT / "docs/search.md").read_text().partition("## Qdrant")[2]
     code = re.search(r"```python\n(.*?)```", page, re.S)[1].replace(
         "how do I reset my password", QUERIES[0]
