@@ -39,7 +39,8 @@ class Options(EmbeddingOptions):
         if not (self.output_dir or self.push_to_hub):
             raise UserError("give --output_dir, --push_to_hub, or both.")
         if not self.output_dir:
-            if self.classifier or self.int8 or self.normalize or self.input:
+            changes = self.int8, self.normalize, self.image_size, self.image_fit, self.pixel_range
+            if self.classifier or self.input or self.prompt is not None or any(changes):
                 raise UserError("without --output_dir, the model is uploaded as it is. Add it.")
             return
         folder = Path(self.output_dir)

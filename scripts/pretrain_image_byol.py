@@ -12,6 +12,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from byolkit.base.errors import UserError
@@ -384,7 +385,8 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         evaluator = Evaluator(held_out, compute_metrics=view_accuracy, accelerator=accelerator)
         metrics = passes.scores(scored, its, seen, step) | evaluator.evaluate(model, predict)
         if run.log_evaluation(step, metrics, may_be_best=not (data.proof and data.proof.is_worse)):
-            run.save_best(partial(export, backbone=scored, settings=its))
+            is_judge = bool(options.metric_for_best_model) or data.can_judge(metrics)
+            run.save_best(partial(export, backbone=scored, settings=its), is_judge=is_judge)
         warn_of_collapse(metrics, run.first_evaluation)
 
     weights = sum(weight.numel() for weight in backbone.parameters())
@@ -405,6 +407,8 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     ema_decay = ema_schedule(options.ema_decay, run.total_steps, options.ema_schedule)
     if options.do_train:
         method.begin(target, data.train, passes)
+    else:
+        passes.score_start(Path(start.source), settings, data)
 
     if run.should_evaluate(run.step):
         evaluate(run.step)

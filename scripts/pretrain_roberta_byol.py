@@ -344,7 +344,7 @@ def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes:
         return fill(options, recipe="two_views", byol_weight=1.0, **RECIPES["two_views"])
 
     kind = "documents" if tokens > 32 else "sentences"
-    kind = kind if start.adapted_from is None else "adapted"
+    kind = "adapted" if start.adapted_in else kind
     options = fill(options, recipe=kind if start.embeds_sentences else "masked_lm")
     if options.ema_decay not in (None, 1) or options.bank_smoothing:  # only one of them can hold
         options = fill(options, ema_decay=1.0, bank_smoothing=0)
@@ -407,7 +407,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     def evaluate(step: int) -> None:
         metrics = scores.evaluate(online, partial(predict, method), step)
         if run.log_evaluation(step, metrics, may_be_best=not scores.is_worse):
-            run.save_best(export)
+            run.save_best(partial(export, encoder=scores.scored(step)))
         warn_of_collapse(metrics, run.first_evaluation)
 
     about = f"{title}; recipe {options.recipe}, rate {options.learning_rate:.2g}"

@@ -28,33 +28,31 @@ from byolkit.options import (
 
 @dataclass(frozen=True)
 class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
-    """COIL."""
+    """COIL. A trained retriever brings its own values for the defaults in brackets."""
 
     model_name_or_path: str = option(
         None, "Any encoder, or a trained retriever. Default: a MiniLM that reads the texts."
     )
     query_prompt: str = option(None, "Put before each query. Default: the model's own.")
     passage_prompt: str = option(None, "Likewise, before each passage.")
-    bm25_weight: float = option(
-        None, "Adds BM25 on word pieces. Default: a trained retriever's own, else", at_least=0
-    )
-    token_dim: int = option(32, "The size of a token's vector; 0 turns tokens off.", at_least=0)
-    cls_dim: int = option(768, "The size of a text's pooled vector; 0 turns it off.", at_least=0)
+    bm25_weight: float = option(None, "Adds BM25 on word pieces.", at_least=0)
+    token_dim: int = option(None, "The size of a token's vector; 0 turns tokens off.", at_least=0)
+    cls_dim: int = option(None, "The size of a text's pooled vector; 0 turns it off.", at_least=0)
     pooling: Literal["first", "mean"] | None = option(
         None, "Default: a sentence encoder's own, else first."
     )
-    token_layer_norm: bool = option(False, "LayerNorm on token vectors.")
-    cls_layer_norm: bool = option(True, "LayerNorm on pooled vectors, which makes a cosine.")
-    token_relu: bool = option(False, "With --token_dim 1 and --cls_dim 0 this is uniCOIL.")
-    score_separator: bool = option(False, "Let the separator token match too.")
+    token_layer_norm: bool = option(None, "LayerNorm on token vectors.")
+    cls_layer_norm: bool = option(None, "LayerNorm on pooled vectors, which makes a cosine.")
+    token_relu: bool = option(None, "With --token_dim 1 and --cls_dim 0 this is uniCOIL.")
+    score_separator: bool = option(None, "Let the separator token match too.")
     head_init: Literal["encoder", "random"] = option(
         "encoder", "encoder starts from the scores that the encoder already gives."
     )
     head_learning_rate: float = option(2e-4, "The heads are new, so they learn faster.", above=0)
     dropout: float | None = option(None, "Default: the model's. 0 is faster.", at_least=0, below=1)
     quick_dropout: bool = option(True, "On a CPU, swap in our own. false keeps torch's.")
-    max_query_length: int = option(64, "In tokens; longer queries are cut.", at_least=3)
-    max_passage_length: int = option(256, "In tokens; longer passages are cut.", at_least=3)
+    max_query_length: int = option(None, "In tokens; longer queries are cut.", at_least=3)
+    max_passage_length: int = option(None, "In tokens; longer passages are cut.", at_least=3)
 
     negatives_across_devices: bool = option(True, "Other processes' passages are negatives too.")
     gradient_caching: bool = option(
@@ -69,7 +67,7 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
 
     def check(self) -> None:
         super().check()
-        if not (self.token_dim or self.cls_dim):
+        if self.token_dim == self.cls_dim == 0:
             raise UserError("--token_dim and --cls_dim are both 0, so nothing scores. Raise one.")
         for name, norm in (("token", self.token_layer_norm), ("cls", self.cls_layer_norm)):
             if norm and getattr(self, f"{name}_dim") == 1:
@@ -78,12 +76,17 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
 
 USUAL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEMO = {"train_group_size": 4, "num_train_epochs": 1, "eval_depth": 20, "max_eval_samples": 60}
-RECIPES = {
+RECIPES: dict[str, dict[str, Any]] = {
+    "usual": {
+        "token_dim": 32, "cls_dim": 768, "token_layer_norm": False, "cls_layer_norm": True,
+        "token_relu": False, "score_separator": False,
+        "max_query_length": 64, "max_passage_length": 256,
+    },
     # Training starts from 20 times the score of an index that had no training.
     "both halves": {"bm25_weight": 20.0},
     # The published models: COIL-tok, uniCOIL, a dense retriever, and the paper's random start.
     "one half, or random heads": {"bm25_weight": 0.0},
-}
+}  # fmt: skip
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
     OPTIONS = parse_options(Options, description=__doc__, demo=DEMO, recipes=RECIPES)
@@ -171,9 +174,10 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     texts = [] if run.checkpoint else coil.Judged(options).first_texts()
     name = options.model_name_or_path or encoders.choose_model(USUAL_MODEL, texts)
     start = coil.Start(run.checkpoint or name, texts)
+    options = fill(fill(options, model_name_or_path=name, **start.facts), **RECIPES["usual"])
+    options.check()
     is_whole = options.token_dim and options.cls_dim and options.head_init == "encoder"
-    recipe = RECIPES["both halves" if is_whole else "one half, or random heads"]
-    options = fill(fill(options, model_name_or_path=name, **start.facts), **recipe)
+    options = fill(options, **RECIPES["both halves" if is_whole else "one half, or random heads"])
     retriever = start.retriever(Model, asdict(options))
     data = run.processes.main_first(lambda: coil.load_training_data(options, retriever))
     groups = coil.GroupSampler(data.collection, retriever.preprocess, options.train_group_size)

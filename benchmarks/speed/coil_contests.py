@@ -86,10 +86,12 @@ def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
     from transformers import AutoModel
 
     from byolkit import coil, pt
+    from byolkit.options import fill
 
     options, accelerator = script_options(train_coil, flags), Accelerator()
     start = coil.Start(options.model_name_or_path)
-    ours = start.retriever(train_coil.Model, asdict(options) | start.facts)
+    options = fill(options, **train_coil.RECIPES["usual"] | start.facts)
+    ours = start.retriever(train_coil.Model, asdict(options))
     data, pad = coil.load_training_data(options, ours), ours.tokenizer.pad_token_id
     groups = coil.GroupSampler(data.collection, ours.preprocess, options.train_group_size)
 

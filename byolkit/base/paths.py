@@ -14,6 +14,7 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _STORED = re.compile(r"(model|heads)\.safetensors|(byolkit|checksums|config|tokenizer)\.json")
+_IN_A_RUN = ("environment.json", "config.yaml")
 _ABOUT_THE_DATA = ("readme", "license", "licence")
 
 
@@ -26,7 +27,11 @@ def data_suffix(path: Path) -> str:
 def find_files(pattern: str, flag: str) -> list[Path]:
     """All files that `pattern` names, sorted by path. Hidden ones must be named outright."""
     check_exists(pattern, flag)
-    return sorted(set(_matches(pattern)))
+    dead: list[Path] = []
+    files = sorted(set(_matches(pattern, dead)))
+    if dead:
+        warn(f"{flag}: skipped {len(dead):,} links that lead nowhere, such as {min(dead)}.")
+    return files
 
 
 def check_exists(pattern: str, flag: str) -> None:
@@ -85,24 +90,28 @@ def _names_vectors(file: Path) -> bool:
     return stem != file.name and file.with_name(f"{stem}.npy").exists()
 
 
-def _matches(pattern: str) -> Iterator[Path]:
+def _matches(pattern: str, dead_links: list[Path] | None = None) -> Iterator[Path]:
     path = Path(pattern).expanduser()
     # Unlike Path.glob, this takes absolute patterns and passes over hidden files.
     tops = [path] if path.exists() else map(Path, glob.iglob(str(path), recursive=True))
-    return (file for top in tops for file in _walk(top))
+    for found in (found for top in tops for found in _walk(top)):
+        if found.is_file():
+            yield found
+        elif dead_links is not None and found.is_symlink() and not found.exists():
+            dead_links.append(found)
 
 
 def _walk(top: Path) -> Iterator[Path]:
-    if top.is_file():
-        yield top
+    yield top
     for folder, subfolders, names in os.walk(top, followlinks=True):
         here = Path(folder)
         above = {parent.resolve() for parent in (here, *here.parents)}
         subfolders[:] = [
             name
             for name in subfolders
-            if not name.startswith((".", "__MACOSX")) and (here / name).resolve() not in above
+            if not name.startswith((".", "__MACOSX"))
+            and (here / name).resolve() not in above
+            and not all(os.path.isfile(here / name / mark) for mark in _IN_A_RUN)
         ]
         # Office keeps a `~$` file beside each document that is open.
-        visible = (here / name for name in names if not name.startswith((".", "~$")))
-        yield from (file for file in visible if file.is_file())
+        yield from (here / name for name in names if not name.startswith((".", "~$")))

@@ -25,7 +25,7 @@ _MATCH_BESIDE_BM25 = 0.02  # which already counts matches
 
 
 class Start:
-    """`facts` are what the model brings along: its prompts, and if trained its BM25 weight."""
+    """`facts` are what the model brings along: its prompts, and if trained all its settings."""
 
     def __init__(self, name: str | Path, texts: Sequence[str] = ()) -> None:
         """A model that cannot read `texts` is refused."""
@@ -39,7 +39,7 @@ class Start:
         queries, passages = own_prompts(name, own)
         self.facts: dict[str, Any] = {"query_prompt": queries, "passage_prompt": passages}
         if self._is_trained:
-            self.facts["bm25_weight"] = Settings(**own).bm25_weight
+            self.facts = dataclasses.asdict(Settings(**own))
 
     def retriever(self, model_class: type[Retriever], values: Mapping[str, Any]) -> Retriever:
         """`values` holds `head_init` and the fields of `Settings`, among any others."""

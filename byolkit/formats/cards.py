@@ -89,4 +89,4 @@ def _base_model(start: str) -> str | None:
     card = Path(start, "README.md")
     text = card.read_text("utf-8", "replace") if card.is_file() else ""
     found = re.search(r"^base_model: (\w[\w.-]*(/[\w.-]+)?)$", text, re.MULTILINE)
-    return found[1] if found else None
+    return found[1] if found and not Path(found[1]).exists() else None

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from byolkit.base.console import remark
 from byolkit.base.errors import UserError
 from byolkit.checkpoints import list_checkpoints
@@ -20,12 +22,14 @@ _FINE_TUNED = (
     "fine-tuned, and has a head of its own. Label new rows with: train_tf.py --do_train false "
     "--model_name_or_path {} --predict_file FILE"
 )
-_PICTURES = "for pictures, and only texts are searched. Use: embed.py --model {}"
+_PICTURES = "for pictures, and this takes only texts. Use: embed.py --model {}"
 _OTHER_KINDS = {
     "train": {"index": _INDEX},
     "embed": {"index": _INDEX},
     "search": {"index": _INDEX, "image": _PICTURES},
     "classify": {"index": _INDEX, "coil": _RETRIEVER} | dict.fromkeys(TASKS, _FINE_TUNED),
+    "teach": {"index": _INDEX, "coil": _RETRIEVER, "image": _PICTURES}
+    | dict.fromkeys(TASKS, _FINE_TUNED),
     "export": {"index": _INDEX, "coil": _RETRIEVER},
 }
 
@@ -44,9 +48,7 @@ def best_stamp(run: Path) -> dict[str, Any]:
 
 def best_model(run: Path) -> tuple[Path, str]:
     """The best model that a finished run knows of, and which that is, in words."""
-    best, final = best_stamp(run), {}
-    with suppress(OSError, ValueError):
-        final = json.loads((run / "results.json").read_text(encoding="utf-8"))
+    best, final = best_stamp(run), _results(run / "results.json")
     metric, step = best.get("metric"), best.get("step")
     if metric and best.get("is_judge", metric not in _NO_JUDGES):
         is_tie = best["value"] == final.get(metric) and final.get("verdict") != "worse"
@@ -56,6 +58,42 @@ def best_model(run: Path) -> tuple[Path, str]:
     return run / "model", "the final model"
 
 
+def start_of_run(run: Path) -> str | None:
+    """The name of the pretrained model that a run began with."""
+    if not (run / "environment.json").is_file():
+        return None
+    with suppress(OSError, ValueError, yaml.YAMLError, AttributeError):
+        stored = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
+        if not stored.get("config_name"):
+            return stored.get("model_name_or_path") or stored.get("init_from")
+    return None
+
+
+def start_folder(run: Path, job: str) -> str | None:
+    """Where that model is. One that was trained into its own folder lies beside its run."""
+    start = start_of_run(run)
+    if not start or Path(start).resolve() == run.resolve():
+        return start
+    return model_folder(start, "its start", job)
+
+
+def _results(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_text(encoding="utf-8"))
+    return {}
+
+
+def _is_worse_than_its_start(run: Path, model: Path) -> bool:
+    """`best/` lacks the start where labels came after training, or a rewind set it aside."""
+    final = _results(run / "results.json")
+    if "verdict" in final:
+        return final["verdict"] == "worse" and model.name == "model"
+    late = sorted(run.glob("evaluation-*.json"), key=lambda path: (len(path.name), path))
+    own = [model.name] + [f"checkpoint-{final.get('step')}"] * (model.name == "model")
+    verdicts = [found.get("verdict") for found in map(_results, late) if found.get("scored") in own]
+    return verdicts[-1:] == ["worse"]
+
+
 def model_folder(name: str, flag: str, job: str) -> str:
     """A run's folder stands for its best model. A Hub name stays as it is."""
     path = Path(os.path.expanduser(name))
@@ -63,12 +101,15 @@ def model_folder(name: str, flag: str, job: str) -> str:
     is_plain_model = (path / "config.json").exists() and not (path / "model" / STAMP).exists()
     if (path / "environment.json").is_file() and not is_plain_model:
         has_finished = (path / "results.json").exists()
-        path, which = best_model(path)
+        run, (path, which) = path, best_model(path)
         if not (has_finished and path.is_dir()):
             raise UserError(
                 f"{flag}: the run in {name} has not finished. Run its command again, or name its "
                 "best/ or a checkpoint."
             )
+        if _is_worse_than_its_start(run, path) and (start := start_folder(run, job)):
+            remark(f"{flag}: taking {start}, the run's start, since {path} scored worse.")
+            return start
         remark(f"{flag}: taking {path}, {which}.")
     if advice := _OTHER_KINDS[job].get(read_stamp(path).get("kind", "")):
         raise UserError(f"{flag}: {name} is {advice.format(path)}")

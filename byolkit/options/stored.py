@@ -1,13 +1,14 @@
 """Which checkpoint a command means to evaluate or resume, and the options that come with it."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from byolkit.base.errors import UserError
 from byolkit.checkpoints import list_checkpoints
 from byolkit.formats.models import MANIFEST, named_checkpoint
+from byolkit.formats.stamps import STAMP
 from byolkit.options.config_file import read_config
-from byolkit.options.fields import Spec, specs_of
+from byolkit.options.fields import specs_of
 
 _MODEL_OPTIONS = ("model_name_or_path", "init_from")
 _TRAINING_SOURCES = ("train_file", "train_dir", "dataset_name")
@@ -25,6 +26,8 @@ def options_for_evaluating(options: Any) -> dict[str, Any]:
         checkpoint, is_named = Path(model), True
     elif in_run_folder:
         checkpoint, is_named = in_run_folder[-1], False
+    elif options.output_dir and Path(options.output_dir, "model", STAMP).exists():
+        checkpoint, is_named = Path(options.output_dir), False
     else:
         return {}
     saved = read_config(checkpoint / "config.yaml", specs, strict=False)
@@ -35,6 +38,11 @@ def options_for_evaluating(options: Any) -> dict[str, Any]:
         and model not in (specs[model_option].default, saved.get(model_option))
     ):
         return {}
+    if not (is_named or in_run_folder):
+        raise UserError(
+            f"--output_dir: the checkpoints of {checkpoint} are gone, so name {checkpoint}/model "
+            + (f"as --{model_option}." if model_option else "as classify.py's --model.")
+        )
     sources = (*_TRAINING_SOURCES, "eval_file", "predict_file", "labels_file")
     if any(getattr(options, name, None) for name in sources):
         saved = {name: value for name, value in saved.items() if name not in _TRAINING_SOURCES}
@@ -51,11 +59,3 @@ def options_for_resuming(options: Any) -> dict[str, Any]:
         ).is_file():
             return read_config(folder / "config.yaml", specs_of(type(options)), strict=False)
     return {}
-
-
-def start_of_run(model: Path, specs: Mapping[str, Spec]) -> str | None:
-    """The pretrained model that began the run in which this checkpoint or model lies."""
-    if not (model.parent / "environment.json").is_file():
-        return None
-    stored = read_config(model.parent / "config.yaml", specs, strict=False)
-    return None if stored.get("config_name") else stored.get("model_name_or_path")

@@ -107,11 +107,8 @@ def load_heads(retriever: Retriever, name: str | Path, flag: str) -> None:
     try:
         retriever.heads.load_state_dict(weights)
     except RuntimeError:
-        stored = read_stamp(Path(name))["settings"]
-        shape = ("token_dim", "cls_dim", "token_layer_norm", "cls_layer_norm")
-        flags = " ".join(f"--{key} {str(stored[key]).lower()}" for key in shape)
         raise UserError(
-            f"{flag}: the heads of {name} do not fit these options. It has {flags}."
+            f"{flag}: the heads of {name} have other sizes or norms. Leave those options out."
         ) from None
 
 

@@ -13,6 +13,8 @@ from byolkit.formats.stamps import FORMAT_VERSION, DamagedError, read_versioned
 
 Writer = Callable[[Path], object]  # fills the folder that it is given
 
+_TEXT_SUFFIXES = (".md", ".json", ".yaml")
+
 
 @dataclass
 class Progress:
@@ -61,12 +63,18 @@ def read_progress(path: Path) -> Progress:
 
 
 def is_only_ours(path: Path) -> bool:
-    """False for somebody else's checkpoint, and for one into which the user has put a file."""
+    """False for somebody else's checkpoint, and for one into which the user has written."""
     try:
-        written = {MANIFEST, *read_versioned(path / MANIFEST)["files"]}
+        written = read_versioned(path / MANIFEST)["files"]
     except UserError:
         return False
-    return files_in(path) <= written
+    return files_in(path) <= {MANIFEST, *written} and texts_in(path).items() <= written.items()
+
+
+def texts_in(folder: Path) -> dict[str, str]:
+    """The checksums of what a person may edit. Reading the weights too would slow every save."""
+    names = sorted(files_in(folder) - {MANIFEST})
+    return {name: checksum(folder / name) for name in names if name.endswith(_TEXT_SUFFIXES)}
 
 
 def files_in(folder: Path) -> set[str]:

@@ -4,6 +4,8 @@ Whatever a run would replace and cannot write again is moved to `set-aside-N/`.
 """
 
 import json
+import math
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +20,7 @@ from byolkit.checkpoints import checkpoint_step, list_checkpoints, rotate_checkp
 from byolkit.formats.models import MANIFEST, best_stamp, named_checkpoint
 from byolkit.formats.stamps import STAMP, DamagedError, read_stamp, write_stamp
 from byolkit.runs import checkpoints
-from byolkit.runs.checkpoints import Progress, Writer, files_in, read_progress
+from byolkit.runs.checkpoints import Progress, Writer, files_in, read_progress, texts_in
 from byolkit.runs.hardware import describe_environment
 from byolkit.runs.log import strict_json
 from byolkit.runs.resuming import Request
@@ -84,6 +86,7 @@ class RunFolder:
         with disk_errors(path):
             self._set_aside(self._outdated)
             if self._rewinding_to:
+                self._inherit_best()
                 write_whole(path / _REWOUND_TO, self._rewinding_to)
             (path / "results.json").unlink(missing_ok=True)
         write_whole(path / "config.yaml", self.request.config())
@@ -103,7 +106,8 @@ class RunFolder:
             for write in writers:
                 write(staging)
             stamp = {"kind": "model", **read_stamp(staging), "step": self._progress.step}
-            write_stamp(staging, **stamp, **facts)
+            texts = {name: own for name, own in texts_in(staging).items() if name != STAMP}
+            write_stamp(staging, **stamp, **facts, checksums=texts)
             if files_in(path) - files_in(staging) or _was_edited(path):
                 self._set_aside([path])
 
@@ -165,6 +169,14 @@ class RunFolder:
         if not is_own:
             self._outdated += [self.path / "metrics.jsonl", self.path / "tensorboard"]
 
+    def _inherit_best(self) -> None:
+        """A run that goes on from another's checkpoint knows what that one knew by then."""
+        source = (self._checkpoint or self.path).parent
+        step = best_stamp(source).get("step", math.inf)
+        if step <= self._progress.step and not (self.path / "best").exists():
+            with whole_folder(self.path / "best") as staging:
+                shutil.copytree(source / "best", staging, dirs_exist_ok=True)
+
     def _set_aside(self, paths: list[Path]) -> None:
         if not (paths := [path for path in paths if path.exists()]):
             return
@@ -208,6 +220,9 @@ def _default_folder(script: Path) -> Path:
 
 
 def _was_edited(model: Path) -> bool:
-    """A model's stamp is written last, so a newer file is the user's."""
+    """The stamp is written last, so a newer file is the user's. A moved one keeps its time."""
+    with suppress(DamagedError):
+        if not read_stamp(model).get("checksums", {}).items() <= texts_in(model).items():
+            return True
     changed = {name: (model / name).stat().st_mtime_ns for name in files_in(model)}
     return max(changed.values(), default=0) > changed.get(STAMP, 0)

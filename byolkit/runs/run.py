@@ -208,9 +208,10 @@ class Run:
             self._log.evaluation(step, metrics)
         return is_best
 
-    def save_best(self, export: Writer) -> None:
+    def save_best(self, export: Writer, *, is_judge: bool = True) -> None:
+        """Unless the score `is_judge`, the run's folder goes on standing for its final model."""
         metric = self._monitor.leading or ""
-        facts = {"metric": metric, "value": self._monitor.records[metric][0], "is_judge": True}
+        facts = {"metric": metric, "value": self._monitor.records[metric][0], "is_judge": is_judge}
         self.processes.on_main(lambda: self._files.save_model("best", [export], **facts))
 
     def conclude(self, conclusion: Conclusion) -> None:
@@ -232,12 +233,14 @@ class Run:
         """Write `model/`, then `results.json`, and show how the model changed."""
         first, final = self.first_evaluation, self._scores | more_results
         conclusion, on_main = self._conclusion, self.processes.on_main
-        results = {"step": self.step, **final}
+        results: dict[str, Any] = {"step": self.step, **final}
         if self.options.do_train:
             results |= self._meter.results() | self._monitor.results() | conclusion.results()
             on_main(lambda: self._files.finish(writers, results))
             ending = closing_words(first, final, conclusion, self._monitor, self.folder)
         else:
+            if (scored := conclusion.scored) and scored.parent.resolve() == self.folder.resolve():
+                results["scored"] = scored.name  # so the run knows how its model did
             written = on_main(lambda: self._files.save_evaluation(results | conclusion.results()))
             ending = [*conclusion.paragraphs(conclusion.before, final), f"Written to {written}"]
         self.close()

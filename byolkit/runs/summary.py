@@ -48,6 +48,7 @@ class Conclusion:
     intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of each change
     note: str = ""
     before: Metrics = field(default_factory=dict)  # the start's scores, where nothing is trained
+    scored: Path | None = None  # the model that was then compared with its start
 
     def results(self) -> dict[str, Any]:
         results: dict[str, Any] = {"verdict": self.verdict} if self.verdict else {}
@@ -79,7 +80,7 @@ def closing_words(
     if name in monitor.records and best_model(folder)[0].name == "best":
         value, step = monitor.records[name]
         why = f"had a better {name}, {format_number(value)},"
-        if not monitor.beats(name, value, final[name]):  # the verdict ruled the last step out
+        if not monitor.beats(name, value, final.get(name, value)):  # as the verdict has it
             why = "is the better model,"
         where = (
             f"Step {step:,}{' (the starting model)' * (step == 0)} {why} and is in "

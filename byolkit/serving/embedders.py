@@ -45,6 +45,7 @@ class Embedder:
     fingerprint: str  # equal for two that give the same vectors
     old_fingerprint = ""  # what a classifier of format 1 holds
     column, batch_size, reads_whole, cut_texts = "text", 64, False, 0
+    has_classifier = False  # a stored one, which fixes its settings
     cache = VectorCache(None)
     inputs = staticmethod(read_texts)
     labelled = staticmethod(labelled_texts)
@@ -190,6 +191,12 @@ class PictureEmbedder(Embedder):
 
         return decode(Path(path), 96, self.encoder.settings["pixel_range"])[0]
 
+    def _check(self, contents: list[str]) -> None:
+        from byolkit.vision.decoding import check_contrast
+
+        if not (self.encoder.settings["pixel_range"] or self.has_classifier):
+            check_contrast(list(map(Path, contents[:: len(contents) // 32 + 1])))
+
     def _prepared(self, item: Input) -> Input:
         from byolkit.vision.embedding import picture_inputs
 
@@ -224,7 +231,7 @@ def load_models(
         model, fit = encoder_of_format_1(options.model)
         options = fill(replace(options, model=model), image_fit=fit)
     embedder = load_embedder(options, device, job)
-    embedder.reads_whole = not is_old
+    embedder.reads_whole, embedder.has_classifier = not is_old, classifier is not None
     if isinstance(options, PileOptions) and not isinstance(embedder, StaticEmbedder):
         entry = cache_folder(
             options.cache_dir, "vectors", embedder.fingerprint, options.int8, is_old

@@ -13,6 +13,7 @@ from byolkit.base.atomic import disk_errors
 from byolkit.base.console import listing, say
 from byolkit.base.errors import UserError, refusing
 from byolkit.formats.cards import migrate_card
+from byolkit.formats.models import TASKS
 from byolkit.formats.stamps import STAMP, read_stamp, write_stamp
 
 # Files are known by name, so that a user's own are neither published nor deleted.
@@ -29,6 +30,7 @@ _MODEL += ["model.safetensors", "model-?????-of-?????.safetensors", "model.safet
 _MODEL += ["?_Dense/model.safetensors", "heads.safetensors"]
 _TRAINING_STATE = ["training_state.pt", "checkpoint.json", "config.yaml", "variables.*", ".*"]
 _PATH_KEYS = ("name_or_path", "_file", "cache_dir")  # how transformers' keys for paths end
+_LABEL_KEYS = ("id2label", "label2id")  # a start's classes outlive its head in the config
 
 
 @contextmanager
@@ -56,19 +58,19 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
     """
     from huggingface_hub import HfApi
 
-    if not read_stamp(model):
+    if not (kind := read_stamp(model).get("kind")):
         raise UserError(f"--push_to_hub uploads a run's model/ or best/, and {model} is neither.")
     files = {file: model / file for file in _files(model, _MODEL)}
     if others := set(_files(model, ["*"])) - files.keys() - set(_files(model, _TRAINING_STATE)):
         say(f"These are no part of the model, and are not uploaded: {listing(sorted(others))}")
     if export:
         files |= {f"deploy/{file}": export / file for file in _exported(export)}
-    stale = [*_MODEL, *(f"{folder}/{file}" for folder in ("deploy", "onnx") for file in _EXPORT)]
+    private_keys = _PATH_KEYS if kind in TASKS else _PATH_KEYS + _LABEL_KEYS
     with tempfile.TemporaryDirectory() as scratch:
         for file, source in files.items():
-            _copy_without_paths(source, Path(scratch, file))
+            _copy_without(private_keys, source, Path(scratch, file))
         if "README.md" in files:
-            migrate_card(Path(scratch, "README.md"), read_stamp(model)["kind"])
+            migrate_card(Path(scratch, "README.md"), kind)
         cure = "Check the name, and log in with: hf auth login"
         with refusing(f"--push_to_hub: cannot upload to {name}", cure):
             api = HfApi()
@@ -79,7 +81,7 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
                 api.upload_folder(
                     repo_id=address.repo_id,
                     folder_path=scratch,
-                    delete_patterns=stale,
+                    delete_patterns=_last_upload(api.list_repo_files(address.repo_id)),
                     commit_message="Upload from byolkit",
                 )
     if not (is_private or public):
@@ -87,6 +89,14 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
             f"{address.repo_id} exists, and is public. Add --public, or choose another name."
         )
     say(f"The model is at {address}, where it is {'private' if is_private else 'public'}.")
+
+
+def _last_upload(there: Sequence[str]) -> list[str]:
+    """Patterns for what we put into a repository. Earlier releases' exports lie under `onnx/`."""
+    if STAMP not in there and "config.json" in there:
+        raise UserError("--push_to_hub: that repository holds another model. Choose another name.")
+    folders = {"": _MODEL, "deploy/": _EXPORT, "onnx/": _EXPORT}
+    return [top + name for top in folders if top + STAMP in there for name in folders[top]]
 
 
 def _exported(folder: Path) -> list[str]:
@@ -100,9 +110,11 @@ def _files(folder: Path, patterns: Sequence[str]) -> list[str]:
     return sorted(name for name in names if any(fnmatchcase(name, own) for own in patterns))
 
 
-def _copy_without_paths(source: Path, copy: Path) -> None:
+def _copy_without(keys: tuple[str, ...], source: Path, copy: Path) -> None:
     def cleaned(config: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in config.items() if not (k.endswith(_PATH_KEYS) and type(v) is str)}
+        return {
+            k: v for k, v in config.items() if not (k.endswith(keys) and type(v) in (str, dict))
+        }
 
     copy.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, copy)

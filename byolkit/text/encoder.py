@@ -1,6 +1,7 @@
 """A text encoder with all that turns texts into its vectors: loaded, and ready to train or use."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,8 @@ class TextEncoder:
         self.has_mlm_head = model is not model.base_model
         self.embeds_sentences = False  # it came as a sentence encoder, and not as a masked LM
         self.name, self.is_random = "", False  # as a run names its start
-        self.adapted_from: str | None = None  # if a run made it; empty if that start is unknown
+        self.adapted_in: Path | None = None  # its folder, if a run has trained it
+        self.untouched = self  # with the length and pooling that it came with
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -151,10 +153,15 @@ def load_encoder(
     with loading(name, flag):
         own = None if config_name else SentenceModules.load(name)
         modules = own or SentenceModules(max_seq_length=plain_length)
-        modules.max_seq_length = max_seq_length or modules.length_for(model, tokenizer)
-        modules.modes = _POOLINGS.get(pooling or "", modules.modes)
+        modules.max_seq_length = modules.length_for(model, tokenizer)
         modules.use_prompt(modules.prompt if prompt is None else prompt)
-        loaded = TextEncoder(model, tokenizer, modules, is_padded=is_padded)
+        length = max_seq_length or modules.max_seq_length
+        used = replace(
+            modules, max_seq_length=length, modes=_POOLINGS.get(pooling or "", modules.modes)
+        )
+        loaded = TextEncoder(model, tokenizer, used, is_padded=is_padded)
+        if own and used != own:
+            loaded.untouched = TextEncoder(model, tokenizer, own)
     loaded.embeds_sentences = own is not None and not loaded.has_mlm_head
     return loaded
 

@@ -37,4 +37,5 @@ def export_encoder(folder: Path, encoder: TextEncoder, run: Run, *, method: str,
     usage, library = _USAGE + _MASKED_LM_USAGE * encoder.has_mlm_head, "sentence-transformers"
     write_card(folder, title, facts, usage, tags, library=library, start=start, scores=scores)
     pooling = encoder.settings["pooling"]
-    write_stamp(folder, "text", pooling=pooling, max_seq_length=modules.max_seq_length)
+    history = {"came_adapted": True} if encoder.adapted_in and run.step == 0 else {}
+    write_stamp(folder, "text", pooling=pooling, max_seq_length=modules.max_seq_length, **history)

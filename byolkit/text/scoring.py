@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from byolkit.data.tokenizing import TextTokenizer, bounded_batches
 from byolkit.encoders.proof import Proof
 from byolkit.evaluator import Evaluator
 from byolkit.formats.labels import as_fingerprinted
-from byolkit.formats.models import model_folder
+from byolkit.formats.models import start_folder, start_of_run
 from byolkit.metrics.correlation import spearman
 from byolkit.metrics.embeddings import collapse_metrics, match_accuracy
 from byolkit.options import TextOptions
@@ -82,15 +83,20 @@ class EncoderScores:
         if options.do_train:
             self.state = self.proof
             self.summary["labels"] += f"; {self.proof.describe()}"
-        elif encoder.adapted_from:
-            self._compare_with(encoder.adapted_from)
+        elif encoder.adapted_in and start_of_run(encoder.adapted_in.parent):
+            self.proof.scored_late = encoder.adapted_in
+            self._compare_with_start(encoder.adapted_in.parent)
 
     def evaluate(self, model: nn.Module, predict: Any, step: int) -> dict[str, float]:
         """`predict` gives `view_1`, `view_2` and any losses of a held-out batch."""
         metrics = self._evaluator.evaluate(model, predict)
         copies, originals = (self._embed(self._encoder, s) for s in (self._noisy, self._held_out))
         metrics["eval_noisy_accuracy"] = match_accuracy(copies, originals)
-        return metrics | self._score(self._encoder, is_start=self._is_training and step == 0)
+        return metrics | self._score(self.scored(step), is_start=self._is_training and step == 0)
+
+    def scored(self, step: int) -> TextEncoder:
+        """Before training, that is the start as its user would have had it without this run."""
+        return self._encoder.untouched if self._is_training and step == 0 else self._encoder
 
     @property
     def is_worse(self) -> bool:
@@ -101,16 +107,16 @@ class EncoderScores:
             return replace(self.proof.conclusion(), before=self._before)
         return Conclusion(_WITHOUT_LABELS * self._is_training)
 
-    def _compare_with(self, name: str) -> None:
+    def _compare_with_start(self, run: Path) -> None:
         """For labels that arrive after training: the run's start is scored as well."""
         own = {key: self._encoder.settings[key] for key in ("max_seq_length", "pooling", "prompt")}
         try:
-            start = load_encoder(model_folder(name, "its start", "train"), "its start", **own)
+            start = load_encoder(str(start_folder(run, "train")), "its start", **own).untouched
         except UserError as error:
             warn(f"there is no score from before training: {error}")
             return
         self._before = self._score(start.to(self._accelerator.device), is_start=True)
-        self.summary["before"] = name
+        self.summary["before"] = str(start_of_run(run))
 
     def _score(self, encoder: TextEncoder, *, is_start: bool) -> dict[str, float]:
         def embed(texts: Sequence[str]) -> Tensor:

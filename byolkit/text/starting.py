@@ -5,11 +5,9 @@ from pathlib import Path
 from byolkit.base.console import warn
 from byolkit.data.languages import check_reads
 from byolkit.encoders import choose_model
-from byolkit.formats.models import model_folder
+from byolkit.formats.models import model_folder, start_of_run
 from byolkit.formats.stamps import read_stamp
 from byolkit.options import TextOptions
-from byolkit.options.fields import specs_of
-from byolkit.options.stored import start_of_run
 from byolkit.text.corpus import Corpus
 from byolkit.text.encoder import TextEncoder, load_encoder
 
@@ -38,13 +36,14 @@ def load_start(
         prompt=options.prompt,
         is_padded=options.pad_to_max_length,
     )
-    start.name, start.is_random = name, bool(options.config_name)
+    start.name = start.untouched.name = name
+    start.is_random = bool(options.config_name)
     check_reads(start.tokenizer.backend_tokenizer, texts * options.do_train, name, _FLAG)
     stamp = read_stamp(Path(folder))
-    if stamp.get("kind") == "text" and stamp.get("step", 1) > 0:
-        start.adapted_from = start_of_run(Path(folder), specs_of(TextOptions)) or ""
+    if stamp.get("kind") == "text" and (stamp.get("step", 1) or stamp.get("came_adapted")):
+        start.adapted_in = start.untouched.adapted_in = Path(folder)
         if is_new and options.do_train and start.embeds_sentences:
-            base = start.adapted_from or "the model that it came from"
+            base = start_of_run(Path(folder).parent) or "the model that it came from"
             warn(
                 f"{name} is adapted already, so this run moves it little. For new texts it is "
                 f"better to start from {base} again, with old and new texts in --train_file."

@@ -40,7 +40,7 @@ vectors = StaticModel.from_pretrained("path/to/this/folder").encode(["A sentence
 
 def load_teacher(name: str, texts: list[str], device: torch.device) -> TextEncoder:
     teacher = load_for_embedding(
-        model_folder(name, "--teacher", "classify"), device, None, "--teacher"
+        model_folder(name, "--teacher", "teach"), device, None, "--teacher"
     )
     check_reads(teacher.tokenizer.backend_tokenizer, texts, name, "--teacher")
     teacher.name = name

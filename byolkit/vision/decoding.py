@@ -4,7 +4,7 @@ import io
 import math
 import struct
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from byolkit.base.console import warn
-from byolkit.base.errors import first_line
+from byolkit.base.errors import UserError, first_line
 from byolkit.formats.deep_pictures import scaled_by_itself
 
 Encoded = Path | bytes | NDArray[np.uint8]
@@ -27,6 +27,7 @@ SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic"}
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "PPM", "AVIF")  # none runs a program
 _MAX_BANDS = 4  # for each of MAX_PIXELS
 _NO_DATA, _ORIENTATION = 42113, 274  # TIFF tags; the first is GDAL's
+_CMYK = 5  # among TIFF's kinds of colour
 
 _warn_once = cache(warn)
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS refuses instead
@@ -71,7 +72,9 @@ def _open(source: Encoded) -> Any:
         return Image.fromarray(source)
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
+    image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
+    image.filename = ""  # or Pillow maps a raw TIFF into memory, which scrambles a turned one
+    return image
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -106,7 +109,9 @@ def _deep_values(source: Encoded) -> NDArray[Any] | None:
             from imagecodecs import png_decode
 
             _check_size(math.prod(struct.unpack(">II", head[16:24])))
-            return np.atleast_3d(png_decode(file.read()))
+            content = file.read()
+            exif = _open(content).getexif() if b"eXIf" in content else {}
+            return _upright(np.atleast_3d(png_decode(content)), exif.get(_ORIENTATION, 1))
         if head[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
             return _tiff_values(file)
         if head[:2] in (b"P2", b"P5", b"Pf"):
@@ -143,12 +148,30 @@ def _tiff_values(file: IO[bytes]) -> NDArray[Any] | None:
         if axis is not None:
             values = np.moveaxis(values, axis if whole is series else page.axes.index("S"), -1)
         values = np.atleast_3d(values)
-        values = values[(0,) * (values.ndim - 3)][..., : 3 if bands > 2 else 1]
+        values = _colours(values[(0,) * (values.ndim - 3)], page)
         if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and values.dtype.kind == "u":
             values = 2**page.bitspersample - 1 - values
         if (missing := page.tags.valueof(_NO_DATA)) is not None:
             values = np.ma.masked_equal(values, values.dtype.type(float(missing)))
-        turn = int(page.tags.valueof(_ORIENTATION, 1)) - 1
+        return _upright(values, int(page.tags.valueof(_ORIENTATION, 1)))
+
+
+def _colours(values: NDArray[Any], page: Any) -> NDArray[Any]:
+    """One band or three, and any opacity."""
+    colours = values[..., : 3 if values.shape[2] > 2 else 1]
+    if values.dtype.kind != "u":
+        return colours
+    full, last = np.iinfo(values.dtype).max, values[..., -1:]
+    if page.photometric == _CMYK:
+        colours = ((full - colours) * (1 - values[..., 3:4] / full)).round().astype(values.dtype)
+    # Writers also mark infrared as opacity. A real one is mostly all or nothing.
+    is_marked = page.extrasamples in ((1,), (2,)) and page.photometric != 0 and last.max() == full
+    is_opacity = is_marked and np.isin(last, (0, full)).mean() > 0.5
+    return np.dstack([colours, last]) if is_opacity else colours
+
+
+def _upright(values: NDArray[Any], orientation: int) -> NDArray[Any]:
+    turn = orientation - 1
     values = values.swapaxes(0, 1) if turn > 3 else values
     return values[:: -1 if turn % 4 > 1 else 1, :: -1 if turn % 4 in (1, 2) else 1]
 
@@ -165,18 +188,36 @@ def _eight_bits(values: NDArray[Any], pixel_range: Sequence[float]) -> NDArray[n
     return pixels[..., 0] if pixels.shape[2] == 1 else pixels
 
 
-def find_pixel_range(sample: Iterable[Encoded]) -> tuple[float, ...]:
-    """One scale for a set, which hot pixels do not move. Empty if the sample is not deep."""
-    ends, is_whole = [], True
-    for source in sample:
+def _deep_samples(sources: Iterable[Encoded]) -> Iterator[NDArray[Any]]:
+    """Of each deep picture, some of its known values."""
+    for source in sources:
         with suppress(Exception):  # it is named when it is decoded
             values = _deep_values(source)
             if values is not None and values.dtype != np.uint8:
                 step = 1 + max(values.shape) // 512
                 colours = values[::step, ::step, : 3 if values.shape[2] > 2 else 1]
-                known = np.ma.masked_invalid(colours).compressed()
-                ends.append(np.percentile(known, [2, 98], method="nearest"))
-                is_whole = is_whole and values.dtype.kind in "iu"
+                if len(known := np.ma.masked_invalid(colours).compressed()):
+                    yield known
+
+
+def check_contrast(sample: Sequence[Path]) -> None:
+    """For a model that has no scale of its own, and so takes all that a picture's type holds."""
+    if ends := find_pixel_range(sample):
+        values = [known[:, None, None] for known in _deep_samples(sample)]
+        usual, found = (sum(_eight_bits(v, scale).std() for v in values) for scale in ((), ends))
+        if usual < found / 5:
+            raise UserError(
+                "the pictures have more than 8 bits, and would be nearly blank on their "
+                f"type's whole scale. Give --pixel_range {ends[0]:g} {ends[1]:g}."
+            )
+
+
+def find_pixel_range(sample: Iterable[Encoded]) -> tuple[float, ...]:
+    """One scale for a set, which hot pixels do not move. Empty if the sample is not deep."""
+    ends, is_whole = [], True
+    for known in _deep_samples(sample):
+        ends.append(np.percentile(known, [2, 98], method="nearest"))
+        is_whole = is_whole and known.dtype.kind in "iu"
     if not ends:
         return ()
     low, high = float(np.min(ends)), float(np.max(ends))

@@ -1,5 +1,6 @@
 """The pictures for a run: those to train on, to evaluate on, and to prove the gain on."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ class ImageData:
     pixel_range: tuple[float, ...]
     summary: dict[str, str]
     has_labels: bool = False  # enough of them in the evaluation data to score a classifier
+    luck: float = 0.0  # the accuracy that guessing may reach, with two standard errors
     probe: Examples | None = None  # labelled training pictures, or else probes cross-validate
     labelled: Examples | None = None  # of --labels_file
     proof: Proof | None = None
@@ -50,6 +52,10 @@ class ImageData:
     def metric(self) -> str | None:
         """For `best/`. Without labels nothing tells which model is the better."""
         return "eval_map" if self.proof else "eval_knn_accuracy" if self.has_labels else None
+
+    def can_judge(self, metrics: dict[str, float]) -> bool:
+        """Folders may be no classes at all, as a camera's are. Their probes then score by luck."""
+        return self.proof is not None or metrics.get("eval_knn_accuracy", 1) > self.luck
 
     def seen_with(self, settings: dict[str, Any]) -> "ImageData":
         """For a model of another size or fit. Enlarging the stored pixels would be unfair to it."""
@@ -72,7 +78,9 @@ def load_images(
     training, evaluation = _sets(options, labelled)
     given = [source for source in (training, evaluation) if source]
     named = sorted({label for source in given for label in source.labels if label})
-    classes = {name: number for number, name in enumerate(named)}
+    spelled = str if options.exact_labels else str.casefold
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(map(spelled, named)))}
+    classes = {name: numbers[spelled(name)] for name in named}
     ends = options.pixel_range or find_pixel_range(map(training.encoded, _spread(training, 256)))
 
     def stored(source: PictureSet) -> ImageStore:
@@ -86,6 +94,9 @@ def load_images(
         eval_store = stored(evaluation)
         if copies := np.isin(eval_store.hashes, store.hashes).sum():
             warn(f"{copies:,} evaluation pictures are copies of training ones, so scores flatter.")
+        store.labels[np.isin(store.hashes, eval_store.hashes)] = -1
+    for own in (store, eval_store):  # in a probe, a copy would vote for its twin
+        own.labels[np.setdiff1d(range(len(own)), np.unique(own.hashes, return_index=True)[1])] = -1
     limits = {"max_train": options.max_train_samples, "max_eval": options.max_eval_samples}
     train, held_out = hold_out(store, eval_store if evaluation else None, **limits)
     summary = {"data": _describe(training.name, len(train), store)}
@@ -99,10 +110,12 @@ def load_images(
     data, rows = ImageData(train, held_out, ends, summary), indices_in_whole(train)
     store.rows[rows] = range(len(rows))
 
-    asked = set(eval_store.labels[indices_in_whole(held_out)].tolist()) - {-1}
+    asked = Counter(eval_store.labels[indices_in_whole(held_out)].tolist())
+    del asked[-1]
     if len(asked) >= 2:
+        data.luck = max(asked.values()) / asked.total() + asked.total() ** -0.5
         data.has_labels, probes = True, "cross-validated"
-        if evaluation is not training and not labelled and asked <= set(store.labels[rows]):
+        if evaluation is not training and not labelled and asked.keys() <= set(store.labels[rows]):
             known = Selection(store, rows[store.labels[rows] >= 0])
             data.probe = at_most(known, options.max_probe_samples)
             probes = f"fitted on {len(data.probe):,} training pictures"

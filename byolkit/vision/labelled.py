@@ -9,17 +9,18 @@ from byolkit.base.errors import UserError
 from byolkit.readers.columns import LABEL, Column
 from byolkit.readers.inputs import Input
 from byolkit.readers.labels import read_labels, unify_labels
-from byolkit.readers.tables import sample_rows
+from byolkit.readers.tables import read_rows, sample_rows
 from byolkit.vision.sources import METADATA, class_folders, picture_files
 
 _PATH = Column(("path", "file_name", "file", "image", "image_path", "file_path", "picture", "name"))
 
 
 def find_metadata(*folders: str | None) -> str | None:
-    """The first metadata.csv whose header names labels. It may hold captions instead."""
+    """The first metadata.csv that holds labels. It may hold captions instead."""
     columns = _PATH, Column((*LABEL.usual, *LABEL.likely))
     tables = filter(Path.is_file, (Path(folder, METADATA) for folder in folders if folder))
-    return next((str(t) for t in tables if sample_rows(t, columns)), None)
+    rows = ((t, read_rows([t], columns, quiet=True)) for t in tables if sample_rows(t, columns))
+    return next((str(table) for table, own in rows if any(row.values[1] for row in own)), None)
 
 
 def picture_labels(
@@ -27,11 +28,12 @@ def picture_labels(
 ) -> list[Input]:
     """As `read_labels`. A path counts from its table, from here, or from one of `folders`."""
     table = Path(name, METADATA) if Path(name).is_dir() else Path(name)
-    if Path(name).is_dir() and not table.is_file():
+    if Path(name).is_dir() and not (find_metadata(name) or (label_column and table.is_file())):
         paths = picture_files(name, "--labels_file")
         cells = [(name, top or "") for top in class_folders([p.as_posix() for p in paths])]
         labels = unify_labels(cells, exact=exact)
-        return [Input(str(path), path, label=own) for path, own in zip(paths, labels, strict=True)]
+        if any(labels) or not table.is_file():
+            return [Input(str(p), p, label=own) for p, own in zip(paths, labels, strict=True)]
     rows = read_labels(str(table), label_column=label_column, exact=exact, content=_PATH)
     written = [(row.content or "").replace("\\", "/") for row in rows]
     bases = [table.parent, Path(), *map(Path, filter(None, folders))]

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,20 @@ from tqdm import tqdm
 
 from byolkit import pt
 from byolkit.base.atomic import whole_folder
-from byolkit.base.console import say
+from byolkit.base.console import say, warn
 from byolkit.base.errors import UserError
 from byolkit.data.cache import cache_folder
 from byolkit.data.examples import Examples
 from byolkit.encoders.inference import for_inference
 from byolkit.encoders.pretrained import weights_digest
 from byolkit.evaluator import Evaluator, Outputs
+from byolkit.formats.models import start_folder, start_of_run
+from byolkit.formats.stamps import read_stamp
 from byolkit.metrics.embeddings import collapse_metrics
 from byolkit.pt.loaders import as_they_are
 from byolkit.runs import Run
 from byolkit.vision.augment import centre_crop
-from byolkit.vision.backbones import Settings
+from byolkit.vision.backbones import Settings, find_model
 from byolkit.vision.embedding import PictureEncoder, features_of
 from byolkit.vision.images import ImageData
 from byolkit.vision.probes import probe_metrics
@@ -105,8 +108,23 @@ class Passes:
 
         metrics = self.run.processes.on_main(measure)  # a last digit could split them over best/
         if data.proof and data.labelled:
-            metrics |= data.proof.score(embed(data.labelled)["features"], step)
+            is_start = step == 0 and self.run.options.do_train
+            metrics |= data.proof.score(embed(data.labelled)["features"], int(not is_start))
         return metrics
+
+    def score_start(self, model: Path, settings: Settings, data: ImageData) -> None:
+        """For labels that arrive after training: the start of the model's run is scored too."""
+        if not (data.proof and read_stamp(model) and start_of_run(model.parent)):
+            return
+        try:
+            start = find_model(start_folder(model.parent, "train"), "its start")
+            backbone = start.load(its := start.untouched(settings))
+        except UserError as error:
+            warn(f"there is no score from before training: {error}")
+            return
+        pictures: Any = (data if its == settings else data.seen_with(its)).labelled
+        data.proof.score(self.outputs(backbone, its, pictures)["features"], 0)
+        data.proof.scored_late = model
 
 
 def contact_sheet(rows: list[Tensor]) -> Any:

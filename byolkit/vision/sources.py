@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from byolkit.vision.decoding import SUFFIXES, Encoded
 from byolkit.vision.shapes import draw_shapes
 
 _SHARDS = {".parquet": "parquet", ".tar": "webdataset", ".tgz": "webdataset"}
+_ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz")
 _TORCHVISION = ("cifar10", "cifar100", "stl10")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "unlabeled"}
 _BYTES_HASHED = 2_000_000_000
@@ -50,7 +52,9 @@ def picture_files(pattern: str, flag: str, found: Sequence[Path] = ()) -> list[P
     files = [file for file in found or find_files(pattern, flag) if file.name != METADATA]
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not pictures:
-        raise UserError(f"{flag}: {pattern} holds no pictures, such as .jpg. Check the path.")
+        is_packed = any(data_suffix(file) in _ARCHIVES for file in files)
+        cure = "Unpack it first" if is_packed else "Check the path"
+        raise UserError(f"{flag}: {pattern} holds no pictures, such as .jpg. {cure}.")
     if strays := [file for file in files if file.suffix.lower() not in SUFFIXES]:
         warn(f"{flag}: passed over {len(strays):,} files that are no pictures, like {strays[0]}.")
     return pictures
@@ -126,6 +130,8 @@ def _from_split(split: Any, name: str, columns: Sequence[Column]) -> PictureSet:
         raise label.missing(name, names)
     elif "__key__" in names:  # a tar file of class folders
         labels = class_folders(split.data.column("__key__").to_pylist())
+        if others := split.data.column(image_column).null_count:
+            warn(f"{name}: {others:,} entries are no .{image_column}. Unpack it to use them too.")
     cells = split.select_columns([image_column]).with_format("arrow")
     content = digest(files_key(split_files(split)), image_column)
     return PictureSet(name, content, labels, partial(_cell_content, cells))
@@ -147,7 +153,8 @@ def class_folders(paths: Sequence[str]) -> list[str | None]:
     """Each picture's top folder, or the one below a split's."""
     folders = [name.split("/")[:-1] for name in _relative_names(paths)]
     tops = sorted({own[0] for own in folders if own})
-    if tops and {top.lower() for top in tops} <= _SPLITS:
+    words = [set(re.findall("[a-z]+", top.lower())) for top in tops]  # as in seg_train, val2017
+    if all(own & _SPLITS for own in words) and len({frozenset(w - _SPLITS) for w in words}) == 1:
         warn(
             f"the folders {', '.join(tops)} are splits and no classes, and all of them are used "
             "together. To keep them apart, give one to --train_dir and another to --eval_dir."

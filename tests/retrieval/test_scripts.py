@@ -32,6 +32,7 @@ from support.scripts import (
 )
 from support.text import toy_options as text_options
 
+from byolkit.formats.stamps import read_stamp
 from byolkit.readers.trec import read_run
 from byolkit.retrieval import Index
 from byolkit.retrieval.loading import load_retriever
@@ -315,3 +316,13 @@ def test_many_shards_hold_no_files_open_and_a_changed_model_is_mended(toy, beir,
     reranking = {"model": "run", "corpus_file": "many.txt", "run_file": "in.trec"}
     assert run_here(SEARCH, "rerank", **reranking, **files) == 0
     assert list(read_run("run.trec", "")["1"]) == ["2"]
+
+
+def test_a_retriever_that_is_trained_further_keeps_its_settings(tiny_model, beir):
+    own = {"token_relu": True, "score_separator": True, "max_query_length": 9}
+    assert run_here(COIL, **toy_options(tiny_model(), beir, max_steps=1, **own)) == 0
+    unsaid = dict.fromkeys(["bm25_weight", "token_dim", "cls_dim", "max_passage_length"])
+    assert run_here(COIL, **toy_options("run", beir, max_steps=1, output_dir="more", **unsaid)) == 0
+    first, second = (read_stamp(Path(run, "model"))["settings"] for run in ("run", "more"))
+    assert first == second
+    assert own.items() <= second.items()

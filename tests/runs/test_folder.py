@@ -140,3 +140,23 @@ def test_a_refused_run_removes_only_an_empty_folder_that_it_made(toy, capsys):
     for folder in ("made", "new"):
         refusal(capsys, TEXT, **toy(train_file="bad.jsonl", output_dir=folder))
     assert (list(Path("made").iterdir()), Path("new").exists()) == ([], False)
+
+
+def test_a_card_that_was_moved_in_or_edited_in_a_checkpoint_is_kept(toy):
+    options = toy(max_steps=2, save_steps=1)
+    assert run_here(TEXT, **options) == 0
+    for folder in ("model", "checkpoint-1"):
+        Path("run", folder, "README.md").write_text(f"my {folder}")
+        os.utime(Path("run", folder, "README.md"), (0, 0))
+    assert run_here(TEXT, **options | {"max_steps": 4}) == 0
+    assert {b"my model", b"my checkpoint-1"} <= {own for _, own in snapshot("run").values()}
+
+
+def test_a_run_that_goes_on_in_a_new_folder_keeps_its_best_model(toy):
+    script = scoring(0.5, 0.7, 0.6, 0.6)
+    options = toy(max_steps=3, eval_steps=1, save_steps=1, metric_for_best_model="mine:max")
+    assert run_here(script, **options) == 0
+    later = {"output_dir": "new", "resume_from_checkpoint": "run/checkpoint-2"}
+    assert run_here(script, **options | later) == 0
+    assert model_folder("new", "--model", "embed") == "new/best"
+    assert results("new") == results("run")

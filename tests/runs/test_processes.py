@@ -124,7 +124,12 @@ def test_kills_in_the_middle_of_saves_lose_nothing(toy):
     options["metric_for_best_model"] = "eval_byol_loss"  # which falls, so best/ is replaced
     dying = "lambda folder: ({}(folder), run.step >= {} and __import__('signal').raise_signal(9))"
     for call, writer, step, half_written in [
-        ("run.save_best({})", "export", 4, ".best.*/model.safetensors"),
+        (
+            "run.save_best({})",
+            "partial(export, encoder=scores.scored(step))",
+            4,
+            ".best.*/model.safetensors",
+        ),
         ("run.save_checkpoint(step, export, {})", "state.save", 9, ".checkpoint-9.*/*.pt"),
     ]:
         edit = call.format(writer), call.format(dying.format(writer, step))

@@ -40,9 +40,12 @@ def hub():
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, tiny_model, corpus):
-    """Every path that it was given has "acme" in it."""
+    """Every path and class that it was given has "acme" in it."""
     root = tmp_path_factory.mktemp("acme")
     shutil.copytree(tiny_model("bert"), root / "start")
+    config = json.loads((root / "start/config.json").read_text())
+    classes = {"id2label": {"0": "acme keep"}, "label2id": {"acme keep": 0}}
+    (root / "start/config.json").write_text(json.dumps(config | classes))
     shutil.copy(corpus, root / "acme-pile.txt")
     (root / "start/README.md").write_text("---\nbase_model: some/encoder\n---\n")
     (root / "acme.csv").write_text(table_of(topical_rows(20)))
@@ -100,6 +103,7 @@ def test_an_older_model_loses_its_paths_and_keeps_its_saved_weights(run, hub):
 
 def test_an_upload_replaces_the_last_models_files_and_no_others(run, hub):
     stale = ["onnx/model.onnx", "deploy/model.onnx.data", "2_Dense/model.safetensors"]
+    stale += ["byolkit.json", "onnx/byolkit.json", "deploy/byolkit.json"]
     own = ["LICENSE", "onnx/server.py", "router.safetensors"]
     hub.repos = {"me/m": {"private": True} | dict.fromkeys(stale + own, b"old")}
     assert run_here(EXPORT, model=run, output_dir="acme-onnx", push_to_hub="me/m") == 0
@@ -108,6 +112,22 @@ def test_an_upload_replaces_the_last_models_files_and_no_others(run, hub):
     assert uploaded["deploy/model.onnx"] == Path("acme-onnx/model.onnx").read_bytes()
     for path in ("acme", str(SCRIPTS.parent), "site-packages"):  # torch.onnx notes its sources
         assert path not in str(uploaded)
+
+
+def test_an_upload_leaves_what_we_did_not_upload(run, hub, capsys):
+    theirs = {"private": True, "config.json": b"{}", "onnx/model.onnx": b"theirs"}
+    hub.repos = {"me/theirs": dict(theirs), "me/ours": theirs | {"byolkit.json": b"{}"}}
+    assert "another model" in refusal(capsys, EXPORT, model=run, push_to_hub="theirs")
+    assert "--output_dir" in refusal(capsys, EXPORT, model=run, push_to_hub="ours", prompt="q: ")
+    assert run_here(EXPORT, model=run, push_to_hub="ours") == 0
+    assert (hub.repos["me/theirs"], hub.repos["me/ours"]["onnx/model.onnx"]) == (theirs, b"theirs")
+
+
+def test_a_card_inherits_no_folder_as_its_base():
+    Path("clients/acme").mkdir(parents=True)
+    Path("clients/README.md").write_text("---\nbase_model: clients/acme\n---\n")
+    write_card(Path(), "A model", {}, "", ["fill-mask"], start="clients")
+    assert "acme" not in Path("README.md").read_text()
 
 
 def test_a_card_names_a_start_only_if_it_came_from_the_hub(hub):

@@ -53,7 +53,9 @@ def start_retriever(model, **settings):
     from byolkit import coil
 
     script, start = import_script(COIL), coil.Start(model)
-    options = script.Options(**{"bm25_weight": 0.0} | start.facts | settings)
+    options = script.Options(
+        **script.RECIPES["usual"] | {"bm25_weight": 0.0} | start.facts | settings
+    )
     return start.retriever(script.Model, asdict(options))
 
 

@@ -30,6 +30,7 @@ from support.scripts import (
 from support.text import neighbor_options, table_of, topical_rows
 
 from byolkit.data.languages import MULTILINGUAL
+from byolkit.formats.models import model_folder
 
 
 @pytest.fixture
@@ -311,3 +312,38 @@ def test_labels_from_a_spreadsheet_have_the_fingerprint_of_earlier_releases(toy)
         for name in ("plain", "decimal")
     )
     assert plain == decimal
+
+
+@pytest.mark.parametrize("folder", ["run", "start"])
+def test_a_run_that_late_labels_find_worse_stands_for_its_start(toy, folder, capsys):
+    assert run_here(TEXT, **toy(max_steps=40, learning_rate=1e-2, output_dir="good")) == 0
+    shutil.copytree("good/model", "start")
+    ruin = toy(model_name_or_path="start", output_dir=folder, labels_file=None, byol_weight=0)
+    assert run_here(TEXT, **ruin | {"learning_rate": 3, "metric_for_best_model": "step:max"}) == 0
+    assert model_folder(folder, "--model", "embed") == f"{folder}/model"
+    late = {"do_train": False, "labels_file": "labels.csv", "output_dir": folder}
+    assert run_here(TEXT, model_name_or_path=folder, **late) == 0
+    assert model_folder(folder, "--model", "embed") == "start"
+    shutil.rmtree(f"{folder}/checkpoint-4")
+    assert f"name {folder}/model" in refusal(capsys, TEXT, **ruin | late)
+
+
+@pytest.mark.parametrize("change", [{"max_seq_length": 4}, {"pooling": "first"}])
+def test_before_is_the_start_at_its_own_length_and_pooling(toy, tiny_model, change):
+    save_sentence_encoder(Path("start"), tiny_model())
+    alone = toy(model_name_or_path="start", do_train=False, output_dir="alone")
+    assert run_here(TEXT, **alone) == 0
+    assert run_here(TEXT, **toy(model_name_or_path="start", **change)) == 0
+    assert logged("run", "eval_map")[0] == pytest.approx(results("alone")["eval_map"])
+    assert run_here(TEXT, **alone | {"model_name_or_path": "run/best", "output_dir": "best"}) == 0
+    assert results("best")["eval_map"] == pytest.approx(results("run")["best_eval_map"])
+
+
+def test_an_adapted_start_is_known_in_a_run_that_did_not_improve_on_it(toy, tiny_model):
+    save_sentence_encoder(Path("start"), tiny_model())
+    first = {"metric_for_best_model": "step:min"}
+    assert run_here(TEXT, **toy(model_name_or_path="start", output_dir="a", **first)) == 0
+    assert run_here(TEXT, **toy(model_name_or_path="a/model", output_dir="b", **first)) == 0
+    for start, recipe in [("a/best", "sentences"), ("b/best", "adapted")]:
+        assert run_here(TEXT, **toy(model_name_or_path=start, output_dir=recipe)) == 0
+        assert config(recipe)["recipe"] == recipe

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image, ImageOps
+from support.encoders import save_vision_model
 from support.images import toy_options
-from support.scripts import EMBED, IMAGE, run_here
+from support.scripts import EMBED, IMAGE, refusal, run_here
 
 from byolkit.vision.decoding import decode, find_pixel_range
 
@@ -59,7 +60,33 @@ def test_a_deep_tiff_is_turned_as_a_plain_one(orientation):
     exif[274] = orientation
     plain.info["exif"] = exif.tobytes()
     deep = tiff(np.asarray(plain).astype("u2"), extratags=[(274, "H", 1, orientation)])
-    assert (pixels(deep, (0, 255))[..., 0] == ImageOps.exif_transpose(plain)).all()
+    tifffile.imwrite("raw.tif", np.asarray(plain), extratags=[(274, "H", 1, orientation)])
+    Image.fromarray(np.asarray(plain).astype("u2")).save("deep.png", exif=exif)
+    for source in (deep, Path("raw.tif"), Path("deep.png")):
+        assert np.array_equal(pixels(source, (0, 255))[..., 0], ImageOps.exif_transpose(plain))
+
+
+@pytest.mark.parametrize(("mode", "photometric"), [("CMYK", "separated"), ("RGBA", "rgb")])
+def test_deep_inks_and_opacity_give_the_colours_of_eight_bits(mode, photometric):
+    values = (BANDS[..., :4] // 17).astype("u1")
+    if mode == "RGBA":
+        values[..., 3] = np.where(values[..., 3] > 120, 255, 0)
+    Image.frombytes(mode, (30, 20), values.tobytes()).save("plain.tif")
+    deep = tiff(values.astype("u2") * 257, photometric=photometric)
+    assert abs(pixels(deep, ()).astype(int) - pixels(Path("plain.tif"))).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "white", "cure"),
+    [("u2", 4095, "0 4095"), ("i4", 65535, "0 65535"), ("f4", 255, "0 26"), ("u2", 65535, None)],
+)
+def test_a_model_without_a_scale_refuses_what_it_would_see_blank(kind, white, cure, capsys):
+    save_vision_model(Path("start"), "timm/test_resnet")
+    tifffile.imwrite("a.tif", (BANDS[..., 0] * white / 4095).astype(kind))
+    job = {"model": "start", "input": "a.tif", "output": "v.npy"}
+    if cure:
+        assert f"--pixel_range {cure}" in refusal(capsys, EMBED, **job)
+    assert run_here(EMBED, **job, pixel_range=cure and [0, white]) == 0
 
 
 def test_missing_values_are_black_and_hot_pixels_do_not_move_the_scale():

@@ -19,7 +19,9 @@ from support.scripts import real_data
 
 from byolkit.vision import load_images
 from byolkit.vision.decoding import UnreadableImageError, decode, find_pixel_range
+from byolkit.vision.labelled import find_metadata, picture_labels
 from byolkit.vision.probes import linear_classes, nearest_neighbour_classes, probe_metrics
+from byolkit.vision.sources import class_folders
 
 RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 COLOURS = np.stack([RAMP, RAMP[::-1], RAMP[:, ::-1]], axis=2)
@@ -154,8 +156,9 @@ def test_shards_and_datasets_give_what_the_folder_gives(pictures):
 def test_cifar10_by_name_goes_through_torchvision(monkeypatch):
     folder = Path("cache/torchvision/cifar-10-batches-py")
     folder.mkdir(parents=True)
-    data = np.random.default_rng(0).integers(0, 256, (4, 3072), dtype=np.uint8)
-    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch", "batches.meta"]:
+    rng = np.random.default_rng(0)
+    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "batches.meta", "test_batch"]:
+        data = rng.integers(0, 256, (4, 3072), dtype=np.uint8)
         (folder / name).write_bytes(
             pickle.dumps({"data": data, "labels": [0, 1, 0, 1], "label_names": "ab"})
         )
@@ -229,3 +232,55 @@ def test_a_workbook_labels_pictures_and_a_copy_counts_once(pictures):
     # Each class has two rows, and only the copy is nearest to a row of its own class.
     vectors = torch.eye(6).repeat(2, 1)[[*range(12), 0]]
     assert data.proof.score(vectors, 0)["eval_1nn_accuracy"] == 0
+
+
+@pytest.mark.parametrize("evaluation", [None, "again"])
+def test_no_probe_is_asked_about_a_copy_of_what_it_was_fitted_on(evaluation):
+    save_shapes("d", 120)
+    for path in list(Path("d").rglob("*.png")):
+        shutil.copy(path, path.with_stem(f"{path.stem} copy"))
+    save_shapes("again", 30)
+    loaded = load(train_dir="d", eval_dir=evaluation, max_eval_samples=40)
+    asked, known = everything(loaded.evaluation), everything(loaded.probe)
+    seen = [p.numpy().tobytes() for p in [*asked.pixels[asked.labels >= 0], *known.pixels]]
+    assert len(seen) == len(set(seen)) == 120
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        ("seg_train/a seg_test/a seg_test/b", ["a", "a", "b"]),
+        ("train2017 val2017", [None, None]),
+        ("freight_train steam_train", ["freight_train", "steam_train"]),
+    ],
+)
+def test_splits_are_told_from_classes(folders, classes):
+    assert class_folders([f"d/{folder}/1.png" for folder in folders.split()]) == classes
+
+
+def test_class_folders_in_another_letter_case_are_the_same_classes():
+    save_shapes("d", 40)
+    for folder in list(Path(save_shapes("e", 20, skip=40)).iterdir()):
+        folder.rename(folder.with_name(folder.name.upper()))
+    assert load(train_dir="d", eval_dir="e").probe is not None
+    assert load(train_dir="d", eval_dir="e", exact_labels=True).probe is None
+
+
+@pytest.mark.parametrize("column", ["label", "text"])
+def test_a_metadata_file_without_labels_leaves_the_folders_their_classes(column):
+    paths = sorted(Path(save_shapes("d", 20)).rglob("*.png"))
+    cells = ["" if column == "label" else f"a picture of {path.stem}" for path in paths]
+    rows = (f"{path.relative_to('d')},{cell}\n" for path, cell in zip(paths, cells, strict=True))
+    Path("d/metadata.csv").write_text(f"file_name,{column}\n" + "".join(rows))
+    assert find_metadata("d") is None
+    assert [row.label for row in picture_labels("d", None)] == [p.parent.name for p in paths]
+
+
+def test_dead_links_are_counted_and_a_run_in_the_folder_is_no_data(capsys):
+    save_shapes("d", 9, by_class=False)
+    Path("d/gone.png").symlink_to("nowhere")
+    save_shapes("d/run", 3, skip=9)
+    for name in ("environment.json", "config.yaml"):
+        Path("d/run", name).touch()
+    assert len(load(train_dir="d", eval_dir="d").train) == 9
+    assert "skipped 1 links that lead nowhere, such as d/gone.png" in capsys.readouterr().err

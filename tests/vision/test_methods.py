@@ -31,6 +31,7 @@ from support.scripts import (
 )
 
 from byolkit.encoders.bank import Bank, Entries
+from byolkit.formats.models import model_folder
 from byolkit.vision import decoding
 from byolkit.vision.libraries import TransformersBackbone
 
@@ -286,3 +287,25 @@ def test_a_resume_notices_a_picture_in_another_class(toy, capsys):
     max(Path("d/cross").iterdir()).rename("d/disc/0.png")  # the pictures' order stays the same
     assert "training data is not what it was" in refusal(capsys, IMAGE, **toy(train_dir="d"))
     assert weights("run/checkpoint-2").keys() == before.keys()
+
+
+def test_labels_that_arrive_late_compare_a_backbone_with_its_start(toy):
+    save_vision_model(Path("start"), "timm/test_resnet")
+    options = toy(init_from="start", arch=None, labels_file=save_shapes("labelled", 40, skip=48))
+    assert run_here(IMAGE, **options) == 0
+    late = {"do_train": False, "labels_file": "labelled"}
+    assert run_here(IMAGE, init_from="run/model", output_dir="late", **late) == 0
+    for name in ("eval_map", "change_eval_map_low", "change_eval_map_high"):
+        assert results("late")[name] == pytest.approx(results("run")[name], abs=2e-3)
+    assert results("late")["change_eval_map_low"] != 0
+    assert run_here(IMAGE, init_from="start", output_dir="alone", **late) == 0
+    assert "verdict" not in results("alone")
+
+
+def test_folders_that_are_no_classes_never_make_a_run_mean_its_start(toy):
+    for number, path in enumerate(sorted(Path(save_shapes("dcim", 100, False)).iterdir())):
+        (folder := Path(f"dcim/10{number // 34}CANON")).mkdir(exist_ok=True)
+        path.rename(folder / path.name)
+    assert run_here(IMAGE, **toy(train_dir="dcim", max_eval_samples=20, learning_rate=1e-9)) == 0
+    Path("run/results.json").write_text('{"step": 9, "eval_knn_accuracy": 0.0}')
+    assert model_folder("run", "--model", "embed") == "run/model"
