@@ -38,9 +38,7 @@ class Options(RetrievalDataOptions, AdamOptions, TorchOptions):
     bm25_weight: float = option(None, "Adds BM25 on word pieces.", at_least=0)
     token_dim: int = option(None, "The size of a token's vector; 0 turns tokens off.", at_least=0)
     cls_dim: int = option(None, "The size of a text's pooled vector; 0 turns it off.", at_least=0)
-    pooling: Literal["first", "mean"] | None = option(
-        None, "Default: a sentence encoder's own, else first."
-    )
+    pooling: Literal["first", "mean"] = option(None, "Default: the model's own, else first.")
     token_layer_norm: bool = option(None, "LayerNorm on token vectors.")
     cls_layer_norm: bool = option(None, "LayerNorm on pooled vectors, which makes a cosine.")
     token_relu: bool = option(None, "With --token_dim 1 and --cls_dim 0 this is uniCOIL.")

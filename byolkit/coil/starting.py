@@ -25,7 +25,7 @@ _MATCH_BESIDE_BM25 = 0.02  # which already counts matches
 
 
 class Start:
-    """`facts` are what the model brings along: its prompts, and if trained all its settings."""
+    """`facts` are what the model brings along: prompts and pooling, or if trained all settings."""
 
     def __init__(self, name: str | Path, texts: Sequence[str] = ()) -> None:
         """A model that cannot read `texts` is refused."""
@@ -35,16 +35,15 @@ class Start:
         own, self._is_trained = stamp.get("settings", {}), stamp.get("kind") == "coil"
         pooling = model_json(name, "1_Pooling/config.json")
         is_first = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
-        self._pooling = own.get("pooling", "first" if is_first or not pooling else "mean")
         queries, passages = own_prompts(name, own)
         self.facts: dict[str, Any] = {"query_prompt": queries, "passage_prompt": passages}
+        self.facts["pooling"] = own.get("pooling", "first" if is_first or not pooling else "mean")
         if self._is_trained:
             self.facts = dataclasses.asdict(Settings(**own))
 
     def retriever(self, model_class: type[Retriever], values: Mapping[str, Any]) -> Retriever:
         """`values` holds `head_init` and the fields of `Settings`, among any others."""
         settings = {field.name: values[field.name] for field in dataclasses.fields(Settings)}
-        settings["pooling"] = settings["pooling"] or self._pooling
         retriever = model_class(*self._parts, Settings(**settings))
         if self._is_trained:
             load_heads(retriever, self._name, _FLAG)
