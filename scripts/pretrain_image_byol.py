@@ -140,6 +140,7 @@ from torch.nn.functional import normalize
 from byolkit import Evaluator, byol_loss, pt, update_ema, vision
 from byolkit.data.examples import Examples, at_most
 from byolkit.encoders.bank import Bank, Entries
+from byolkit.encoders.pretrained import weights_digest
 from byolkit.losses import symmetric_byol_loss
 from byolkit.metrics.embeddings import match_accuracy, warn_of_collapse
 from byolkit.runs import Run, ema_schedule, learning_rate_schedule
@@ -207,7 +208,7 @@ def entries_of(rows: Tensor, features: Tensor) -> Entries:
 class Method:
     """What the loop asks of a method, beside `losses`: each picture's, for each micro-batch."""
 
-    has_target, largest_view = True, 0
+    has_target, largest_view, fingerprint = True, 0, ""
     bank: Any = None  # which a checkpoint holds
 
     def __init__(self, options: Options, accelerator: Accelerator) -> None:
@@ -255,6 +256,7 @@ class Teacher(Method):
         look = {"image_size": options.teacher_image_size, "image_fit": options.image_fit}
         self.teacher = vision.PictureEncoder(str(options.teacher), "--teacher", **look)
         self.largest_view = self.teacher.settings["image_size"]
+        self.fingerprint = weights_digest(self.teacher)
 
     def heads(self, size: int) -> tuple[nn.Module, nn.Module]:
         return nn.Identity(), nn.Sequential(nn.Linear(size, self.teacher.size))
@@ -332,7 +334,8 @@ def build_optimizer(model: Online, options: Options) -> torch.optim.Optimizer:
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    start = vision.find_model(run.checkpoint or options.init_from, "--init_from")
+    job = "train" if options.do_train else "score"
+    start = vision.find_model(run.checkpoint or options.init_from, "--init_from", job)
     is_demo = not (options.has_data or options.labels_file)
     is_new = options.do_train and not run.checkpoint
     small = {"arch": "small_cnn", "image_size": 32} if is_demo else {}
@@ -400,6 +403,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         checkpoint_bytes=state.size_in_bytes(),
         default_metric=data.metric,
         options=options,
+        teacher=method.fingerprint,
     )
     scale = 1 if options.optimizer == "adamw" else loader.order.global_batch / 256
     peak = options.learning_rate * scale

@@ -14,7 +14,10 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _STORED = re.compile(r"(model|heads)\.safetensors|(byolkit|checksums|config|tokenizer)\.json")
-_IN_A_RUN = ("environment.json", "config.yaml")
+_OF_A_RUN = re.compile(
+    r"best|model|untouched|tensorboard|wandb|(checkpoint|set-aside|profile)-\d+|config\.yaml"
+    r"|(environment|results|evaluation-\d+)\.json|metrics\.jsonl|\w+\.py"
+)
 _ABOUT_THE_DATA = ("readme", "license", "licence")
 
 
@@ -105,13 +108,14 @@ def _walk(top: Path) -> Iterator[Path]:
     yield top
     for folder, subfolders, names in os.walk(top, followlinks=True):
         here = Path(folder)
+        if {"environment.json", "config.yaml"} <= {*names}:  # a run, perhaps among the user's data
+            for entries in (subfolders, names):
+                entries[:] = [name for name in entries if not _OF_A_RUN.fullmatch(name)]
         above = {parent.resolve() for parent in (here, *here.parents)}
         subfolders[:] = [
             name
             for name in subfolders
-            if not name.startswith((".", "__MACOSX"))
-            and (here / name).resolve() not in above
-            and not all(os.path.isfile(here / name / mark) for mark in _IN_A_RUN)
+            if not name.startswith((".", "__MACOSX")) and (here / name).resolve() not in above
         ]
         # Office keeps a `~$` file beside each document that is open.
         yield from (here / name for name in names if not name.startswith((".", "~$")))

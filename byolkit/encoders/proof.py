@@ -1,14 +1,13 @@
 """The proof that an encoder got better on labelled examples, or did not."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from byolkit.metrics import labelled
-from byolkit.runs import Conclusion
+from byolkit.runs.summary import Conclusion, LateProof
 
 
 class Proof:
@@ -29,7 +28,7 @@ class Proof:
         self._labels, self._also_trained_on, self._noun = np.array(labels), also_trained_on, noun
         self._before: dict[str, labelled.Marks] = {}
         self._latest: dict[str, labelled.Marks] = {}
-        self.scored_late: Path | None = None  # a finished run's model, if its start is scored too
+        self.late: LateProof | None = None
 
     def describe(self) -> str:
         return f"{self._also_trained_on:,} are also training {self._noun}"
@@ -58,7 +57,7 @@ class Proof:
             )
         intervals = {name: (change.low, change.high) for name, change in changes.items()}
         before = labelled.scores(self._before)
-        return Conclusion(sentence, verdict, intervals, note, before, self.scored_late)
+        return Conclusion(sentence, verdict, intervals, note, before, self.late)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A checkpoint holds no NaN, so -1 stands for it."""

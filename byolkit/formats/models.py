@@ -14,6 +14,7 @@ from byolkit.checkpoints import list_checkpoints
 from byolkit.formats.stamps import STAMP, DamagedError, read_stamp
 
 MANIFEST = "checkpoint.json"
+UNTOUCHED = "untouched"  # in a run, its start, where labels that came late found that better
 TASKS = ("text-classification", "token-classification", "question-answering")  # of train_tf.py
 
 _INDEX = "an index. Ask it with: search_coil.py search --index_dir {}"
@@ -25,6 +26,7 @@ _FINE_TUNED = (
 _PICTURES = "for pictures, and this takes only texts. Use: embed.py --model {}"
 _OTHER_KINDS = {
     "train": {"index": _INDEX},
+    "score": {"index": _INDEX},
     "embed": {"index": _INDEX},
     "search": {"index": _INDEX, "image": _PICTURES},
     "classify": {"index": _INDEX, "coil": _RETRIEVER} | dict.fromkeys(TASKS, _FINE_TUNED),
@@ -46,9 +48,15 @@ def best_stamp(run: Path) -> dict[str, Any]:
     return {}
 
 
+def _results(run: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return json.loads((run / "results.json").read_text(encoding="utf-8"))
+    return {}
+
+
 def best_model(run: Path) -> tuple[Path, str]:
-    """The best model that a finished run knows of, and which that is, in words."""
-    best, final = best_stamp(run), _results(run / "results.json")
+    """The best model that a finished run found in training, and which that is, in words."""
+    best, final = best_stamp(run), _results(run)
     metric, step = best.get("metric"), best.get("step")
     if metric and best.get("is_judge", metric not in _NO_JUDGES):
         is_tie = best["value"] == final.get(metric) and final.get("verdict") != "worse"
@@ -69,29 +77,12 @@ def start_of_run(run: Path) -> str | None:
     return None
 
 
-def start_folder(run: Path, job: str) -> str | None:
+def start_folder(run: Path) -> str | None:
     """Where that model is. One that was trained into its own folder lies beside its run."""
     start = start_of_run(run)
     if not start or Path(start).resolve() == run.resolve():
         return start
-    return model_folder(start, "its start", job)
-
-
-def _results(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_text(encoding="utf-8"))
-    return {}
-
-
-def _is_worse_than_its_start(run: Path, model: Path) -> bool:
-    """`best/` lacks the start where labels came after training, or a rewind set it aside."""
-    final = _results(run / "results.json")
-    if "verdict" in final:
-        return final["verdict"] == "worse" and model.name == "model"
-    late = sorted(run.glob("evaluation-*.json"), key=lambda path: (len(path.name), path))
-    own = [model.name] + [f"checkpoint-{final.get('step')}"] * (model.name == "model")
-    verdicts = [found.get("verdict") for found in map(_results, late) if found.get("scored") in own]
-    return verdicts[-1:] == ["worse"]
+    return model_folder(start, "its start", "score")
 
 
 def model_folder(name: str, flag: str, job: str) -> str:
@@ -107,9 +98,10 @@ def model_folder(name: str, flag: str, job: str) -> str:
                 f"{flag}: the run in {name} has not finished. Run its command again, or name its "
                 "best/ or a checkpoint."
             )
-        if _is_worse_than_its_start(run, path) and (start := start_folder(run, job)):
-            remark(f"{flag}: taking {start}, the run's start, since {path} scored worse.")
-            return start
+        if job != "score" and read_stamp(run / UNTOUCHED).get("beats"):
+            path, which = run / UNTOUCHED, f"the starting model, since {path} later scored worse"
+        elif job != "score" and _results(run).get("verdict") == "worse" and not best_stamp(run):
+            raise UserError(f"{flag}: {name} ended worse than its start. Name that, or {path}.")
         remark(f"{flag}: taking {path}, {which}.")
     if advice := _OTHER_KINDS[job].get(read_stamp(path).get("kind", "")):
         raise UserError(f"{flag}: {name} is {advice.format(path)}")

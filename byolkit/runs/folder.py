@@ -17,7 +17,7 @@ from byolkit.base.console import warn
 from byolkit.base.errors import UserError
 from byolkit.base.lock import LOCK, FolderLock
 from byolkit.checkpoints import checkpoint_step, list_checkpoints, rotate_checkpoints
-from byolkit.formats.models import MANIFEST, best_stamp, named_checkpoint
+from byolkit.formats.models import MANIFEST, UNTOUCHED, best_model, best_stamp, named_checkpoint
 from byolkit.formats.stamps import STAMP, DamagedError, read_stamp, write_stamp
 from byolkit.runs import checkpoints
 from byolkit.runs.checkpoints import Progress, Writer, files_in, read_progress, texts_in
@@ -79,6 +79,8 @@ class RunFolder:
             self._outdated += [path / "model"] + [path / "best"] * (not is_replaced_at_once)
         elif not best:
             self._outdated.append(path / "best")
+        if read_stamp(path / UNTOUCHED).get("beats"):  # a model that is about to change
+            self._outdated.append(path / UNTOUCHED)
         source, copy = self._script.read_text(encoding="utf-8"), path / self._script.name
         if copy.exists() and copy.read_text(encoding="utf-8") != source:
             warn(f"{self._script} has changed since this run last started.")
@@ -124,6 +126,22 @@ class RunFolder:
             path = unused_path(self.path, "evaluation-{}.json")
         write_whole(path, strict_json(results, 2))
         return path
+
+    def heed_late_proof(self, model: Path, start: Sequence[Writer]) -> None:
+        """If the run's own best model was scored, the run keeps a `start` that beat it."""
+        is_own = model.parent.resolve() == self.path.resolve()
+        step = (
+            checkpoint_step(model) if (model / MANIFEST).exists() else read_stamp(model).get("step")
+        )
+        best, kept = best_model(self.path)[0], self.path / UNTOUCHED
+        if not (is_own and step == read_stamp(best).get("step")):
+            return
+        if start:
+            without_card = [*start, lambda folder: (folder / "README.md").unlink()]  # of its rival
+            self._progress.step = 0
+            self.save_model(UNTOUCHED, without_card, beats=best.name)
+        elif read_stamp(kept).get("beats"):
+            self._set_aside([kept])
 
     def close(self) -> None:
         """Unlock. A new folder in which nothing was written is not left behind."""

@@ -72,7 +72,8 @@ def check_data(checkpoint: Path, saved: Progress, order: DataOrder, data: dict[s
             f"{saved.global_batch} and is now {order.global_batch}. {_CURE}"
         )
     if change := _other_data(saved.data, data):
-        labels = " If 0.2 began it with labels, try --exact_labels." * ("evaluation" in change)
+        has_labels = "evaluation" in change or "whole" in change
+        labels = " If 0.2 began it with labels, try --exact_labels." * has_labels
         raise UserError(f"cannot resume from {checkpoint}: {change}. {_CURE}{labels}")
     if saved.step > order.total_steps:
         raise UserError(

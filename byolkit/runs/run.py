@@ -6,6 +6,7 @@ All processes call every method, in the same order.
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -83,11 +84,12 @@ class Run:
         checkpoint_bytes: int,
         default_metric: str | None = None,
         options: RunOptions | None = None,
+        teacher: str = "",
     ) -> None:
         """Check that the run can go on, and only then write to its folder.
 
-        `evaluation_data` is a fingerprint. `best/` follows `default_metric` if the options name
-        none; the run's folder then stands for `best/`, so the metric must really judge the model.
+        `evaluation_data` and `teacher` are fingerprints. `best/` follows `default_metric` if the
+        options name none; the folder then stands for `best/`, so that must really judge the model.
         A script that has called `fill` gives the `options` that it will train with, so that the
         run stores those. A run that has finished says so and exits.
         """
@@ -101,6 +103,7 @@ class Run:
             return
         self.total_steps = order.total_steps
         data = fingerprints(order.examples) | {"evaluation": evaluation_data}
+        data |= {"teacher's": teacher} if teacher else {}
         if self.checkpoint:
             check_data(self.checkpoint, self._progress, order, data)
         self._progress.global_batch, self._progress.data = order.global_batch, data
@@ -233,14 +236,16 @@ class Run:
         """Write `model/`, then `results.json`, and show how the model changed."""
         first, final = self.first_evaluation, self._scores | more_results
         conclusion, on_main = self._conclusion, self.processes.on_main
-        results: dict[str, Any] = {"step": self.step, **final}
+        results = {"step": self.step, **final}
         if self.options.do_train:
             results |= self._meter.results() | self._monitor.results() | conclusion.results()
             on_main(lambda: self._files.finish(writers, results))
             ending = closing_words(first, final, conclusion, self._monitor, self.folder)
         else:
-            if (scored := conclusion.scored) and scored.parent.resolve() == self.folder.resolve():
-                results["scored"] = scored.name  # so the run knows how its model did
+            if late := conclusion.late:
+                start = [partial(write, **late.start) for write in writers]
+                is_worse = conclusion.verdict == "worse"
+                on_main(lambda: self._files.heed_late_proof(late.model, start * is_worse))
             written = on_main(lambda: self._files.save_evaluation(results | conclusion.results()))
             ending = [*conclusion.paragraphs(conclusion.before, final), f"Written to {written}"]
         self.close()

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from byolkit.base.console import escaped, format_bytes, format_number, format_table, say, warn
 from byolkit.data.order import DataOrder
@@ -41,6 +41,13 @@ def describe_disk(folder: Path, checkpoint_bytes: int, kept: int, step: int) -> 
     return {"folder": f"{folder} ({sizes})"}
 
 
+class LateProof(NamedTuple):
+    """A run's model was compared with its start after training."""
+
+    model: Path
+    start: Mapping[str, Any]  # the keywords with which the script's export writes that start
+
+
 @dataclass
 class Conclusion:
     sentence: str
@@ -48,7 +55,7 @@ class Conclusion:
     intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of each change
     note: str = ""
     before: Metrics = field(default_factory=dict)  # the start's scores, where nothing is trained
-    scored: Path | None = None  # the model that was then compared with its start
+    late: LateProof | None = None
 
     def results(self) -> dict[str, Any]:
         results: dict[str, Any] = {"verdict": self.verdict} if self.verdict else {}

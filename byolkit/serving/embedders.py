@@ -23,7 +23,7 @@ from byolkit.encoders.inference import for_inference
 from byolkit.encoders.pretrained import weights_digest
 from byolkit.formats.classifiers import encoder_of_format_1
 from byolkit.formats.model_files import is_static, model_json
-from byolkit.formats.models import model_folder
+from byolkit.formats.models import UNTOUCHED, best_model, model_folder
 from byolkit.formats.stamps import read_stamp
 from byolkit.options.embedding import EmbeddingOptions, PileOptions
 from byolkit.options.fields import fill
@@ -241,6 +241,8 @@ def load_models(
     if is_old:
         embedder.fingerprint = embedder.old_fingerprint
     if classifier is not None and classifier.encoder != embedder.fingerprint:
+        if (run := Path(options.model)) / UNTOUCHED == Path(embedder.name):  # it came before that
+            return load_models(replace(options, model=str(best_model(run)[0])), device, job, stored)
         raise UserError(
             f"--classifier: {stored} was fitted on another model's vectors, or with another "
             "--prompt or picture setting. Give those, or fit it again with --labels_file."

@@ -93,7 +93,7 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
 
 def _last_upload(there: Sequence[str]) -> list[str]:
     """Patterns for what we put into a repository. Earlier releases' exports lie under `onnx/`."""
-    if STAMP not in there and "config.json" in there:
+    if STAMP not in there and any(name.endswith(("config.json", ".safetensors")) for name in there):
         raise UserError("--push_to_hub: that repository holds another model. Choose another name.")
     folders = {"": _MODEL, "deploy/": _EXPORT, "onnx/": _EXPORT}
     return [top + name for top in folders if top + STAMP in there for name in folders[top]]

@@ -31,7 +31,7 @@ from byolkit.options import TextOptions
 from byolkit.pt.loaders import MakeBatch, evaluation_loader
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
-from byolkit.runs import Conclusion
+from byolkit.runs.summary import Conclusion, LateProof
 from byolkit.text.corpus import TextData
 from byolkit.text.encoder import TextEncoder, load_encoder
 from byolkit.text.noise import WordNoise
@@ -84,8 +84,7 @@ class EncoderScores:
             self.state = self.proof
             self.summary["labels"] += f"; {self.proof.describe()}"
         elif encoder.adapted_in and start_of_run(encoder.adapted_in.parent):
-            self.proof.scored_late = encoder.adapted_in
-            self._compare_with_start(encoder.adapted_in.parent)
+            self._compare_with_start(encoder.adapted_in, self.proof)
 
     def evaluate(self, model: nn.Module, predict: Any, step: int) -> dict[str, float]:
         """`predict` gives `view_1`, `view_2` and any losses of a held-out batch."""
@@ -107,16 +106,17 @@ class EncoderScores:
             return replace(self.proof.conclusion(), before=self._before)
         return Conclusion(_WITHOUT_LABELS * self._is_training)
 
-    def _compare_with_start(self, run: Path) -> None:
+    def _compare_with_start(self, model: Path, proof: Proof) -> None:
         """For labels that arrive after training: the run's start is scored as well."""
         own = {key: self._encoder.settings[key] for key in ("max_seq_length", "pooling", "prompt")}
         try:
-            start = load_encoder(str(start_folder(run, "train")), "its start", **own).untouched
+            start = load_encoder(str(start_folder(model.parent)), "its start", **own).untouched
         except UserError as error:
             warn(f"there is no score from before training: {error}")
             return
         self._before = self._score(start.to(self._accelerator.device), is_start=True)
-        self.summary["before"] = str(start_of_run(run))
+        self.summary["before"] = str(start_of_run(model.parent))
+        proof.late = LateProof(model, {"encoder": start})
 
     def _score(self, encoder: TextEncoder, *, is_start: bool) -> dict[str, float]:
         def embed(texts: Sequence[str]) -> Tensor:

@@ -25,7 +25,7 @@ def load_start(
         name = choose_model(options.default_model, texts)
         if needs_mlm_head and name != options.default_model:
             name = _MULTILINGUAL_MASKED_LM
-    folder = str(checkpoint or model_folder(name, _FLAG, "train"))
+    folder = str(checkpoint or model_folder(name, _FLAG, "train" if options.do_train else "score"))
     start = load_encoder(
         folder,
         mlm_head=needs_mlm_head or None,

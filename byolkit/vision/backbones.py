@@ -53,11 +53,11 @@ class Found(NamedTuple):
         return backbone
 
 
-def find_model(name: str | Path | None, flag: str) -> Found:
+def find_model(name: str | Path | None, flag: str, job: str = "train") -> Found:
     """What a name means, without loading any weights."""
     if not name:
         return Found("", {}, flag)
-    source = model_folder(str(name), flag, "train")
+    source = model_folder(str(name), flag, job)
     if _is_torchvisions(source):
         return Found(source, {"image_size": 224, **IMAGENET}, flag)
     own = stored_image_settings(Path(source)) or library_settings(source, flag)

@@ -202,8 +202,9 @@ def _deep_samples(sources: Iterable[Encoded]) -> Iterator[NDArray[Any]]:
 
 def check_contrast(sample: Sequence[Path]) -> None:
     """For a model that has no scale of its own, and so takes all that a picture's type holds."""
-    if ends := find_pixel_range(sample):
-        values = [known[:, None, None] for known in _deep_samples(sample)]
+    values = [known[:, None, None] for known in _deep_samples(sample)]
+    if len(values) > len(sample) / 2:
+        ends = find_pixel_range(sample)
         usual, found = (sum(_eight_bits(v, scale).std() for v in values) for scale in ((), ends))
         if usual < found / 5:
             raise UserError(

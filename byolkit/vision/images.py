@@ -55,7 +55,7 @@ class ImageData:
 
     def can_judge(self, metrics: dict[str, float]) -> bool:
         """Folders may be no classes at all, as a camera's are. Their probes then score by luck."""
-        return self.proof is not None or metrics.get("eval_knn_accuracy", 1) > self.luck
+        return self.proof is not None or metrics.get("eval_knn_accuracy", 1) >= self.luck
 
     def seen_with(self, settings: dict[str, Any]) -> "ImageData":
         """For a model of another size or fit. Enlarging the stored pixels would be unfair to it."""
@@ -89,7 +89,7 @@ def load_images(
         return ImageStore(source, classes, look, options.image_storage, options.cache_dir, device)
 
     store = eval_store = stored(training)
-    store.details = digest([source.labels for source in given])
+    store.details = digest([source.labels for source in given]) + "*" * (len(numbers) < len(named))
     if evaluation and evaluation is not training:
         eval_store = stored(evaluation)
         if copies := np.isin(eval_store.hashes, store.hashes).sum():
@@ -113,7 +113,8 @@ def load_images(
     asked = Counter(eval_store.labels[indices_in_whole(held_out)].tolist())
     del asked[-1]
     if len(asked) >= 2:
-        data.luck = max(asked.values()) / asked.total() + asked.total() ** -0.5
+        share = max(asked.values()) / asked.total()
+        data.luck = min(1, share + 2 * (share * (1 - share) / asked.total()) ** 0.5)
         data.has_labels, probes = True, "cross-validated"
         if evaluation is not training and not labelled and asked.keys() <= set(store.labels[rows]):
             known = Selection(store, rows[store.labels[rows] >= 0])

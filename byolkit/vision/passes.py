@@ -29,6 +29,7 @@ from byolkit.formats.stamps import read_stamp
 from byolkit.metrics.embeddings import collapse_metrics
 from byolkit.pt.loaders import as_they_are
 from byolkit.runs import Run
+from byolkit.runs.summary import LateProof
 from byolkit.vision.augment import centre_crop
 from byolkit.vision.backbones import Settings, find_model
 from byolkit.vision.embedding import PictureEncoder, features_of
@@ -117,14 +118,14 @@ class Passes:
         if not (data.proof and read_stamp(model) and start_of_run(model.parent)):
             return
         try:
-            start = find_model(start_folder(model.parent, "train"), "its start")
+            start = find_model(start_folder(model.parent), "its start")
             backbone = start.load(its := start.untouched(settings))
         except UserError as error:
             warn(f"there is no score from before training: {error}")
             return
         pictures: Any = (data if its == settings else data.seen_with(its)).labelled
         data.proof.score(self.outputs(backbone, its, pictures)["features"], 0)
-        data.proof.scored_late = model
+        data.proof.late = LateProof(model, {"backbone": backbone, "settings": its})
 
 
 def contact_sheet(rows: list[Tensor]) -> Any:

@@ -149,12 +149,18 @@ def _relative_names(paths: Sequence[str]) -> list[str]:
     return [os.path.normpath(path).removeprefix(f"{shared}/") for path in paths]
 
 
+def _are_splits(names: Sequence[str]) -> bool:
+    """As `train` and `val` are, or `seg_train` and `seg_test`; but not `test_1` and `test_2`."""
+    words = [frozenset(re.findall(r"[^\W\d_]+", name.lower())) for name in names]
+    kinds, rests = {own & _SPLITS for own in words}, {own - _SPLITS for own in words}
+    return all(kinds) and len(kinds) == len(names) and len(rests) == 1
+
+
 def class_folders(paths: Sequence[str]) -> list[str | None]:
     """Each picture's top folder, or the one below a split's."""
     folders = [name.split("/")[:-1] for name in _relative_names(paths)]
     tops = sorted({own[0] for own in folders if own})
-    words = [set(re.findall("[a-z]+", top.lower())) for top in tops]  # as in seg_train, val2017
-    if all(own & _SPLITS for own in words) and len({frozenset(w - _SPLITS) for w in words}) == 1:
+    if _are_splits(tops):
         warn(
             f"the folders {', '.join(tops)} are splits and no classes, and all of them are used "
             "together. To keep them apart, give one to --train_dir and another to --eval_dir."

@@ -14,6 +14,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from support.encoders import save_sentence_encoder
 from support.models import sentences
 from support.scripts import (
+    SCRIPTS,
     TEXT,
     assert_close_logs,
     assert_resumes_exactly,
@@ -31,6 +32,8 @@ from support.text import neighbor_options, table_of, topical_rows
 
 from byolkit.data.languages import MULTILINGUAL
 from byolkit.formats.models import model_folder
+
+CLASSIFY = SCRIPTS / "classify.py"
 
 
 @pytest.fixture
@@ -322,9 +325,20 @@ def test_a_run_that_late_labels_find_worse_stands_for_its_start(toy, folder, cap
     assert run_here(TEXT, **ruin | {"learning_rate": 3, "metric_for_best_model": "step:max"}) == 0
     assert model_folder(folder, "--model", "embed") == f"{folder}/model"
     late = {"do_train": False, "labels_file": "labels.csv", "output_dir": folder}
-    assert run_here(TEXT, model_name_or_path=folder, **late) == 0
-    assert model_folder(folder, "--model", "embed") == "start"
-    shutil.rmtree(f"{folder}/checkpoint-4")
+    routing = {"model": folder, "input": "labels.csv", "output": "routed.csv"}
+    assert run_here(CLASSIFY, **routing, labels_file="labels.csv", save_classifier="c") == 0
+    for number in (1, 2):
+        assert run_here(TEXT, model_name_or_path=folder, **late) == 0
+        assert '"worse"' in Path(folder, f"evaluation-{number}.json").read_text()
+    kept = weights(model_folder(folder, "--model", "embed"))
+    np.testing.assert_equal(kept, weights("good/model"))
+    assert run_here(CLASSIFY, **routing, classifier="c") == 0
+
+    more = {"learning_rate": 3, "metric_for_best_model": "step:max", "max_steps": 5}
+    assert run_here(TEXT, **ruin | more) == 0
+    assert model_folder(folder, "--model", "embed") == f"{folder}/model"  # which nothing has judged
+    for checkpoint in Path(folder).glob("checkpoint-*"):
+        shutil.rmtree(checkpoint)
     assert f"name {folder}/model" in refusal(capsys, TEXT, **ruin | late)
 
 

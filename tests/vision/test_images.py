@@ -251,6 +251,7 @@ def test_no_probe_is_asked_about_a_copy_of_what_it_was_fitted_on(evaluation):
     [
         ("seg_train/a seg_test/a seg_test/b", ["a", "a", "b"]),
         ("train2017 val2017", [None, None]),
+        ("test_1 test_2", ["test_1", "test_2"]),
         ("freight_train steam_train", ["freight_train", "steam_train"]),
     ],
 )
@@ -279,8 +280,9 @@ def test_a_metadata_file_without_labels_leaves_the_folders_their_classes(column)
 def test_dead_links_are_counted_and_a_run_in_the_folder_is_no_data(capsys):
     save_shapes("d", 9, by_class=False)
     Path("d/gone.png").symlink_to("nowhere")
-    save_shapes("d/run", 3, skip=9)
+    save_shapes("d/run", 2, by_class=False, skip=9)
+    save_shapes("d/run/best", 3, skip=11)
     for name in ("environment.json", "config.yaml"):
         Path("d/run", name).touch()
-    assert len(load(train_dir="d", eval_dir="d").train) == 9
+    assert len(load(train_dir="d", eval_dir="d").train) == 11
     assert "skipped 1 links that lead nowhere, such as d/gone.png" in capsys.readouterr().err

@@ -10,6 +10,7 @@ import pytest
 import torch
 import yaml
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from sklearn.metrics import average_precision_score
 from sklearn.preprocessing import normalize
 from support.encoders import features_in_its_own_library, save_vision_model
@@ -309,3 +310,30 @@ def test_folders_that_are_no_classes_never_make_a_run_mean_its_start(toy):
     assert run_here(IMAGE, **toy(train_dir="dcim", max_eval_samples=20, learning_rate=1e-9)) == 0
     Path("run/results.json").write_text('{"step": 9, "eval_knn_accuracy": 0.0}')
     assert model_folder("run", "--model", "embed") == "run/model"
+
+
+def test_a_backbone_that_late_labels_find_worse_gives_way_to_its_start(toy):
+    assert run_here(IMAGE, **toy(output_dir="first", max_steps=1)) == 0
+    for shade in range(40):
+        Path(f"labelled/{shade % 2}").mkdir(parents=True, exist_ok=True)
+        colour = Image.new("RGB", (16, 16), (shade, 200 * (shade % 2), 0))
+        colour.save(f"labelled/{shade % 2}/{shade}.png")
+    wrecking = "    run.finish(export)", "    for weight in backbone.parameters():\n"
+    wrecking = wrecking[0], f"{wrecking[1]}        weight.data.zero_()\n{wrecking[0]}"
+    flat = save_shapes("flat", by_class=False)
+    options = toy(init_from="first/model/model.safetensors", train_dir=flat)
+    assert run_here(edited_copy(IMAGE, Path("mine"), wrecking), **options) == 0
+    late = {"do_train": False, "labels_file": "labelled", "output_dir": "run"}
+    assert run_here(IMAGE, init_from="run", **late) == 0
+    for model in ("run", "first/model"):
+        assert run_here(EMBED, model=model, input="labelled", output=f"{model[:3]}.npy") == 0
+    assert (np.load("run.npy") == np.load("fir.npy")).all()
+
+
+def test_a_run_does_not_resume_under_another_teacher(toy, capsys):
+    save_vision_model(Path("teacher"), "timm/test_resnet")
+    with signal_at(2):
+        assert run_here(IMAGE, **toy(teacher="teacher")) == 143
+    halved = {name: w / 2 for name, w in load_file("teacher/model.safetensors").items()}
+    save_file(halved, "teacher/model.safetensors")
+    assert "the teacher's data is not" in refusal(capsys, IMAGE, **toy(teacher="teacher"))
