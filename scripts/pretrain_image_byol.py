@@ -140,7 +140,6 @@ from torch.nn.functional import normalize
 from byolkit import Evaluator, byol_loss, pt, update_ema, vision
 from byolkit.data.examples import Examples, at_most
 from byolkit.encoders.bank import Bank, Entries
-from byolkit.encoders.pretrained import weights_digest
 from byolkit.losses import symmetric_byol_loss
 from byolkit.metrics.embeddings import match_accuracy, warn_of_collapse
 from byolkit.runs import Run, ema_schedule, learning_rate_schedule
@@ -256,7 +255,7 @@ class Teacher(Method):
         look = {"image_size": options.teacher_image_size, "image_fit": options.image_fit}
         self.teacher = vision.PictureEncoder(str(options.teacher), "--teacher", **look)
         self.largest_view = self.teacher.settings["image_size"]
-        self.fingerprint = weights_digest(self.teacher)
+        self.fingerprint = self.teacher.weights_fingerprint
 
     def heads(self, size: int) -> tuple[nn.Module, nn.Module]:
         return nn.Identity(), nn.Sequential(nn.Linear(size, self.teacher.size))

@@ -20,7 +20,6 @@ from byolkit.base.errors import UserError
 from byolkit.data.cache import cache_folder, digest
 from byolkit.data.languages import check_reads
 from byolkit.encoders.inference import for_inference
-from byolkit.encoders.pretrained import weights_digest
 from byolkit.formats.classifiers import encoder_of_format_1
 from byolkit.formats.model_files import is_static, model_json
 from byolkit.formats.models import UNTOUCHED, best_model, model_folder
@@ -161,7 +160,7 @@ class PictureEmbedder(Embedder):
 
         self.name = name
         self.network = self.encoder = PictureEncoder(name, **changes)
-        self.fingerprint = digest(weights_digest(self.encoder), self.encoder.settings)
+        self.fingerprint = digest(self.encoder.weights_fingerprint, self.encoder.settings)
         self.old_fingerprint, self.size = self.fingerprint, self.encoder.size
         self.embed = self.encoder.to(device).embed
 

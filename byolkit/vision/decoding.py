@@ -204,7 +204,7 @@ def check_contrast(sample: Sequence[Path]) -> None:
     """For a model that has no scale of its own, and so takes all that a picture's type holds."""
     values = [known[:, None, None] for known in _deep_samples(sample)]
     if len(values) > len(sample) / 2:
-        ends = find_pixel_range(sample)
+        ends = _range_of(values)
         usual, found = (sum(_eight_bits(v, scale).std() for v in values) for scale in ((), ends))
         if usual < found / 5:
             raise UserError(
@@ -215,8 +215,12 @@ def check_contrast(sample: Sequence[Path]) -> None:
 
 def find_pixel_range(sample: Iterable[Encoded]) -> tuple[float, ...]:
     """One scale for a set, which hot pixels do not move. Empty if the sample is not deep."""
+    return _range_of(_deep_samples(sample))
+
+
+def _range_of(pictures: Iterable[NDArray[Any]]) -> tuple[float, ...]:
     ends, is_whole = [], True
-    for known in _deep_samples(sample):
+    for known in pictures:
         ends.append(np.percentile(known, [2, 98], method="nearest"))
         is_whole = is_whole and known.dtype.kind in "iu"
     if not ends:

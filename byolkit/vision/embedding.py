@@ -1,6 +1,7 @@
 """From pictures to a backbone's vectors."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchvision.transforms.functional import center_crop, resize, to_tensor
 
 from byolkit import pt
 from byolkit.base.errors import UserError
+from byolkit.encoders.pretrained import weights_digest
 from byolkit.readers.inputs import Input
 from byolkit.vision.augment import centre_crop, memory_format, normalize
 from byolkit.vision.backbones import USUAL, Settings, feature_size, find_model
@@ -35,6 +37,10 @@ class PictureEncoder(nn.Module):
         self.size = feature_size(self.backbone, self.settings["image_size"])
         device = torch.accelerator.current_accelerator() or torch.device("cpu")  # it may go there
         self.eval().to(memory_format=memory_format(device))
+
+    @cached_property
+    def weights_fingerprint(self) -> str:
+        return weights_digest(self)
 
     def forward(self, images: Tensor) -> Tensor:
         mean, std = self.settings["image_mean"], self.settings["image_std"]

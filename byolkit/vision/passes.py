@@ -22,7 +22,6 @@ from byolkit.base.errors import UserError
 from byolkit.data.cache import cache_folder
 from byolkit.data.examples import Examples
 from byolkit.encoders.inference import for_inference
-from byolkit.encoders.pretrained import weights_digest
 from byolkit.evaluator import Evaluator, Outputs
 from byolkit.formats.models import start_folder, start_of_run
 from byolkit.formats.stamps import read_stamp
@@ -82,7 +81,7 @@ class Passes:
         self, teacher: PictureEncoder, pictures: Examples, int8: bool, cache_dir: str | None
     ) -> Tensor:
         """The teacher runs once. Its vectors go to the cache, where any later launch finds them."""
-        key = weights_digest(teacher), teacher.settings, pictures.fingerprint, int8
+        key = teacher.weights_fingerprint, teacher.settings, pictures.fingerprint, int8
         path, vectors = cache_folder(cache_dir, "teacher-vectors", *key) / "vectors.npy", None
         with suppress(OSError, ValueError, EOFError):
             vectors = torch.from_numpy(np.load(path))

@@ -13,8 +13,8 @@ from sklearn.metrics import average_precision_score
 from sklearn.metrics.pairwise import cosine_similarity
 from support.encoders import save_sentence_encoder
 from support.models import sentences
+from support.routing import CLASSIFY
 from support.scripts import (
-    SCRIPTS,
     TEXT,
     assert_close_logs,
     assert_resumes_exactly,
@@ -32,8 +32,6 @@ from support.text import neighbor_options, table_of, topical_rows
 
 from byolkit.data.languages import MULTILINGUAL
 from byolkit.formats.models import model_folder
-
-CLASSIFY = SCRIPTS / "classify.py"
 
 
 @pytest.fixture
