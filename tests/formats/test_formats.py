@@ -6,7 +6,7 @@ import pytest
 from support.formats import RUNS, USES, expected_of, unpack
 from support.scripts import read_log, run_here
 
-EXPECTED = {release: expected_of(release) for release in ("b447080", "a35dc10")}
+EXPECTED = {release: expected_of(release) for release in ("b447080", "a35dc10", "c1ed495")}
 STORED = [(release, use) for release, uses in EXPECTED.items() for use in uses]
 
 

@@ -21,10 +21,11 @@ from support.scripts import (
     run_here,
 )
 
-# Each stored run, and the script that wrote it. b447080's archive has the first four.
+# Each stored run, and the script that wrote it. An archive holds those that were new or changed.
 RUNS = {"text": TEXT, "image": IMAGE, "coil": COIL, "tf": TF}
 RUNS |= {"text-two-views": TEXT, "text-sentences": TEXT, "coil-bm25": COIL}
 RUNS |= {"image-teacher": IMAGE, "image-neighbors": IMAGE, "image-deep": IMAGE}
+RUNS |= {"static": SCRIPTS / "train_static.py"}
 
 
 def archive_path(release):
@@ -92,6 +93,22 @@ def classified(name, model, source):
     return [value for row in rows for value in (row["label"], float(row["score"]))]
 
 
+def explored_again():
+    """explore.py still knows its own files from the sheet that the user has filled in."""
+    filled_in = Path("seen/to_label.csv").read_bytes()
+    options = {"model": "topical", "input": "tickets.csv", "output_dir": "seen", "num_groups": 4}
+    assert run_here(SCRIPTS / "explore.py", num_to_label=8, num_to_check=8, **options) == 0
+    assert Path("seen/to_label.csv").read_bytes() == filled_in
+    return sorted(path.name for path in Path("seen").glob("[!.]*"))
+
+
+def classified_from_the_sheet():
+    files = {"labels_file": "seen/to_label.csv", "input": "tickets.csv", "output": "labels.csv"}
+    assert run_here(SCRIPTS / "classify.py", model="topical", **files) == 0
+    with open("labels.csv", newline="", encoding="utf-8-sig") as file:
+        return [value for row in csv.DictReader(file) for value in (row["id"], row["guess"])]
+
+
 USES = {
     "text-model": partial(embedded, "text", "corpus.txt"),
     "sentence-model": partial(embedded, "text-sentences", "corpus.txt"),
@@ -108,5 +125,11 @@ USES = {
     "class-means": partial(classified, "class-means", "text-sentences/model", "long.txt"),
     "regression": partial(classified, "regression", "text/model", "corpus.txt"),
     "picture-classifier": partial(classified, "sorter", "image-teacher/model", "wide"),
+    "static-model": partial(embedded, "static", "corpus.txt"),
+    "calibrated": partial(classified, "calibrated", "topical", "mixed.txt"),
+    "no-threshold": partial(classified, "no-threshold", "text-sentences", "long.txt"),
+    "static-classifier": partial(classified, "static-classifier", "static", "corpus.txt"),
+    "explored-folder": explored_again,
+    "filled-sheet": classified_from_the_sheet,
     **{f"{name}-checkpoint": partial(continued, name) for name in RUNS},
 }
