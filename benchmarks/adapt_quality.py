@@ -1,4 +1,4 @@
-"""configs/text_adapt.yaml on one pile: every score before and after, and the time that it takes.
+"""configs/text_adapt.yaml on one corpus: every score before and after, and the time that it takes.
 
     python benchmarks/adapt_quality.py --train_file train.csv --test_file test.csv --output_dir a
 
@@ -20,11 +20,11 @@ from sklearn.cluster import KMeans
 from sklearn.metrics.cluster import contingency_matrix
 from sklearn.preprocessing import normalize
 
-from byolkit import text
-from byolkit.base.console import format_table
-from byolkit.options import option, parse_options
+from byolkit.core.console import format_table
+from byolkit.core.options import option, parse_options
+from byolkit.core.runs.hardware import keep_freed_memory
 from byolkit.readers.labels import read_labels
-from byolkit.runs.hardware import keep_freed_memory
+from byolkit.text.encoder import load_for_embedding
 
 _COLUMNS = {
     "1-shot": "eval_1shot_accuracy",
@@ -40,14 +40,14 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Options:
-    """The pile."""
+    """The corpus."""
 
     train_file: str = option(..., "Texts. Their labels are not read.")
     test_file: str = option(..., "Labelled texts.")
     output_dir: Path = option(..., "For the runs.")
     sts_file: str | None = option(None, "STS-B's test pairs, to show what adapting costs.")
     model: str | None = option(None, "Default: the config's.")
-    max_train_samples: int | None = option(None, "Of the pile.", at_least=1)
+    max_train_samples: int | None = option(None, "Of the corpus.", at_least=1)
     seeds: tuple[int, ...] = option((42, 43), "One run for each.", at_least=0)
     num_threads: int = option(2, "For each run.", at_least=1)
 
@@ -55,7 +55,7 @@ class Options:
 def k_means_accuracy(model: str, test_file: str) -> float:
     rows = sorted(read_labels(test_file), key=lambda row: len(row.content))
     texts, labels = [row.content for row in rows], [row.label for row in rows]
-    embed = text.load_for_embedding(model, torch.device("cpu")).embed
+    embed = load_for_embedding(model, torch.device("cpu")).embed
     vectors = normalize(torch.cat([embed(texts[at : at + 32]) for at in range(0, len(texts), 32)]))
     found = []
     for seed in range(10):

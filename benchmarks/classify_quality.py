@@ -23,11 +23,14 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.metrics import roc_auc_score
 from sklearn.metrics.cluster import contingency_matrix
 
-from byolkit import pt, serving
-from byolkit.base.console import format_table
-from byolkit.options import option, parse_options
-from byolkit.options.embedding import PileOptions
-from byolkit.serving.neighbors import Floats, Pile, Rows, sample
+from byolkit.core import pt
+from byolkit.core.console import format_table
+from byolkit.core.options import option, parse_options
+from byolkit.embedding.classifier import Classifier
+from byolkit.embedding.duplicates import first_duplicates
+from byolkit.embedding.embedders import load_models
+from byolkit.embedding.options import InputOptions
+from byolkit.neighbors.search import Floats, Rows, SmoothedCorpus, sample
 
 sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 import classify
@@ -38,10 +41,10 @@ Table = Literal["labels", "scores", "precision", "groups", "setfit", "bertopic"]
 
 
 @dataclass(frozen=True)
-class Options(PileOptions):
+class Options(InputOptions):
     """The data."""
 
-    train_file: str = option(..., "Labelled texts, or class folders: the pile.")
+    train_file: str = option(..., "Labelled texts, or class folders: the corpus.")
     test_file: str | None = option(None, "The same, to score.")
     off_topic_file: str | None = option(None, "Rows of no class. 1,000 are used.")
     budgets: tuple[int, ...] = option((154, 385), "Numbers of labels.", at_least=2)
@@ -54,7 +57,7 @@ class Options(PileOptions):
 
 class Bench:
     def __init__(self, options: Options, device: Any) -> None:
-        embedder, _ = serving.load_models(options, device, "classify", None)
+        embedder, _ = load_models(options, device, "classify", None)
         items, vectors = embedder.encode(embedder.labelled(options.train_file))
         if options.test_file:
             asked, self.test = embedder.encode(embedder.labelled(options.test_file))
@@ -63,18 +66,22 @@ class Bench:
             asked, self.test = [items[row] for row in held], vectors[held]
             kept = np.delete(np.arange(len(items)), held)
             items, vectors = [items[row] for row in kept], vectors[kept]
-        self.options, self.strangers, self.off_topic = options, embedder.strangers(), None
+        self.options, self.unrelated_vectors, self.off_topic = (
+            options,
+            embedder.unrelated_vectors(),
+            None,
+        )
         if options.off_topic_file:
             rows = list(embedder.inputs(options.off_topic_file, "--off_topic_file"))
             self.off_topic = embedder.encode([rows[n] for n in sample(len(rows), 1000)])[1]
         originals, self.stand_in = np.unique(
-            serving.first_copies(embedder, items, vectors), return_inverse=True
+            first_duplicates(embedder, items, vectors), return_inverse=True
         )
         self.all_labels = np.array([item.label for item in items])
         self.vectors, self.labels = vectors[originals], self.all_labels[originals]
         self.texts = [items[row].content for row in originals]
         self.test_texts, self.truth = [i.content for i in asked], np.array([i.label for i in asked])
-        self.pile = Pile(self.vectors, 10)
+        self.pile = SmoothedCorpus(self.vectors, 10)
         self.points = explore.main_axes(self.pile.smooth)
 
     def sheet(self, seed: int, to_label: int, to_check: int = 0, known: Any = None) -> dict:
@@ -95,11 +102,11 @@ class Bench:
         names, classes = np.unique(self.labels[rows], return_inverse=True)
         purposes = np.array(list(sheet.values()))
         known = classify.Labelled(self.vectors[rows], classes, names.tolist(), purposes)
-        pile = Pile(np.delete(self.vectors, rows, 0), len(names)) if with_pile else None
+        pile = SmoothedCorpus(np.delete(self.vectors, rows, 0), len(names)) if with_pile else None
         with contextlib.redirect_stdout(io.StringIO()):
-            return *classify.fit(known, self.strangers, pile), known
+            return *classify.fit(known, self.unrelated_vectors, pile), known
 
-    def marks(self, classifier: serving.Classifier) -> tuple[Floats, np.ndarray]:
+    def marks(self, classifier: Classifier) -> tuple[Floats, np.ndarray]:
         """Each test row's score, and whether its guess is right."""
         scores = classifier.scores(self.test)
         return scores.max(1), np.array(classifier.labels)[scores.argmax(1)] == self.truth
@@ -124,7 +131,7 @@ def labels(bench: Bench, seed: int) -> Figures:
     for count in bench.options.budgets:
         for name, sheet in (("random", bench.drawn), ("chosen", bench.sheet)):
             rows, row = sheet(seed, count), f"{count} {name} rows"
-            for note, with_pile in (("", False), (", with the pile", True)):
+            for note, with_pile in (("", False), (", with the corpus", True)):
                 scores, is_right = bench.marks(bench.fit(rows, with_pile=with_pile)[0])
                 yield row, f"accuracy{note}", is_right.mean()
                 yield row, f"calibration error{note}", calibration_error(scores, is_right)
@@ -132,7 +139,7 @@ def labels(bench: Bench, seed: int) -> Figures:
     if fewest < most:
         rows = bench.sheet(seed, fewest)
         rows |= bench.sheet(seed, most - fewest, known=bench.fit(rows)[0])
-        for note, with_pile in (("", False), (", with the pile", True)):
+        for note, with_pile in (("", False), (", with the corpus", True)):
             is_right = bench.marks(bench.fit(rows, with_pile=with_pile)[0])[1]
             yield f"{most} in two rounds", f"accuracy{note}", is_right.mean()
 
@@ -157,7 +164,7 @@ def scores(bench: Bench, seed: int) -> Figures:
 def precision(bench: Bench, seed: int) -> Figures:
     for count in bench.options.budgets:
         rows = bench.sheet(seed, count, 100)
-        for note, with_pile in (("", False), (", with the pile", True)):
+        for note, with_pile in (("", False), (", with the corpus", True)):
             classifier, held, known = bench.fit(rows, with_pile=with_pile)
             were_right = (held.argmax(1) == known.classes)[known.is_random]
             threshold = classify.threshold_for(0.95, held.max(1)[known.is_random], were_right)

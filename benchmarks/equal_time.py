@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 
-from byolkit.base.atomic import write_whole
-from byolkit.base.console import format_table, warn
-from byolkit.base.errors import UserError
-from byolkit.data.examples import Listed, at_most
-from byolkit.options import option
+from byolkit.core.atomic import write_whole
+from byolkit.core.console import format_table, warn
+from byolkit.core.data.examples import ExampleList, at_most
+from byolkit.core.errors import UserError
+from byolkit.core.options import option
 
 ROOT = Path(__file__).parents[1]
 _TOLERANCE = 0.1  # of a run's time
@@ -100,7 +100,7 @@ def evaluated(script: str, **options: Any) -> dict[str, float]:
 
 def sample(items: Sequence[Any], size: int) -> list[Any]:
     """The same ones each time."""
-    part = at_most(Listed(items, ""), size)
+    part = at_most(ExampleList(items, ""), size)
     return list(part.take(range(len(part))))
 
 

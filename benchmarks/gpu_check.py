@@ -27,8 +27,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from byolkit.options import option, parse_options
-from byolkit.runs.hardware import describe_environment
+from byolkit.core.options import option, parse_options
+from byolkit.core.runs.hardware import describe_environment
 
 ROOT = Path(__file__).resolve().parents[1]
 os.environ.update(HF_HUB_OFFLINE="1", TF_CPP_MIN_LOG_LEVEL="3", KERAS_BACKEND="tensorflow")
@@ -238,10 +238,14 @@ def main(options: Options) -> int:
     checks["serving"] = check_serving(precisions)
     checks |= {name: check_speed(contest, has_gpu) for name, contest in _CONTESTS.items()}
     checks = {name: check for name, check in checks.items() if name in options.checks}
-    modules = ["byolkit.text", "byolkit.vision", "byolkit.coil"]
+    modules = [
+        "byolkit.jobs.text.scoring",
+        "byolkit.jobs.image.features",
+        "byolkit.jobs.coil.base_model",
+    ]
     if checks.keys() & {"tf", "tf_speed"}:
         if _HAS_TENSORFLOW:
-            modules.append("byolkit.tf")
+            modules.append("byolkit.jobs.tf.launching")
         else:
             checks = {name: check for name, check in checks.items() if not name.startswith("tf")}
             rows.append(["tf", "skipped", "TensorFlow is not installed"])

@@ -1,9 +1,9 @@
-"""Image BYOL beside lightly's, on the same network and pictures, in the same time.
+"""Image BYOL beside lightly's, on the same network and images, in the same time.
 
     python benchmarks/image_quality.py --train_dir cifar10/train --test_dir cifar10/test \\
         --output_dir runs/image-quality
 
-Curves come from held-out training pictures. The table is the last step's backbone on the test set.
+Curves come from held-out training images. The table is the last step's backbone on the test set.
 lightly installs from benchmarks/requirements.txt.
 """
 
@@ -20,11 +20,11 @@ import yaml
 from equal_time import ROOT, Contest, Job, Row, compare, evaluated, run_script, sample, write_log
 from safetensors.torch import save_file
 
-from byolkit.base.atomic import whole_folder
-from byolkit.base.errors import plain_errors
-from byolkit.options import option, parse_options
-from byolkit.runs.hardware import keep_freed_memory
-from byolkit.vision.sources import picture_files
+from byolkit.core.atomic import whole_folder
+from byolkit.core.errors import plain_errors
+from byolkit.core.options import option, parse_options
+from byolkit.core.runs.hardware import keep_freed_memory
+from byolkit.vision.sources import image_files
 
 SCRIPT = "pretrain_image_byol.py"
 CURVES = {"linear probe": "eval_linear_accuracy", "kNN": "eval_knn_accuracy"}
@@ -35,7 +35,7 @@ _VALIDATION_PICTURES = 2000
 class Options(Contest):
     """The data."""
 
-    train_dir: Path = option(..., "Pictures in a folder for each class.")
+    train_dir: Path = option(..., "Images in a folder for each class.")
     test_dir: Path = option(..., "Likewise.")
     recipe: Path = option(ROOT / "configs/image_cpu.yaml", "Ours. It names the network.")
     minutes: float = 30.0
@@ -55,7 +55,7 @@ def link_pictures(pictures: Iterable[Path], source: Path, destination: Path) -> 
 def split_data(options: Options) -> None:
     if options.part("train").exists():
         return
-    pictures = picture_files(str(options.train_dir), "--train_dir")
+    pictures = image_files(str(options.train_dir), "--train_dir")
     held_out = set(sample(pictures, min(_VALIDATION_PICTURES, len(pictures) // 5)))
     link_pictures(held_out, options.train_dir, options.part("valid"))
     link_pictures(set(pictures) - held_out, options.train_dir, options.part("train"))

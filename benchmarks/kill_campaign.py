@@ -23,9 +23,9 @@ from typing import Any, Literal
 
 import psutil
 
-from byolkit.base.console import format_table
 from byolkit.checkpoints import checkpoint_step, list_checkpoints
-from byolkit.options import option, parse_options
+from byolkit.core.console import format_table
+from byolkit.core.options import option, parse_options
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", TF_CPP_MIN_LOG_LEVEL="3")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -149,7 +149,12 @@ def index_campaign(name: str, kills: int, rng: random.Random) -> int:
 
 
 def import_frameworks() -> None:
-    ours = ("byolkit.text", "byolkit.vision", "byolkit.coil", "byolkit.retrieval.index")
+    ours = (
+        "byolkit.jobs.text.scoring",
+        "byolkit.jobs.image.features",
+        "byolkit.jobs.coil.base_model",
+        "byolkit.retrieval.index",
+    )
     for module in ("bm25s", "transformers.models.bert.modeling_bert", *ours):
         importlib.import_module(module)
 
@@ -162,7 +167,7 @@ def main(options: Options) -> None:
         rows = [["", "kills", "in a write or removal", "result"]]
         for name in options.jobs:
             if name == "tf":
-                importlib.import_module("byolkit.tf")
+                importlib.import_module("byolkit.jobs.tf.launching")
             campaign = index_campaign if name == "index" else training_campaign
             cut_short = campaign(name, options.kills, random.Random(options.seed))
             rows.append([name, str(options.kills), str(cut_short), "identical"])

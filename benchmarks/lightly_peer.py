@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision.datasets import ImageFolder
 
-from byolkit import vision
+from byolkit.vision.backbones import build_backbone, feature_size
 
 _DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -23,8 +23,8 @@ _DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 class Learner(nn.Module):
     def __init__(self, arch: str, image_size: int, hidden_size: int, projection_size: int) -> None:
         super().__init__()
-        self.backbone = vision.build_backbone(arch, image_size)
-        features = vision.feature_size(self.backbone, image_size)
+        self.backbone = build_backbone(arch, image_size)
+        features = feature_size(self.backbone, image_size)
         projector = BYOLProjectionHead(features, hidden_size, projection_size)
         self.online = nn.Sequential(self.backbone, projector)
         self.predictor = BYOLPredictionHead(projection_size, hidden_size, projection_size)

@@ -27,17 +27,17 @@ from sentence_transformers.sentence_transformer.losses import DenoisingAutoEncod
 from torch.nn.functional import normalize
 from transformers import set_seed
 
-from byolkit import text
-from byolkit.base.atomic import whole_folder, write_whole
-from byolkit.base.errors import UserError, plain_errors
+from byolkit.core.atomic import whole_folder, write_whole
+from byolkit.core.errors import UserError, plain_errors
+from byolkit.core.options import option, parse_options
+from byolkit.core.runs.hardware import keep_freed_memory
 from byolkit.metrics import labelled
 from byolkit.metrics.ranking import ranking_metrics
-from byolkit.options import option, parse_options
 from byolkit.readers.columns import Column
 from byolkit.readers.labels import read_labels, rows_to_score
 from byolkit.readers.tables import read_rows
 from byolkit.readers.trec import read_qrels
-from byolkit.runs.hardware import keep_freed_memory
+from byolkit.text.encoder import load_for_embedding
 
 _SCRIPT = "pretrain_roberta_byol.py"
 _VARIANTS: dict[str, dict[str, Any]] = {
@@ -115,7 +115,7 @@ def score_on_the_way(options: Options, encoder: SentenceTransformer) -> dict[str
     rows = rows_to_score(read_labels(str(options.test_file)), "")[0]
     texts, labels = zip(*rows, strict=True)
     vectors, classes = encoder.encode(list(texts)), np.unique(labels, return_inverse=True)[1]
-    return labelled.scores(labelled.mark_rows(vectors, classes))
+    return labelled.scores(labelled.score_examples(vectors, classes))
 
 
 def score_labels(options: Options, model: str | Path) -> dict[str, float]:
@@ -131,7 +131,7 @@ def beir_texts(path: Path) -> dict[str, str]:
 
 def score_search(folder: Path, model: str | Path) -> dict[str, float]:
     keep_freed_memory()
-    embed = text.load_for_embedding(str(model), torch.device("cpu")).embed
+    embed = load_for_embedding(str(model), torch.device("cpu")).embed
     qrels = read_qrels(str(folder / "qrels/test.tsv"), "--beir_dir")
     passages, queries = (beir_texts(folder / f"{name}.jsonl") for name in ("corpus", "queries"))
 

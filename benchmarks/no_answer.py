@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from byolkit.base.console import format_table, say
-from byolkit.options import option, parse_options
+from byolkit.core.console import format_table, say
+from byolkit.core.options import option, parse_options
 from byolkit.retrieval import Index
 
 

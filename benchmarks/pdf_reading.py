@@ -16,9 +16,9 @@ from pathlib import Path
 
 import markitdown
 
-from byolkit.base.console import format_table, say
-from byolkit.options import option, parse_options
-from byolkit.retrieval.pages.pdf import read_pdf
+from byolkit.core.console import format_table, say
+from byolkit.core.options import option, parse_options
+from byolkit.retrieval.documents.pdf import read_pdf
 
 
 @dataclass(frozen=True)

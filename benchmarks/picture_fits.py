@@ -1,6 +1,6 @@
-"""Which way of making a picture square costs an ImageNet classifier least.
+"""Which way of making an image square costs an ImageNet classifier least.
 
-    python benchmarks/picture_fits.py --photos photos
+    python benchmarks/image_fits.py --photos photos
 
 The photos are ImageNet's, and each file's name starts with its class, as in n01440764_tench.JPEG.
 """
@@ -13,12 +13,12 @@ import torch
 from PIL import Image
 from timm.data import ImageNetInfo
 
-from byolkit.base.console import format_table
-from byolkit.base.errors import plain_errors
-from byolkit.options import option, parse_options
-from byolkit.runs.hardware import keep_freed_memory
-from byolkit.vision.augment import normalize
-from byolkit.vision.embedding import picture_inputs
+from byolkit.core.console import format_table
+from byolkit.core.errors import plain_errors
+from byolkit.core.options import option, parse_options
+from byolkit.core.runs.hardware import keep_freed_memory
+from byolkit.jobs.image.augment import normalize
+from byolkit.vision.embedding import image_inputs
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def main(options: Options) -> None:
         own = timm.data.resolve_model_data_config(model)
         for fit in ("crop", "squash", "pad"):
             settings = {"image_size": own["input_size"][-1], "image_fit": fit, "pixel_range": ()}
-            images = torch.stack([item.content for item in picture_inputs(paths, settings)])
+            images = torch.stack([item.content for item in image_inputs(paths, settings)])
             batches = normalize(images, own["mean"], own["std"]).split(8)
             chances = torch.cat([model(batch) for batch in batches]).softmax(1)
             right = chances[range(len(paths)), truth]

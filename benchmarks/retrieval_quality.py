@@ -23,11 +23,11 @@ from equal_time import ROOT, Contest, Job, Row, compare, run_script, sample
 from sentence_transformers import SentenceTransformer
 from transformers import set_seed
 
-from byolkit.base.atomic import whole_folder, write_whole
-from byolkit.base.errors import UserError, plain_errors
-from byolkit.coil.bm25 import BM25
+from byolkit.core.atomic import whole_folder, write_whole
+from byolkit.core.errors import UserError, plain_errors
+from byolkit.core.options import option, parse_options
+from byolkit.jobs.coil.bm25 import BM25
 from byolkit.metrics.ranking import Scores, ranked, ranking_metrics
-from byolkit.options import option, parse_options
 from byolkit.readers.trec import read_qrels, read_run
 from byolkit.retrieval import Index
 from byolkit.retrieval.texts import read_corpus, read_queries

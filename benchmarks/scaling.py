@@ -24,7 +24,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from byolkit.base.console import format_table
+from byolkit.core.console import format_table
 from byolkit.readers.columns import Column
 from byolkit.readers.conll import read_conll
 from byolkit.readers.json_values import read_json_values
@@ -87,7 +87,7 @@ def work() -> dict[str, Callable[[], object]]:
         "qrels reader": lambda: read_qrels("qrels.txt", ""),
         "run reader": lambda: read_run("run.trec", ""),
         "tokenizing a corpus": script("text", train_file="a.txt", max_eval_samples=8),
-        "decoding pictures": script(
+        "decoding images": script(
             "image", train_dir="many", max_probe_samples=8, image_storage="cache"
         ),
         "text evaluator": script("text", eval_file="few.txt"),
@@ -132,10 +132,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["XDG_CACHE_HOME"] = scratch
         for module in (
-            "byolkit.text",
-            "byolkit.vision",
-            "byolkit.coil",
-            "byolkit.tf",
+            "byolkit.jobs.text.scoring",
+            "byolkit.jobs.image.features",
+            "byolkit.jobs.coil.base_model",
+            "byolkit.jobs.tf.launching",
         ):
             importlib.import_module(module)
         workspace.save_toy_data()

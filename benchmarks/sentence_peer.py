@@ -15,7 +15,7 @@ from sentence_transformers import (
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from transformers import TrainerCallback
 
-from byolkit.runs.hardware import keep_freed_memory
+from byolkit.core.runs.hardware import keep_freed_memory
 
 Validate = Callable[[SentenceTransformer], dict[str, float]]
 

@@ -22,12 +22,12 @@ import torch
 from equal_time import run_script
 from model2vec import StaticModel
 
-from byolkit.base.console import format_bytes, format_table
+from byolkit.core.console import format_bytes, format_table
+from byolkit.core.options import option, parse_options
 from byolkit.encoders.static import StaticEncoder
 from byolkit.formats.models import model_folder
 from byolkit.metrics import labelled
 from byolkit.metrics.embeddings import unit_length
-from byolkit.options import option, parse_options
 from byolkit.readers.labels import read_labels
 from byolkit.text.encoder import load_for_embedding
 
@@ -41,7 +41,7 @@ class Options:
     """The models and the data."""
 
     teacher: str = option(..., "A text run on the training file's texts.")
-    train_file: str = option(..., "The pile. Its labels are not used.")
+    train_file: str = option(..., "The corpus. Its labels are not used.")
     test_file: str = option(..., "Labelled texts to score.")
     output_dir: Path = option(..., "For the students.")
     start: str = option("sentence-transformers/all-MiniLM-L6-v2", "What the teacher began with.")
@@ -109,7 +109,7 @@ def main(options: Options) -> None:
     table = [["", *SHOWN, "5-shot, with a negation"]]
     is_negated = np.array([bool(re.search(NEGATION, text, re.I)) for text in texts])
     for name, embed in models.items():
-        marks = labelled.mark_rows(embed(texts), labels)
+        marks = labelled.score_examples(embed(texts), labels)
         figures = [*(marks[metric] for metric in SHOWN), marks[SHOWN[1]][:, is_negated]]
         table.append([name, *(f"{np.nanmean(own):.3f}" for own in figures)])
     size = sum(path.stat().st_size for path in (run / "model").iterdir())

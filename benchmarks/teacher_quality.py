@@ -4,7 +4,7 @@
         --output_dir runs/teacher --minutes 8
 
 Ours takes its config's steps, and the teacher's pass is on its clock. Shots and voters are
-training pictures, whose labels no run sees.
+training images, whose labels no run sees.
 """
 
 import itertools
@@ -24,14 +24,14 @@ from equal_time import ROOT, Contest, Job, Row, compare, script_words, write_log
 from safetensors.torch import save_file
 from sklearn.preprocessing import normalize
 
-from byolkit import vision
-from byolkit.base.errors import plain_errors
-from byolkit.formats.stamps import write_stamp
+from byolkit.core.errors import plain_errors
+from byolkit.core.manifests import write_manifest
+from byolkit.core.options import option, parse_options
+from byolkit.core.runs.hardware import keep_freed_memory
 from byolkit.metrics.labelled import vote
-from byolkit.options import option, parse_options
-from byolkit.runs.hardware import keep_freed_memory
-from byolkit.vision.embedding import picture_inputs
-from byolkit.vision.labelled import picture_labels
+from byolkit.vision.backbones import USUAL, load_backbone_weights
+from byolkit.vision.embedding import ImageEncoder, image_inputs
+from byolkit.vision.labelled import image_labels
 
 _DRAWS = 20
 _SCRIPT = ROOT / "scripts/pretrain_image_byol.py"
@@ -41,17 +41,17 @@ _SCRIPT = ROOT / "scripts/pretrain_image_byol.py"
 class Options(Contest):
     """The data."""
 
-    train_dir: Path = option(..., "Pictures in a folder for each class.")
+    train_dir: Path = option(..., "Images in a folder for each class.")
     test_dir: Path = option(..., "Likewise.")
     recipe: Path = option(ROOT / "configs/image_adapt.yaml", "Ours. It names start and teacher.")
 
 
 def score(options: Options, model: str | Path, **size: Any) -> dict[str, float]:
-    encoder = vision.PictureEncoder(str(model), **size)
+    encoder = ImageEncoder(str(model), **size)
     began, sides = time.monotonic(), []
     for folder in (options.train_dir, options.test_dir):
-        rows = picture_labels(str(folder), None)
-        inputs = picture_inputs((row.content for row in rows), encoder.settings)
+        rows = image_labels(str(folder), None)
+        inputs = image_inputs((row.content for row in rows), encoder.settings)
         batches = (list(itertools.islice(inputs, 32)) for _ in range(0, len(rows), 32))
         vectors = torch.cat([encoder.embed([one.content for one in batch]) for batch in batches])
         labels = np.unique([row.label for row in rows], return_inverse=True)[1]
@@ -71,7 +71,7 @@ def score(options: Options, model: str | Path, **size: Any) -> dict[str, float]:
             [(asked @ normalize(m).T).argmax(1) == truth for m in draws]
         )
     figures["kNN"] = (vote(known, classes, asked) == truth).mean()
-    return {name: float(value) for name, value in figures.items()} | {"pictures a second": rate}
+    return {name: float(value) for name, value in figures.items()} | {"images a second": rate}
 
 
 def train_script(options: Options, settings: dict[str, Any], job: Job) -> None:
@@ -110,7 +110,7 @@ def train_lightly(options: Options, recipe: dict[str, Any], job: Job) -> None:
     torch.manual_seed(job.seed)
     learner = Learner("resnet18", recipe["image_size"], 1024, 256)
     for backbone in (learner.backbone, learner.target[0]):
-        vision.load_backbone_weights(backbone, recipe["init_from"], "resnet18")
+        load_backbone_weights(backbone, recipe["init_from"], "resnet18")
     heads = [*learner.online[1].parameters(), *learner.predictor.parameters()]
     groups: Any = [{"params": learner.backbone.parameters(), "lr": 3e-5}, {"params": heads}]
     optimizer, log = torch.optim.AdamW(groups, 1e-3, fused=True), []
@@ -125,7 +125,7 @@ def train_lightly(options: Options, recipe: dict[str, Any], job: Job) -> None:
     (folder := job.folder / "model").mkdir()
     weights = {name: value.contiguous() for name, value in learner.backbone.state_dict().items()}
     save_file(weights, folder / "model.safetensors")
-    write_stamp(folder, "image", **vision.USUAL | {"image_size": recipe["image_size"]})
+    write_manifest(folder, "image", **USUAL | {"image_size": recipe["image_size"]})
 
 
 def main(options: Options) -> None:

@@ -19,17 +19,17 @@ from equal_time import ROOT, Contest, Job, Row, compare, evaluated, run_script, 
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForMaskedLM, set_seed
 
-from byolkit import text
-from byolkit.base.atomic import whole_folder, write_whole
-from byolkit.base.errors import plain_errors
-from byolkit.base.paths import find_data_files
-from byolkit.data.examples import Listed, hold_out
+from byolkit.core.atomic import whole_folder, write_whole
+from byolkit.core.data.examples import ExampleList, hold_out
+from byolkit.core.errors import plain_errors
+from byolkit.core.options import option, parse_options
+from byolkit.core.paths import find_data_files
+from byolkit.jobs.image.probes import linear_classes
+from byolkit.jobs.text.scoring import read_scored_pairs
 from byolkit.metrics.correlation import spearman
-from byolkit.options import option, parse_options
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
-from byolkit.text.scoring import read_scored_pairs
-from byolkit.vision.probes import linear_classes
+from byolkit.text.encoder import load_for_embedding
 
 _SCRIPT = "pretrain_roberta_byol.py"
 _MASKED_LM = {"byol_weight": 0, "contrastive_weight": 0, "noise_probability": 0}
@@ -62,7 +62,8 @@ def split_data(options: Options) -> None:
     sentences = list(dict.fromkeys(row.values[0] for row in rows if row.values[0]))
     wanted = _VALIDATION_SENTENCES + _TEST_SENTENCES
     train, held_out = (
-        part.take(range(len(part))) for part in hold_out(Listed(sentences, ""), max_eval=wanted)
+        part.take(range(len(part)))
+        for part in hold_out(ExampleList(sentences, ""), max_eval=wanted)
     )
     size = min(_VALIDATION_SENTENCES, len(held_out) // 2)
     for name, lines in {"train": train, "valid": held_out[:size], "test": held_out[size:]}.items():
@@ -125,7 +126,7 @@ def score(options: Options, model: str | Path) -> dict[str, float]:
 
 def sentiment_accuracy(folder: Path, model: str) -> float:
     """SST-2's test labels are not public. Its dev set stands in, and nothing is tuned on it."""
-    embed = text.load_for_embedding(model, torch.device("cpu")).embed
+    embed = load_for_embedding(model, torch.device("cpu")).embed
 
     def embedded(name: str) -> tuple[torch.Tensor, torch.Tensor]:
         rows = read_rows([folder / name], [Column(("sentence",)), Column(("label",))])

@@ -19,15 +19,17 @@ import torch
 import transformers
 from equal_time import ROOT, run_script
 
-from byolkit import tf as kit
-from byolkit.base.atomic import write_whole
-from byolkit.base.console import format_table
-from byolkit.options import option, parse_options
-from byolkit.options.config_file import dump_config
-from byolkit.options.fields import specs_of
-from byolkit.tf.pretrained import HEAD_CLASSES
-from byolkit.tf.tasks.base import Window
-from byolkit.tf.workers import StrategyProcesses
+from byolkit.core.atomic import write_whole
+from byolkit.core.console import format_table
+from byolkit.core.options import option, parse_options
+from byolkit.core.options.config_file import dump_config
+from byolkit.core.options.fields import specs_of
+from byolkit.jobs.tf.batches import Padding, StepLoader
+from byolkit.jobs.tf.export import export_model
+from byolkit.jobs.tf.model import load_task_model
+from byolkit.jobs.tf.pretrained import HEAD_CLASSES
+from byolkit.jobs.tf.tasks.base import Window
+from byolkit.jobs.tf.workers import StrategyProcesses
 
 sys.path.insert(0, str(ROOT / "scripts"))
 import train_tf
@@ -59,8 +61,8 @@ def trainer_metrics(options: Options, folder: Path) -> dict[str, float]:
     if options.paired:
         name = str(folder / "start")
         Path(name).mkdir(parents=True, exist_ok=True)
-        start = kit.load_task_model(pretrained, options.task, data.task.labels, seed=options.seed)
-        kit.export_model(Path(name), start, pretrained, pretrained.name)
+        start = load_task_model(pretrained, options.task, data.task.labels, seed=options.seed)
+        export_model(Path(name), start, pretrained, pretrained.name)
     transformers.set_seed(options.seed)
     auto_class = getattr(transformers, f"AutoModelFor{HEAD_CLASSES[options.task]}")
     model = auto_class.from_pretrained(name, num_labels=len(data.task.labels))
@@ -92,10 +94,10 @@ def trainer_metrics(options: Options, folder: Path) -> dict[str, float]:
     if options.paired:
         alone = StrategyProcesses(tf.distribute.OneDeviceStrategy("CPU"))
         pad, by_length = (
-            kit.Padding(pretrained.pad_id, options.max_seq_length),
+            Padding(pretrained.pad_id, options.max_seq_length),
             options.group_by_length,
         )
-        order = kit.StepLoader(data.train, pad, options, alone, by_length=by_length).order
+        order = StepLoader(data.train, pad, options, alone, by_length=by_length).order
         train = [train[row] for _, _, rows in order.global_batches(0) for row in rows]
         arguments.train_sampling_strategy, arguments.num_train_epochs = "sequential", 1
     transformers.Trainer(model, arguments, collator(tokenizer), train).train()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from byolkit.base.atomic import remove_folder
+from byolkit.core.atomic import remove_folder
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 

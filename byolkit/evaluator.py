@@ -10,7 +10,7 @@ from accelerate.utils import find_batch_size, send_to_device
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from byolkit.base.gathering import gather_objects
+from byolkit.core.gathering import gather_objects
 from byolkit.samplers import SequentialDistributedSampler
 
 Outputs = dict[str, Tensor]

@@ -1,4 +1,4 @@
-"""Label texts or pictures from a few labelled rows, or from the names of the classes alone.
+"""Label texts or images from a few labelled rows, or from the names of the classes alone.
 
     python scripts/classify.py --model runs/a --labels_file seen/to_label.csv \\
         --unlabelled_file pile.csv --input pile.csv --output routed.csv --precision 0.95 \\
@@ -17,19 +17,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byolkit.base.console import escaped, format_table, listing, say
-from byolkit.options import UserError, check_files, option, parse_options
-from byolkit.options.embedding import PileOptions
+from byolkit.core.console import escaped, format_table, listing, say
+from byolkit.core.options import UserError, check_files, option, parse_options
+from byolkit.embedding.options import InputOptions
 
 
 @dataclass(frozen=True)
-class Options(PileOptions):
+class Options(InputOptions):
     """Classifying."""
 
-    unlabelled_file: str | None = option(None, "A pile to learn from, beside the labels.")
+    unlabelled_file: str | None = option(None, "A corpus to learn from, beside the labels.")
     save_classifier: str | None = option(None, "Write the classifier and its threshold here.")
     output: str | None = option(None, "The CSV file to write.")
-    output_dir: str | None = option(None, "A new folder, for copies of the pictures by label.")
+    output_dir: str | None = option(None, "A new folder, for copies of the images by label.")
     precision: float | None = option(
         None, "Set the threshold so that this share of the labels is right.", above=0, below=1
     )
@@ -63,10 +63,13 @@ import numpy as np
 import torch
 from scipy.stats import binomtest
 
-from byolkit import pt, serving
+from byolkit.core import pt
+from byolkit.embedding import sheets
+from byolkit.embedding.classifier import Classifier, one_hot
+from byolkit.embedding.duplicates import first_duplicates
+from byolkit.embedding.embedders import Embedder, load_labelled, load_models
+from byolkit.neighbors.search import Floats, Rows, SmoothedCorpus, condensed, mean_of, sample
 from byolkit.readers.inputs import Input
-from byolkit.serving import Classifier, Embedder, sheets
-from byolkit.serving.neighbors import Floats, Pile, Rows, condensed, mean_of, sample
 
 FOLDS = 10
 SHARPNESS, SHARPNESS_WITH_A_PILE = 8.0, 6.5  # about the best on most sets
@@ -97,8 +100,10 @@ class Labelled(NamedTuple):
 Learner = Callable[[Floats, Floats], Classifier]  # from vectors and their one-hot targets
 
 
-def with_the_pile(pile: Pile, plain: Classifier, vectors: Floats, targets: Floats) -> Classifier:
-    """Guess the pile's labels, and learn from those too. `plain` lends its calibration."""
+def with_the_pile(
+    pile: SmoothedCorpus, plain: Classifier, vectors: Floats, targets: Floats
+) -> Classifier:
+    """Guess the corpus's labels, and learn from those too. `plain` lends its calibration."""
     # Rows are easier to tell apart when each is replaced by its neighbourhood.
     teacher = Classifier.fit(plain.labels, pile.around(vectors), targets)
     guesses = teacher.scores(mean_of(pile.smooth, pile.neighbors))
@@ -112,12 +117,12 @@ def with_the_pile(pile: Pile, plain: Classifier, vectors: Floats, targets: Float
     )
 
 
-def edge_of_the_classes(own: Floats, strangers: Floats) -> tuple[float, float]:
+def edge_of_the_classes(own: Floats, unrelated_vectors: Floats) -> tuple[float, float]:
     """The nearness at which a row is as likely off-topic as not, and the width of that doubt.
 
     It lies a third of the way from the strangers to the held-out rows, and below nearly all these.
     """
-    far = float(np.median(strangers))
+    far = float(np.median(unrelated_vectors))
     own = np.append(own, [far + (1 - far) / 4] * 5)  # usual values stand in where rows are few
     fringe, middle = np.quantile(own, [0.05, 0.5]).tolist()
     edge = min(far + (middle - far) / 3, fringe)
@@ -125,10 +130,10 @@ def edge_of_the_classes(own: Floats, strangers: Floats) -> tuple[float, float]:
 
 
 def calibrated(
-    learn: Learner, known: Labelled, strangers: Floats, usual: float
+    learn: Learner, known: Labelled, unrelated_vectors: Floats, usual: float
 ) -> tuple[Classifier, Floats]:
     """The classifier, and each labelled row's scores from one that has not seen the row."""
-    targets = serving.one_hot(known.classes, len(known.labels))
+    targets = one_hot(known.classes, len(known.labels))
     logits, nearness = torch.zeros(targets.shape), torch.zeros(len(targets))
     folds = known.classes.argsort(kind="stable").argsort() % FOLDS  # each class is spread over all
     for out in (folds == fold for fold in np.unique(folds) if known.is_telling.any()):
@@ -136,7 +141,7 @@ def calibrated(
         logits[out], nearness[out] = trial.evidence(torch.tensor(known.vectors[out]))
 
     classifier, telling = learn(known.vectors, targets), known.is_telling
-    far = classifier.evidence(torch.tensor(strangers))[1].numpy()
+    far = classifier.evidence(torch.tensor(unrelated_vectors))[1].numpy()
     classifier.calibration[1:] = torch.tensor(edge_of_the_classes(nearness[telling].numpy(), far))
     # The sharpness under which the held-out scores best foretell which guesses are right.
     is_right, costs = logits.argmax(1).numpy() == known.classes, {}
@@ -152,12 +157,14 @@ def calibrated(
     return classifier, classifier.chances(logits, nearness).numpy()
 
 
-def fit(known: Labelled, strangers: Floats, pile: Pile | None) -> tuple[Classifier, Floats]:
-    plain = calibrated(partial(Classifier.fit, known.labels), known, strangers, SHARPNESS)
+def fit(
+    known: Labelled, unrelated_vectors: Floats, pile: SmoothedCorpus | None
+) -> tuple[Classifier, Floats]:
+    plain = calibrated(partial(Classifier.fit, known.labels), known, unrelated_vectors, SHARPNESS)
     if pile is None:
         return plain
     taught = calibrated(
-        partial(with_the_pile, pile, plain[0]), known, strangers, SHARPNESS_WITH_A_PILE
+        partial(with_the_pile, pile, plain[0]), known, unrelated_vectors, SHARPNESS_WITH_A_PILE
     )
     was, now = (held.argmax(1) == known.classes for _, held in (plain, taught))
     gains = (now.astype(int) - was)[known.is_telling]
@@ -229,7 +236,7 @@ def train(options: Options, embedder: Embedder, items: list[Input], vectors: Flo
         )
     # A row and its copy would vouch for each other, so they count once.
     classes = np.searchsorted(np.array(labels, object), [item.label for item in items])
-    pairs = np.c_[serving.first_copies(embedder, items, vectors), classes]
+    pairs = np.c_[first_duplicates(embedder, items, vectors), classes]
     kept = np.sort(np.unique(pairs, axis=0, return_index=True)[1])
     purposes = np.array([items[row].purpose for row in kept])
     known = Labelled(vectors[kept], classes[kept], labels, purposes)
@@ -243,9 +250,9 @@ def train(options: Options, embedder: Embedder, items: list[Input], vectors: Flo
         seen = set(map(embedder.key, items))  # held-out rows must be as new to it as later ones
         new = [row for key, row in {embedder.key(r): r for r in rows}.items() if key not in seen]
         _, unlabelled = embedder.encode([new[row] for row in sample(len(new), PILE_ROWS)])
-        pile = Pile(unlabelled, len(labels)) if len(unlabelled) > len(labels) else None
+        pile = SmoothedCorpus(unlabelled, len(labels)) if len(unlabelled) > len(labels) else None
 
-    classifier, held = fit(known, embedder.strangers(), pile)
+    classifier, held = fit(known, embedder.unrelated_vectors(), pile)
     classifier.encoder, classifier.threshold = embedder.fingerprint, options.threshold or 0.0
     if options.precision:
         scores, is_right = held.max(1), held.argmax(1) == known.classes
@@ -289,10 +296,10 @@ def predictions(
 
 
 def classify(options: Options, device: torch.device) -> None:
-    embedder, classifier = serving.load_models(options, device, "classify", options.classifier)
+    embedder, classifier = load_models(options, device, "classify", options.classifier)
     if options.output_dir and embedder.column != "path":
-        raise UserError("--output_dir sorts pictures into folders. For texts, give --output.")
-    labelled, vectors = serving.load_labelled(options, embedder)
+        raise UserError("--output_dir sorts images into folders. For texts, give --output.")
+    labelled, vectors = load_labelled(options, embedder)
     if classifier is None:
         classifier = train(options, embedder, labelled, vectors)
     elif options.threshold is not None:

@@ -10,8 +10,9 @@ in vectors.names.txt beside it. An unusable input is named in a warning, and its
 from dataclasses import dataclass
 from pathlib import Path
 
-from byolkit.base.console import warn
-from byolkit.options import EmbeddingOptions, UserError, check_files, option, parse_options
+from byolkit.core.console import warn
+from byolkit.core.options import UserError, check_files, option, parse_options
+from byolkit.embedding.options import EmbeddingOptions
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,19 @@ if __name__ == "__main__":  # before the slow imports, so that --help and mistak
 
 import torch
 
-from byolkit import pt, serving
-from byolkit.serving.neighbors import unit
+from byolkit.core import pt
+from byolkit.embedding.embedders import load_embedder
+from byolkit.embedding.vectors import write_vectors
+from byolkit.neighbors.search import unit
 
 
 def embed(options: Options, device: torch.device) -> None:
-    embedder = serving.load_embedder(options, device, "embed")
+    embedder = load_embedder(options, device, "embed")
     embedder.batch_size = options.batch_size
     batches = embedder.batches(embedder.inputs(options.input, "--input", options.text_column))
     if options.normalize:
         batches = ((items, unit(vectors)) for items, vectors in batches)
-    serving.write_vectors(Path(options.output), batches)
+    write_vectors(Path(options.output), batches)
     if embedder.cut_texts:
         warn(
             f"{embedder.cut_texts:,} of the texts are longer than the model reads, and were cut as "

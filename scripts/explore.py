@@ -1,4 +1,4 @@
-"""See what is in a pile of texts or pictures, and which of its rows are worth labelling.
+"""See what is in a corpus of texts or images, and which of its rows are worth labelling.
 
     python scripts/explore.py --model runs/a --input pile.csv --output_dir seen --num_to_label 100
     python scripts/explore.py --model runs/a --input pile.csv --output_dir seen \\
@@ -13,13 +13,13 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from byolkit.base.console import say
-from byolkit.options import UserError, check_files, option, parse_options
-from byolkit.options.embedding import PileOptions
+from byolkit.core.console import say
+from byolkit.core.options import UserError, check_files, option, parse_options
+from byolkit.embedding.options import InputOptions
 
 
 @dataclass(frozen=True)
-class Options(PileOptions):
+class Options(InputOptions):
     """Exploring."""
 
     input: str = ...  # type: ignore[assignment]
@@ -46,9 +46,12 @@ from sklearn.manifold import TSNE
 from sklearn.metrics import silhouette_score
 from threadpoolctl import threadpool_limits
 
-from byolkit import pt, serving
-from byolkit.serving import Classifier, Embedder
-from byolkit.serving.neighbors import Floats, Pile, Rows, nearest, sample, sums_by, unit
+from byolkit.core import pt
+from byolkit.embedding.classifier import Classifier, one_hot
+from byolkit.embedding.duplicates import first_duplicates
+from byolkit.embedding.embedders import Embedder, load_labelled, load_models
+from byolkit.jobs.explore.findings import Findings, write_findings
+from byolkit.neighbors.search import Floats, Rows, SmoothedCorpus, nearest, sample, sums_by, unit
 
 FITTED_ROWS = 20_000  # k-means looks at no more, and then places the rest
 LANDMARKS = 2000  # and t-SNE at no more than these
@@ -89,7 +92,7 @@ def number_of_groups(points: Floats, seed: int) -> int:
     return max(scores, key=scores.__getitem__)
 
 
-def far_from(known: Classifier, pile: Pile, points: Floats, seed: int) -> np.ndarray:
+def far_from(known: Classifier, pile: SmoothedCorpus, points: Floats, seed: int) -> np.ndarray:
     """Which rows lie in a small cell that no known class explains.
 
     No known row would pass for a member of it, and its nearest class is no nearer than the
@@ -117,7 +120,12 @@ def grouped(points: Floats, is_new: np.ndarray, count: int, seed: int) -> Rows:
 
 
 def worth_labelling(
-    pile: Pile, points: Floats, is_free: np.ndarray, count: int, known: Classifier | None, seed: int
+    pile: SmoothedCorpus,
+    points: Floats,
+    is_free: np.ndarray,
+    count: int,
+    known: Classifier | None,
+    seed: int,
 ) -> Rows:
     """The most central free row of each of `count` cells, the cell that matters most first.
 
@@ -142,7 +150,7 @@ def worth_labelling(
 
 
 def sheet_of(
-    options: Options, pile: Pile, points: Floats, rows: Rows, known: Classifier | None
+    options: Options, pile: SmoothedCorpus, points: Floats, rows: Rows, known: Classifier | None
 ) -> dict[int, str]:
     """The rows to label, and their purposes. `rows` has each unlabelled one, once for each copy."""
     is_free = np.isin(np.arange(len(points)), rows)
@@ -152,7 +160,7 @@ def sheet_of(
     drawn = list(
         dict.fromkeys(np.random.default_rng(options.seed).permutation(rows[is_free[rows]]))
     )
-    room = max(len(drawn) - options.num_to_label, len(drawn) // 3)  # a small pile is shared out
+    room = max(len(drawn) - options.num_to_label, len(drawn) // 3)  # a small corpus is shared out
     to_check = drawn[: min(options.num_to_check, room)]
     is_free[to_check] = False
     to_fit = worth_labelling(pile, points, is_free, options.num_to_label, known, options.seed)
@@ -175,7 +183,7 @@ def map_of(points: Floats, seed: int) -> Floats:
 
 
 def names_of(groups: list[list[str]]) -> list[str]:
-    """Each group's most telling words, by class-based TF-IDF. A picture's are in its path."""
+    """Each group's most telling words, by class-based TF-IDF. An image's are in its path."""
 
     def words(text: str) -> set[str]:
         return {a or b for a, b in WORD.findall(text[:2000].casefold())} - FILLERS
@@ -200,18 +208,18 @@ def names_of(groups: list[list[str]]) -> list[str]:
 
 def what_is_known(options: Options, embedder: Embedder) -> tuple[Classifier, set[bytes]]:
     """A classifier of the labels so far, and the keys of their rows."""
-    items, vectors = serving.load_labelled(options, embedder)
+    items, vectors = load_labelled(options, embedder)
     if not items:
         raise UserError(
             f"--labels_file: no row of {options.labels_file} has a label. Fill some in."
         )
     labels, classes = np.unique([item.label for item in items], return_inverse=True)
-    known = Classifier.fit(labels.tolist(), vectors, serving.one_hot(classes, len(labels)))
+    known = Classifier.fit(labels.tolist(), vectors, one_hot(classes, len(labels)))
     return known, set(map(embedder.key, items))
 
 
 def explore(options: Options, device: torch.device) -> None:
-    embedder, known = serving.load_models(options, device, "classify", options.classifier)
+    embedder, known = load_models(options, device, "classify", options.classifier)
     if known and known.version == 1:
         raise UserError("--classifier is of an older format, without examples. Give --labels_file.")
     known, done = what_is_known(options, embedder) if options.labels_file else (known, set())
@@ -221,10 +229,10 @@ def explore(options: Options, device: torch.device) -> None:
         raise UserError("--input holds nothing that can be explored. Check the path.")
 
     # Only the first of a row's copies takes part. The others share its group and its place.
-    firsts = serving.first_copies(embedder, items, vectors)
+    firsts = first_duplicates(embedder, items, vectors)
     originals, stand_in = np.unique(firsts, return_inverse=True)
     vectors = vectors[originals]
-    pile, seed = Pile(vectors, options.num_groups or 10), options.seed
+    pile, seed = SmoothedCorpus(vectors, options.num_groups or 10), options.seed
     points = main_axes(pile.smooth)
     del pile.smooth  # as large as the vectors
 
@@ -239,7 +247,7 @@ def explore(options: Options, device: torch.device) -> None:
     is_done = np.array([bool(done) and embedder.key(item) in done for item in items])
     sheet = sheet_of(options, pile, points, stand_in[~np.isin(stand_in, stand_in[is_done])], known)
     company = np.einsum("ij,ij->i", vectors, vectors[pile.neighbors[:, -1]])
-    findings = serving.Findings(
+    findings = Findings(
         items=items,
         groups=groups[stand_in],
         places=map_of(points, seed)[stand_in],
@@ -253,7 +261,7 @@ def explore(options: Options, device: torch.device) -> None:
     news = f" ({sum(are_new):,} new)" if are_new else ""
     copies = len(items) - len(originals)
     say(f"{len(items):,} rows in {len(names):,} groups{news}; {copies:,} repeat an earlier row.")
-    serving.write_findings(Path(options.output_dir), findings, inputs, embedder)
+    write_findings(Path(options.output_dir), findings, inputs, embedder)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,11 @@ import random
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from byolkit.base.console import say
+from byolkit.core.console import say
+from byolkit.core.manifests import read_manifest
+from byolkit.core.options import UserError, check_files, option, parse_options
+from byolkit.embedding.options import EmbeddingOptions
 from byolkit.formats.models import TASKS, model_folder
-from byolkit.formats.stamps import read_stamp
-from byolkit.options import EmbeddingOptions, UserError, check_files, option, parse_options
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Options(EmbeddingOptions):
     output_dir: str | None = option(None, "The folder to write.")
     classifier: str | None = option(None, "One of classify.py's, to put inside.")
     normalize: bool = option(False, "Scale each vector to length 1, if the model does not.")
-    input: str | None = option(None, "Texts or pictures of yours to check on. None is exported.")
+    input: str | None = option(None, "Texts or images of yours to check on. None is exported.")
     text_column: str | None = option(None, "In --input. Default: the one that can be it.")
     push_to_hub: str | None = option(None, "Upload the model, and any export, under this name.")
     public: bool = option(False, "Let everyone see it there.")
@@ -44,7 +45,7 @@ class Options(EmbeddingOptions):
                 raise UserError("without --output_dir, the model is uploaded as it is. Add it.")
             return
         folder = Path(self.output_dir)
-        is_ours = read_stamp(folder).get("kind") in ("onnx", "saved-model")
+        is_ours = read_manifest(folder).get("kind") in ("onnx", "saved-model")
         if folder.is_file() or (any(folder.glob("*")) and not is_ours):
             raise UserError(f"--output_dir: {folder} holds other files. Choose a new folder.")
 
@@ -54,8 +55,10 @@ if __name__ == "__main__":  # before the slow imports, so that --help and mistak
 
 import torch
 
-from byolkit import pt, serving
-from byolkit.serving.hub import replacing_export
+from byolkit.core import pt
+from byolkit.embedding.embedders import load_models
+from byolkit.jobs.export.onnx_export import export_onnx
+from byolkit.jobs.export.uploading import push_to_hub, replacing_export
 
 CHECKED = 200  # inputs, drawn from the first 20,000
 
@@ -65,11 +68,11 @@ def write_onnx(folder: Path, options: Options) -> Path:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("ONNX is not installed. Run: pip install onnx onnxruntime onnxscript")
     cpu = torch.device("cpu")
-    embedder, classifier = serving.load_models(options, cpu, "export", options.classifier)
+    embedder, classifier = load_models(options, cpu, "export", options.classifier)
     rows = embedder.inputs(options.input, "--input", options.text_column) if options.input else []
     first = list(itertools.islice(rows, 100 * CHECKED))
     sample = random.Random(0).sample(first, min(len(first), CHECKED))
-    serving.export_onnx(
+    export_onnx(
         folder, embedder, classifier, sample, normalized=options.normalize, int8=options.int8
     )
     return Path(embedder.name)
@@ -79,7 +82,7 @@ def write_saved_model(folder: Path, model: Path, options: Options) -> None:
     if options.int8 or options.classifier:
         raise UserError(f"{model} becomes a SavedModel. Leave --int8 and --classifier out.")
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    from byolkit.tf import saved_model_of
+    from byolkit.jobs.tf.export import saved_model_of
 
     saved_model_of(model, folder)
 
@@ -92,13 +95,13 @@ def export(options: Options) -> None:
     folder = Path(options.output_dir).resolve() if options.output_dir else None
     if folder:
         with replacing_export(folder) as staging:
-            if read_stamp(model).get("kind") in TASKS:
+            if read_manifest(model).get("kind") in TASKS:
                 write_saved_model(staging, model, options)
             else:
                 model = write_onnx(staging, options)
         say(f"The export is in {options.output_dir}")
     if options.push_to_hub:
-        serving.push_to_hub(model, folder, options.push_to_hub, public=options.public)
+        push_to_hub(model, folder, options.push_to_hub, public=options.public)
 
 
 if __name__ == "__main__":

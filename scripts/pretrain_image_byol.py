@@ -1,4 +1,4 @@
-"""Teach an image backbone from your own pictures. It needs no labels.
+"""Teach an image backbone from your own images. It needs no labels.
 
     accelerate launch scripts/pretrain_image_byol.py                      # a short demo
     accelerate launch scripts/pretrain_image_byol.py --config configs/image_adapt.yaml \\
@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from byolkit.base.errors import UserError
-from byolkit.options import AdamOptions, ImageDataOptions, TorchOptions, fill, option, parse_options
+from byolkit.core.errors import UserError
+from byolkit.core.options import AdamOptions, TorchOptions, fill, option, parse_options
+from byolkit.vision.options import ImageDataOptions
 
 chance = partial(option, at_least=0, at_most=1)
 
@@ -28,7 +29,7 @@ class Options(ImageDataOptions, AdamOptions, TorchOptions):
     # None comes from the model, or else from RECIPES.
     init_from: str | None = option(None, "From timm or transformers, a run, a file, or DEFAULT.")
     arch: str = option(None, "torchvision's, timm/NAME, or small_cnn. Default: resnet18.")
-    small_stem: bool = option(None, "A ResNet's 3x3 stem, for pictures to 64 px.")
+    small_stem: bool = option(None, "A ResNet's 3x3 stem, for images to 64 px.")
     image_mean: tuple[float, ...] = option(None, "Default: the model's own, else ImageNet's.")
     image_std: tuple[float, ...] = option(None, "Likewise.", above=0)
     recipe: Literal["scratch", "pretrained", "vit"] = option(None, "Default: by the backbone.")
@@ -55,7 +56,7 @@ class Options(ImageDataOptions, AdamOptions, TorchOptions):
     crop_min_area: float = option(None, "The smallest crop's share.", above=0, at_most=1)
     crop_max_ratio: float = option(4 / 3, "A crop's longer side over its shorter.", at_least=1)
     flip_probability: float = chance(0.5, "Left to right.")
-    vertical_flip_probability: float = chance(0.0, "0.5 suits pictures that have no up.")
+    vertical_flip_probability: float = chance(0.0, "0.5 suits images that have no up.")
     quarter_turn_probability: float = chance(0.0, "By 1 to 3 right angles; 0.75 evens all four.")
     jitter_probability: float = chance(None, "Of the four changes below.")
     brightness: float = option(0.4, "Factors range from 1 - this to 1 + this.", at_least=0)
@@ -137,23 +138,32 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from byolkit import Evaluator, byol_loss, pt, update_ema, vision
-from byolkit.data.examples import Examples, at_most
-from byolkit.encoders.bank import Bank, Entries
+from byolkit import Evaluator, byol_loss, update_ema
+from byolkit.core import pt
+from byolkit.core.data.examples import Examples, at_most
+from byolkit.core.runs import Run, ema_schedule, learning_rate_schedule
+from byolkit.jobs.image import augment
+from byolkit.jobs.image.datasets import load_images
+from byolkit.jobs.image.draws import Draws
+from byolkit.jobs.image.export import export_image_model
+from byolkit.jobs.image.features import Passes, contact_sheet
+from byolkit.jobs.image.store import ImageBatch
 from byolkit.losses import symmetric_byol_loss
 from byolkit.metrics.embeddings import match_accuracy, warn_of_collapse
-from byolkit.runs import Run, ema_schedule, learning_rate_schedule
-from byolkit.vision import augment
+from byolkit.neighbors.bank import Bank, Entries
+from byolkit.vision.backbones import USUAL, feature_size, find_model, looks_trained
+from byolkit.vision.embedding import ImageEncoder, features_of
+from byolkit.vision.labelled import find_metadata
 
 
 class Batch(NamedTuple):
-    pictures: vision.Pictures
+    pictures: ImageBatch
     seeds: Any
 
 
 def random_view(batch: Batch, view: int, options: Options) -> Tensor:
-    """View 0 or 1 of every picture, made on the device. Each picture has its own draws."""
-    draw = vision.Draws(batch.seeds, view)
+    """View 0 or 1 of every image, made on the device. Each image has its own draws."""
+    draw = Draws(batch.seeds, view)
     boxes = draw.boxes(batch.pictures.sizes, options.crop_min_area, options.crop_max_ratio)
     x = augment.resized_crop(batch.pictures.pixels, boxes, options.image_size)
     x = draw.apply(options.flip_probability, augment.flip_horizontally, x)
@@ -205,7 +215,7 @@ def entries_of(rows: Tensor, features: Tensor) -> Entries:
 
 
 class Method:
-    """What the loop asks of a method, beside `losses`: each picture's, for each micro-batch."""
+    """What the loop asks of a method, beside `losses`: each image's, for each micro-batch."""
 
     has_target, largest_view, fingerprint = True, 0, ""
     bank: Any = None  # which a checkpoint holds
@@ -217,7 +227,7 @@ class Method:
         """The projector and the predictor, for features of this size."""
         return nn.Identity(), nn.Identity()
 
-    def begin(self, target: Any, pictures: Examples, passes: vision.Passes) -> None:
+    def begin(self, target: Any, pictures: Examples, passes: Passes) -> None:
         """Before the first step of each launch."""
 
     def held_out(self, predictions: list[Tensor], target: Any, views: Any) -> dict[str, Tensor]:
@@ -246,21 +256,21 @@ class TwoViews(Method):
 
 
 class Teacher(Method):
-    """From one mild view, predict a frozen model's centred vector of the picture."""
+    """From one mild view, predict a frozen model's centred vector of the image."""
 
     has_target = False
 
     def __init__(self, options: Options, accelerator: Accelerator) -> None:
         super().__init__(options, accelerator)
         look = {"image_size": options.teacher_image_size, "image_fit": options.image_fit}
-        self.teacher = vision.PictureEncoder(str(options.teacher), "--teacher", **look)
+        self.teacher = ImageEncoder(str(options.teacher), "--teacher", **look)
         self.largest_view = self.teacher.settings["image_size"]
         self.fingerprint = self.teacher.weights_fingerprint
 
     def heads(self, size: int) -> tuple[nn.Module, nn.Module]:
         return nn.Identity(), nn.Sequential(nn.Linear(size, self.teacher.size))
 
-    def begin(self, target: Any, pictures: Examples, passes: vision.Passes) -> None:
+    def begin(self, target: Any, pictures: Examples, passes: Passes) -> None:
         int8, cache_dir = self.options.int8, self.options.cache_dir
         vectors = normalize(passes.teacher_vectors(self.teacher, pictures, int8, cache_dir))
         self.vectors = normalize(vectors - vectors.mean(0))
@@ -277,20 +287,20 @@ class Teacher(Method):
 
 
 class Neighbors(Method):
-    """One mild view must pick, out of a bank, the pictures that the target finds nearest."""
+    """One mild view must pick, out of a bank, the images that the target finds nearest."""
 
     def __init__(self, options: Options, accelerator: Accelerator) -> None:
         super().__init__(options, accelerator)
         self.bank, self.settings = Bank(accelerator.device), settings_of(options)
 
-    def begin(self, target: Any, pictures: Examples, passes: vision.Passes) -> None:
+    def begin(self, target: Any, pictures: Examples, passes: Passes) -> None:
         if not passes.run.checkpoint:
             some = at_most(pictures, 16_384)
             seen = passes.targets("target", target.backbone, self.settings, some)
             self.bank.fill(entries_of(seen["rows"], seen["features"]))
 
     def losses(self, online: nn.Module, target: Any, batches: Any, step: int) -> Iterator[Tensor]:
-        see = partial(vision.features_of, target.backbone, settings=self.settings)
+        see = partial(features_of, target.backbone, settings=self.settings)
         with self.accelerator.autocast():
             wanted = [entries_of(batch.pictures.rows, see(batch.pictures)) for batch in batches]
         self.bank.refresh(wanted, step)  # once a step, so that accumulation changes nothing
@@ -302,14 +312,14 @@ class Neighbors(Method):
 
 
 def settings_of(options: Options) -> dict[str, Any]:
-    """What a model stores: its architecture, and how a picture is prepared for it."""
-    return {name: getattr(options, name) for name in vision.USUAL}
+    """What a model stores: its architecture, and how an image is prepared for it."""
+    return {name: getattr(options, name) for name in USUAL}
 
 
 def with_recipes(options: Options, backbone: nn.Module, is_demo: bool) -> Options:
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
     guess = "vit" if "/" in options.arch and not has_batch_norm else "pretrained"
-    is_trained = options.init_from or vision.looks_trained(backbone)
+    is_trained = options.init_from or looks_trained(backbone)
     options = fill(options, recipe=guess if is_trained else "scratch")
     one_view = options.teacher or options.num_neighbors
     applies = {"one_view": one_view, "one_view_with_batch_norm": one_view and has_batch_norm}
@@ -325,7 +335,7 @@ def build_optimizer(model: Online, options: Options) -> torch.optim.Optimizer:
         model.predictor: options.learning_rate * options.predictor_rate_factor,
     }
     if options.optimizer == "adamw":
-        return pt.adamw(model, options, own_rates=rates)
+        return pt.adamw(model, options, module_rates=rates)
     groups = pt.parameter_groups(model, options.learning_rate, options.weight_decay, rates)
     if options.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=options.momentum)
@@ -334,43 +344,43 @@ def build_optimizer(model: Online, options: Options) -> torch.optim.Optimizer:
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     job = "train" if options.do_train else "score"
-    start = vision.find_model(run.checkpoint or options.init_from, "--init_from", job)
+    start = find_model(run.checkpoint or options.init_from, "--init_from", job)
     is_demo = not (options.has_data or options.labels_file)
     is_new = options.do_train and not run.checkpoint
     small = {"arch": "small_cnn", "image_size": 32} if is_demo else {}
-    own_scale = {"pixel_range": ()} if is_new else {}  # new pictures have their own
-    options = fill(options, **vision.USUAL | small | start.own | own_scale)
+    own_scale = {"pixel_range": ()} if is_new else {}  # new images have their own
+    options = fill(options, **USUAL | small | start.own | own_scale)
     backbone = start.load(settings_of(options))
     options = with_recipes(options, backbone, is_demo)
     if is_new or not options.do_train or "eval_map" in run.first_evaluation:
-        metadata = vision.find_metadata(options.eval_dir, options.train_dir)
+        metadata = find_metadata(options.eval_dir, options.train_dir)
         options = fill(options, labels_file=metadata)
 
     chosen = Teacher if options.teacher else Neighbors if options.num_neighbors else TwoViews
     method: Any = chosen(options, accelerator)
-    heads = method.heads(vision.feature_size(backbone, options.image_size))
+    heads = method.heads(feature_size(backbone, options.image_size))
     model = Online(backbone.train(not options.freeze_batch_norm), *heads).to(accelerator.device)
     model.to(memory_format=augment.memory_format(accelerator.device))
-    pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
+    pt.sync_batch_norm(model, accelerator, options.per_device_train_batch_size)
     target: Any = Target(model) if method.has_target else None
     for network in filter(None, (model, target)) if options.torch_compile else ():
         network.backbone.compile()
     online, optimizer = accelerator.prepare(model, build_optimizer(model, options))
 
-    load = partial(vision.load_images, options, accelerator.device, method.largest_view)
+    load = partial(load_images, options, accelerator.device, method.largest_view)
     data = run.processes.main_first(load)
     options = replace(options, pixel_range=data.pixel_range)
     loader = pt.StepLoader(data.train, Batch, options, accelerator)
     batch_size, workers = options.per_device_eval_batch_size, options.dataloader_num_workers
-    passes = vision.Passes(accelerator, run, batch_size, workers)
-    parts = {"bank": method.bank, "proof": data.proof} if options.do_train else {}
+    passes = Passes(accelerator, run, batch_size, workers)
+    parts = {"bank": method.bank, "proof": data.before_after} if options.do_train else {}
     parts |= {"online": online, "target": target, "optimizer": optimizer}
     state = pt.TrainingState(accelerator, exported=backbone, **parts)
     state.load(run.checkpoint)
     settings = settings_of(options)
     untouched = start.untouched(settings) if is_new and options.baseline == "own" else settings
     card: Any = {"run": run, "start": options.init_from, "teacher": options.teacher}
-    export = partial(vision.export_image_model, backbone=backbone, settings=settings, **card)
+    export = partial(export_image_model, backbone=backbone, settings=settings, **card)
 
     def predict(model: Online, batch: Batch) -> dict[str, Tensor]:
         features, predictions = model(views := make_views(batch, options))
@@ -386,7 +396,9 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         held_out = passes.loader(data.evaluation, Batch)
         evaluator = Evaluator(held_out, compute_metrics=view_accuracy, accelerator=accelerator)
         metrics = passes.scores(scored, its, seen, step) | evaluator.evaluate(model, predict)
-        if run.log_evaluation(step, metrics, may_be_best=not (data.proof and data.proof.is_worse)):
+        if run.log_evaluation(
+            step, metrics, may_be_best=not (data.before_after and data.before_after.is_worse)
+        ):
             is_judge = bool(options.metric_for_best_model) or data.can_judge(metrics)
             run.save_best(partial(export, backbone=scored, settings=its), is_judge=is_judge)
         warn_of_collapse(metrics, run.first_evaluation)
@@ -411,22 +423,22 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     if options.do_train:
         method.begin(target, data.train, passes)
     else:
-        passes.score_start(Path(start.source), settings, data)
+        passes.score_start(Path(start.source), settings, data, export)
 
     if run.should_evaluate(run.step):
         evaluate(run.step)
     for step, batches in run.steps(loader):
         if step == 1:
             shown = [random_view(batches[0], view, options)[:12] for view in (0, 1)]
-            run.log_image(0, "views", vision.contact_sheet(shown))
-        state.mark()
+            run.log_image(0, "views", contact_sheet(shown))
+        state.snapshot()
         for losses in method.losses(online, target, batches, step):
             loss = losses.mean() / len(batches)
             accelerator.backward(loss)
             run.measure(loss=loss)
 
         grad_norm = pt.clip_gradients(accelerator, online, options.max_grad_norm)
-        if run.agree(grad_norm=grad_norm):  # finite, on every process
+        if run.all_finite(grad_norm=grad_norm):  # finite, on every process
             pt.set_learning_rate(optimizer, learning_rate(step))
             optimizer.step()
             if target is not None:
@@ -440,8 +452,8 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
             run.save_checkpoint(step, export, state.save)
         if run.should_evaluate(step):
             evaluate(step)
-    if data.proof:
-        run.conclude(data.proof.conclusion())
+    if data.before_after:
+        run.conclude(data.before_after.conclusion())
     run.finish(export)
 
 

@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from byolkit.options import (
+from byolkit.core.options import (
     AdamOptions,
-    TextOptions,
     TorchOptions,
     UserError,
     fill,
@@ -26,6 +25,7 @@ from byolkit.options import (
     parse_options,
     refuse_changed,
 )
+from byolkit.text.options import TextOptions
 
 Recipe = Literal["sentences", "documents", "passages", "adapted", "masked_lm", "two_views"]
 share = partial(option, at_least=0, at_most=1)
@@ -44,7 +44,7 @@ class NeighborOptions:
     bank_word_weight: float = share(None, "TF-IDF's say in the neighbours.")
     bank_smoothing: int = option(None, "Rounds in which neighbours draw together.", at_least=0)
     pull_weight: float = option(None, "Draws view 1 to its own row, in wide groups.", at_least=0)
-    target_share: float = share(None, "Of the final weights; more if the pile has no groups.")
+    target_share: float = share(None, "Of the final weights; more if the corpus has no groups.")
     freeze_tokens: bool = option(None, "Leave the table of token embeddings as it is.")
     int8: bool = option(False, "On a CPU, fill the bank in 8 bits.")
 
@@ -103,7 +103,7 @@ class Options(TextOptions, AdamOptions, TorchOptions, NeighborOptions, TwoViewOp
 DEMO = {"default_model": "sentence-transformers/all-MiniLM-L6-v2", "max_eval_samples": 400}
 DEMO |= {"per_device_train_batch_size": 64, "save_total_limit": 1}
 
-# A sentence encoder's neighbours are good. Smoothed, they show the pile's groups, of any size.
+# A sentence encoder's neighbours are good. Smoothed, they show the corpus's groups, of any size.
 SENTENCES = {
     "learning_rate": 4e-4, "dropout": 0.0, "freeze_tokens": True, "ema_decay": 1.0,
     "target_share": 0.2, "neighbor_temperature": 0.1, "pull_weight": 2.0,
@@ -149,20 +149,31 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from byolkit import encoders, pt, text, update_ema
+from byolkit import encoders, update_ema
+from byolkit.core import pt
+from byolkit.core.runs import Run, ema_schedule, learning_rate_schedule
+from byolkit.jobs.text.bank import CleanTexts, TextBank
+from byolkit.jobs.text.scoring import EncoderScores
 from byolkit.losses import contrastive_loss, symmetric_byol_loss
 from byolkit.metrics.embeddings import warn_of_collapse
-from byolkit.runs import Run, ema_schedule, learning_rate_schedule
+from byolkit.text.base_model import load_base_model
+from byolkit.text.corpus import Corpus, TextData
+from byolkit.text.encoder import TextEncoder
+from byolkit.text.export import export_encoder
+from byolkit.text.masked_lm import predict_masked
+from byolkit.text.masking import Masks
+from byolkit.text.noise import WordNoise
+from byolkit.text.views import crop
 
 
 class Batch(NamedTuple):
     texts: encoders.PackedTexts  # every example's view 1, then any view 2
-    masks: text.Masks
-    clean: text.CleanTexts | None  # view 2, for the bank
+    masks: Masks
+    clean: CleanTexts | None  # view 2, for the bank
 
 
 class Online(nn.Module):
-    def __init__(self, start: text.TextEncoder, fills_masks: bool) -> None:
+    def __init__(self, start: TextEncoder, fills_masks: bool) -> None:
         super().__init__()
         self.masked_lm = start.model if fills_masks else None
         self.encoder, self.pooler = start.encoder, start.pooler
@@ -174,7 +185,7 @@ class Online(nn.Module):
             token_losses = states.new_zeros(0)
         else:
             positions = batch.texts.starts[batch.masks.texts] + batch.masks.offsets
-            states, logits = text.predict_masked(self.masked_lm, batch.texts, positions)
+            states, logits = predict_masked(self.masked_lm, batch.texts, positions)
             token_losses = cross_entropy(logits.float(), batch.masks.labels, reduction="none")
         return token_losses, self.pooler(states, batch.texts)
 
@@ -198,14 +209,14 @@ class Plain:
     name = ""
     target: Any = None
     bank: Any = None
-    own_rates: Any = None  # of its heads
+    module_rates: Any = None  # of its heads
 
-    def __init__(self, start: text.TextEncoder, options: Options) -> None:
+    def __init__(self, start: TextEncoder, options: Options) -> None:
         self.start, self.options = start, options
         self.damage = start.damage(options.mlm_probability, masks=options.mlm_weight > 0)
-        self.noise = text.WordNoise(start.tokenize, options.noise_probability, options.noise_kinds)
+        self.noise = WordNoise(start.tokenize, options.noise_probability, options.noise_kinds)
 
-    def set_up(self, model: Online, data: text.TextData, accelerator: Accelerator) -> None:
+    def set_up(self, model: Online, data: TextData, accelerator: Accelerator) -> None:
         """Add any heads to the online network, and make the target."""
 
     def views(self, first: Any, second: Any, seeds: Any) -> tuple[Any, Any, Any]:
@@ -224,14 +235,16 @@ class TwoViews(Plain):
 
     name = "BYOL"
 
-    def set_up(self, model: Online, data: text.TextData, accelerator: Accelerator) -> None:
+    def set_up(self, model: Online, data: TextData, accelerator: Accelerator) -> None:
         options, self.autocast = self.options, accelerator.autocast
         sizes = options.head_hidden_size, options.projection_size, options.head_norm
         model.projector = self.projector = pt.mlp_head(model.pooler.size, *sizes)
         model.predictor = self.predictor = pt.mlp_head(options.projection_size, *sizes)
         model.to(accelerator.device)
-        pt.share_batch_norm(model, accelerator, options.per_device_train_batch_size)
-        self.own_rates = dict.fromkeys([self.projector, self.predictor], options.head_learning_rate)
+        pt.sync_batch_norm(model, accelerator, options.per_device_train_batch_size)
+        self.module_rates = dict.fromkeys(
+            [self.projector, self.predictor], options.head_learning_rate
+        )
         self.target = Target(model, self.projector)
 
     def wanted(self, batch: Batch) -> list[Tensor]:
@@ -248,10 +261,10 @@ class Neighbors(Plain):
 
     name = "BYOL towards neighbours"
 
-    def set_up(self, model: Online, data: text.TextData, accelerator: Accelerator) -> None:
+    def set_up(self, model: Online, data: TextData, accelerator: Accelerator) -> None:
         options, self.target = self.options, Target(model, nn.Identity())
         model.encoder.get_input_embeddings().requires_grad_(not options.freeze_tokens)
-        self.bank = text.TextBank(
+        self.bank = TextBank(
             data.train,
             self.start,
             accelerator,
@@ -266,9 +279,9 @@ class Neighbors(Plain):
     def views(self, first: Any, second: Any, seeds: Any) -> tuple[Any, Any, Any]:
         length, tokenize = self.options.crop_length, self.start.tokenize
         shorter = math.ceil(self.options.online_crop_share * length)
-        first = self.noise(text.crop(first, seeds, tokenize, shorter, view=1), seeds)
+        first = self.noise(crop(first, seeds, tokenize, shorter, view=1), seeds)
         clean = self.bank.clean_texts(second, seeds)
-        return first, text.crop(second, seeds, tokenize, length, view=2), clean
+        return first, crop(second, seeds, tokenize, length, view=2), clean
 
     def wanted(self, batch: Batch) -> Any:
         return self.bank.look_up(batch.clean, self.target)
@@ -312,7 +325,7 @@ def backward_pass(
         if method.target:
             terms["byol"] = method.loss(embeddings, wanted[number]).mean() / parts
         if options.contrastive_weight:
-            terms["contrastive"] = cache.share(embeddings)
+            terms["contrastive"] = cache.surrogate_loss(embeddings)
         loss = sum(getattr(options, f"{name}_weight") * term for name, term in terms.items())
         accelerator.backward(loss)
         run.measure(loss=loss, tokens=batch.texts.lengths.sum())
@@ -333,7 +346,7 @@ def predict(method: Any, online: Any, batch: Batch) -> dict[str, Tensor]:
     return outputs
 
 
-def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes: int) -> Options:
+def with_recipe(options: Options, start: TextEncoder, size: Any, processes: int) -> Options:
     """The open options, from the model, the corpus and the length of the run."""
     texts, tokens = size
     batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * processes
@@ -366,9 +379,9 @@ def with_recipe(options: Options, start: text.TextEncoder, size: Any, processes:
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    corpus = run.processes.main_first(partial(text.Corpus, options))
+    corpus = run.processes.main_first(partial(Corpus, options))
     is_alone = options.do_train and options.byol_weight == options.contrastive_weight == 0
-    start = text.load_start(options, corpus, run.checkpoint, bool(options.mlm_weight or is_alone))
+    start = load_base_model(options, corpus, run.checkpoint, bool(options.mlm_weight or is_alone))
     options = fill(options, **start.settings)
     size = run.processes.main_first(partial(corpus.measure, start.tokenize))
     if not run.checkpoint:  # which has the options that it began with
@@ -390,19 +403,21 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         encoders.enable_gradient_checkpointing(start.model)
     if options.torch_compile:
         encoders.compile_layers(model, target)
-    optimizer = pt.adamw(model, options, own_rates=method.own_rates)
+    optimizer = pt.adamw(model, options, module_rates=method.module_rates)
     online, optimizer = accelerator.prepare(model, optimizer)
 
     both = options.contrastive_weight > 0 or (target is not None and bank is None)
     loader = pt.StepLoader(data.train, partial(method.make_batch, both=both), options, accelerator)
-    scores = text.EncoderScores(data, loader.order, method.make_batch, start, options, accelerator)
-    parts = {"online": online, "target": target, "optimizer": optimizer, "bank": bank}
-    state = pt.TrainingState(accelerator, exported=start.model, scores=scores.state, **parts)
-    state.load(run.checkpoint)
     losses = ["masked LM"] * bool(options.mlm_weight) + [method.name] * bool(target)
     losses += ["in-batch contrast"] * bool(options.contrastive_weight)
     title = " + ".join(losses)
-    export = partial(text.export_encoder, encoder=start, run=run, method=title, data=data.amount)
+    export = partial(export_encoder, encoder=start, run=run, method=title, data=data.amount)
+    scores = EncoderScores(
+        data, loader.order, method.make_batch, start, options, accelerator, export
+    )
+    parts = {"online": online, "target": target, "optimizer": optimizer, "bank": bank}
+    state = pt.TrainingState(accelerator, exported=start.model, scores=scores.state, **parts)
+    state.load(run.checkpoint)
 
     def evaluate(step: int) -> None:
         metrics = scores.evaluate(online, partial(predict, method), step)
@@ -419,7 +434,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         summary={"model": start.describe(), **training, **scores.summary},
         evaluation_data=scores.fingerprint,
         checkpoint_bytes=state.size_in_bytes(),
-        default_metric="eval_map" if scores.proof else unlabelled,
+        default_metric="eval_map" if scores.before_after else unlabelled,
         options=options,
     )
     learning_rate = learning_rate_schedule(options, run.total_steps)
@@ -430,10 +445,10 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     if run.should_evaluate(run.step):
         evaluate(run.step)
     for step, batches in run.steps(loader):
-        state.mark()
+        state.snapshot()
         backward_pass(batches, online, method, accelerator, run)
         grad_norm = pt.clip_gradients(accelerator, online, options.max_grad_norm)
-        if run.agree(grad_norm=grad_norm):  # finite, on every process
+        if run.all_finite(grad_norm=grad_norm):  # finite, on every process
             pt.set_learning_rate(optimizer, learning_rate(step))
             optimizer.step()
             if target is not None and options.ema_decay < 1:

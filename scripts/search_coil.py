@@ -23,10 +23,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from byolkit.base.atomic import whole_file
-from byolkit.base.console import escaped, format_table, remark, say, warn
-from byolkit.base.errors import plain_errors
-from byolkit.options import UserError, check_files, option, parse_command
+from byolkit.core.atomic import whole_file
+from byolkit.core.console import escaped, format_table, remark, say, warn
+from byolkit.core.errors import plain_errors
+from byolkit.core.options import UserError, check_files, option, parse_command
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +174,7 @@ COMMANDS = {
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
     COMMAND, OPTIONS = parse_command(COMMANDS, description=__doc__)
     if COMMAND == "index" and OPTIONS.docs_dir:
-        from byolkit.retrieval.unchanged import is_up_to_date
+        from byolkit.retrieval.freshness import is_up_to_date
 
         with plain_errors():
             if is_up_to_date(OPTIONS.index_dir, OPTIONS.docs_dir, OPTIONS.model, OPTIONS.prompts):
@@ -182,12 +182,11 @@ if __name__ == "__main__":  # before the slow imports, so that --help and mistak
 
 from accelerate import Accelerator
 
-from byolkit import pt
-from byolkit.coil import reranking
+from byolkit.core import pt
+from byolkit.core.pt.collectives import TorchProcesses
 from byolkit.metrics.ranking import ranked, ranking_metrics
-from byolkit.pt.collectives import TorchProcesses
 from byolkit.readers.trec import read_qrels, read_run, write_run
-from byolkit.retrieval import Hit, Index
+from byolkit.retrieval import Hit, Index, reranking
 from byolkit.retrieval.building import Update
 from byolkit.retrieval.engines import export_anserini, export_qdrant
 from byolkit.retrieval.loading import load_retriever

@@ -14,9 +14,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Literal
 
-from byolkit.options import (
+from byolkit.core.options import (
     AdamOptions,
-    RetrievalDataOptions,
     TorchOptions,
     UserError,
     adjustable,
@@ -24,6 +23,7 @@ from byolkit.options import (
     option,
     parse_options,
 )
+from byolkit.jobs.coil.options import RetrievalDataOptions
 
 
 @dataclass(frozen=True)
@@ -94,17 +94,22 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from byolkit import coil, encoders, pt
-from byolkit.coil import TrainingBatch
+from byolkit import encoders
+from byolkit.core import pt
+from byolkit.core.runs import Run, learning_rate_schedule
+from byolkit.jobs.coil.base_model import Start
+from byolkit.jobs.coil.batches import GroupSampler, TrainingBatch, contrastive_targets
+from byolkit.jobs.coil.judgments import Judged
+from byolkit.jobs.coil.training_data import load_training_data
 from byolkit.metrics.ranking import ranking_metrics
 from byolkit.retrieval.loading import export_retriever
 from byolkit.retrieval.model import Encoded, Retriever
+from byolkit.retrieval.reranking import Reranker
 from byolkit.retrieval.scoring import bm25_scores, equal_tokens, join
-from byolkit.runs import Run, learning_rate_schedule
 
 
 def make_batch(
-    queries: list[dict[str, Any]], seeds: Any, groups: coil.GroupSampler, preprocess: Any
+    queries: list[dict[str, Any]], seeds: Any, groups: GroupSampler, preprocess: Any
 ) -> TrainingBatch:
     """Each query's token ids, with those of one positive and its hard negatives."""
     passages, whole_texts, keys = groups.draw(queries, seeds)
@@ -146,7 +151,7 @@ def contrastive_loss(
     queries = join([queries for queries, _ in sides])
     passages = join([passages for _, passages in sides], processes)
     scores = score(queries, passages)
-    targets, also_positive = coil.contrastive_targets(batches, scores.device, processes)
+    targets, also_positive = contrastive_targets(batches, scores.device, processes)
     return cross_entropy(scores.masked_fill(also_positive, -torch.inf), targets)
 
 
@@ -161,7 +166,7 @@ def backward_pass(
     for batch in pt.accumulate(batches, model):
         outputs = model(batch.inputs)
         if options.gradient_caching:
-            loss = whole.share(outputs)
+            loss = whole.surrogate_loss(outputs)
         else:
             loss = loss_of([batch], [outputs]) / len(batches)
         accelerator.backward(loss)
@@ -169,20 +174,20 @@ def backward_pass(
 
 
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
-    texts = [] if run.checkpoint else coil.Judged(options).first_texts()
+    texts = [] if run.checkpoint else Judged(options).first_texts()
     name = options.model_name_or_path or encoders.choose_model(USUAL_MODEL, texts)
-    start = coil.Start(run.checkpoint or name, texts)
+    start = Start(run.checkpoint or name, texts)
     options = fill(fill(options, model_name_or_path=name, **start.facts), **RECIPES["usual"])
     options.check()
     is_whole = options.token_dim and options.cls_dim and options.head_init == "encoder"
     options = fill(options, **RECIPES["both halves" if is_whole else "one half, or random heads"])
     retriever = start.retriever(Model, asdict(options))
-    data = run.processes.main_first(lambda: coil.load_training_data(options, retriever))
-    groups = coil.GroupSampler(data.collection, retriever.preprocess, options.train_group_size)
+    data = run.processes.main_first(lambda: load_training_data(options, retriever))
+    groups = GroupSampler(data.collection, retriever.preprocess, options.train_group_size)
     batch_of = partial(make_batch, groups=groups, preprocess=retriever.preprocess)
     loader = pt.StepLoader(data.train, batch_of, options, accelerator)
     held_out = data.evaluation
-    reranker = coil.Reranker(
+    reranker = Reranker(
         held_out.queries,
         held_out.candidates,
         data.collection,
@@ -205,7 +210,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     ]
     head_rates = dict.fromkeys(new_heads, options.head_learning_rate)
     model, optimizer = accelerator.prepare(
-        retriever, pt.adamw(retriever, options, own_rates=head_rates)
+        retriever, pt.adamw(retriever, options, module_rates=head_rates)
     )
     state = pt.TrainingState(
         accelerator, exported=retriever.encoder, model=model, optimizer=optimizer
@@ -241,10 +246,10 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     if run.should_evaluate(run.step):
         evaluate(run.step)
     for step, batches in run.steps(loader):
-        state.mark()
+        state.snapshot()
         backward_pass(batches, model, accelerator, run, options)
         grad_norm = pt.clip_gradients(accelerator, model, options.max_grad_norm)
-        if run.agree(grad_norm=grad_norm):  # finite, on every process
+        if run.all_finite(grad_norm=grad_norm):  # finite, on every process
             pt.set_learning_rate(optimizer, learning_rate(step))
             optimizer.step()
         else:

@@ -17,9 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byolkit.options import (
+from byolkit.core.options import (
     AdamOptions,
-    TextDataOptions,
     TorchOptions,
     UserError,
     adjustable,
@@ -27,6 +26,7 @@ from byolkit.options import (
     option,
     parse_options,
 )
+from byolkit.text.options import TextDataOptions
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Options(TextDataOptions, AdamOptions, TorchOptions):
     token_dropout: float = option(0.1, "The share of tokens left out.", at_least=0, below=1)
     temperature: float = option(0.1, "Lower makes the nearest neighbours count more.", above=0)
     num_lone_words: int = option(
-        3000, "Tokens that the teacher embeds alone, to teach words beyond the pile.", at_least=0
+        3000, "Tokens that the teacher embeds alone, to teach words beyond the corpus.", at_least=0
     )
 
     num_train_epochs: float = adjustable(10.0, "Passes over the data.", above=0)
@@ -63,16 +63,19 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import kl_div, normalize
 
-from byolkit import Evaluator, byol_loss, encoders, pt, text
-from byolkit.base.console import say
+from byolkit import Evaluator, byol_loss, encoders
 from byolkit.checkpoints import list_checkpoints
-from byolkit.data.cache import digest
-from byolkit.data.examples import iterate
-from byolkit.data.randomness import uniform
+from byolkit.core import pt
+from byolkit.core.console import say
+from byolkit.core.data.cache import digest
+from byolkit.core.data.examples import iterate
+from byolkit.core.data.randomness import uniform
+from byolkit.core.runs import Run, learning_rate_schedule
+from byolkit.jobs.static import student as static
+from byolkit.metrics.before_after import BeforeAfter
 from byolkit.metrics.labelled import LEADING
-from byolkit.runs import Run, learning_rate_schedule
-from byolkit.text import TextEncoder
-from byolkit.text import student as static
+from byolkit.text.corpus import Corpus
+from byolkit.text.encoder import TextEncoder
 
 
 class Bags(NamedTuple):
@@ -99,7 +102,7 @@ def make_batch(examples: list[Any], seeds: Any, dropout: float = 0.0) -> tuple[B
 class Student(nn.Module):
     """A token's row is a shared map of the teacher's input embedding, plus a row of its own.
 
-    Only the pile's tokens have their own. The map gives all the others a meaning. One more number
+    Only the corpus's tokens have their own. The map gives all the others a meaning. One more number
     in each row scales it, so that a telling word can soon outweigh the rest.
     """
 
@@ -134,11 +137,11 @@ class Student(nn.Module):
 
 
 class Target(nn.Module):
-    """The teacher's vector, centred, along the directions in which the pile's vary most."""
+    """The teacher's vector, centred, along the directions in which the corpus's vary most."""
 
     centre: Tensor
     axes: Tensor
-    landmarks: Tensor  # some of the pile's, among which a text has its neighbours
+    landmarks: Tensor  # some of the corpus's, among which a text has its neighbours
 
     def __init__(self, sample: Tensor, dim: int) -> None:
         super().__init__()
@@ -166,7 +169,7 @@ def train(
     whole_texts = pt.evaluation_loader(held_out, make_batch, accelerator, batch_size=size)
     evaluator = Evaluator(whole_texts, accelerator=accelerator)
     labelled = [row for row, _ in data.labelled]
-    proof = encoders.Proof([label for _, label in data.labelled], 0, "texts", labelled)
+    before_after = BeforeAfter([label for _, label in data.labelled], 0, "texts", labelled)
 
     sample = training.take(range(0, len(data.train), len(data.train) // 20_000 + 1))
     target = Target(static.targets_of(sample), options.dim).to(accelerator.device)
@@ -194,7 +197,7 @@ def train(
         metrics = evaluator.evaluate(online, losses)
         if labelled:
             bags = pt.to_device(bags_of(teacher.tokenize.words(labelled)), accelerator.device)
-            metrics |= proof.score(student(bags).cpu(), step)
+            metrics |= before_after.score(student(bags).cpu())
         if run.log_evaluation(step, metrics):
             run.save_best(export)
 
@@ -215,7 +218,7 @@ def train(
             accelerator.backward(loss)
             run.measure(loss=loss)
         grad_norm = pt.clip_gradients(accelerator, online, options.max_grad_norm)
-        if run.agree(grad_norm=grad_norm):  # finite, on every process
+        if run.all_finite(grad_norm=grad_norm):  # finite, on every process
             pt.set_learning_rate(optimizer, learning_rate(step))
             optimizer.step()
         else:
@@ -233,7 +236,7 @@ def train(
 def main(options: Options, accelerator: Accelerator, run: Run) -> None:
     if not (options.do_train or run.checkpoint):
         raise UserError("--do_train false scores a student. Give its run to --output_dir.")
-    corpus = run.processes.main_first(partial(text.Corpus, options))
+    corpus = run.processes.main_first(partial(Corpus, options))
     texts = corpus.first_texts()
     options = fill(options, teacher=options.teacher or encoders.choose_model(USUAL_TEACHER, texts))
     teacher = static.load_teacher(options.teacher, texts, accelerator.device)

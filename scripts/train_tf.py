@@ -18,17 +18,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from byolkit.base.console import muted_stderr
+from byolkit.core.console import muted_stderr
+from byolkit.core.options import AdamOptions, UserError, adjustable, fill, option, parse_options
 from byolkit.formats.models import model_folder, stored_task_settings
-from byolkit.options import (
-    AdamOptions,
-    LabelledDataOptions,
-    UserError,
-    adjustable,
-    fill,
-    option,
-    parse_options,
-)
+from byolkit.jobs.tf.options import LabelledDataOptions
 
 USUAL_MODEL = "distilbert-base-uncased"
 DEMO = {
@@ -81,19 +74,26 @@ is_quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
 with muted_stderr() if is_quiet else nullcontext():
     import tensorflow as tf
 
-from byolkit import tf as kit
-from byolkit.runs import Run, learning_rate_schedule
+from byolkit.core.runs import Run, learning_rate_schedule
+from byolkit.jobs.tf.batches import Padding, Predictor, StepLoader
+from byolkit.jobs.tf.encoder import dropout
+from byolkit.jobs.tf.export import export_model, export_saved_model
+from byolkit.jobs.tf.launching import launch, trace_graph
+from byolkit.jobs.tf.model import TaskModel, load_task_model
+from byolkit.jobs.tf.pretrained import Pretrained
+from byolkit.jobs.tf.state import Gradients, TrainingState, build_optimizer, loss_function
+from byolkit.jobs.tf.tasks import Split, TaskData, load_task_data, write_predictions
 
 Batch = dict[str, tf.Tensor]
 
 
-class Model(kit.TaskModel):
+class Model(TaskModel):
     def call(self, inputs: Mapping[str, tf.Tensor], seed: tf.Tensor | None = None) -> tf.Tensor:
         """Logits (batch, choices, classes). A text makes one choice, and tagging one a token."""
         states = self.encoder(inputs, seed=seed)
         if self.hidden_layer is not None:  # for texts, on the first token
             states = self.hidden_layer(states[:, :1])
-        logits = self.output_layer(kit.dropout(states, self.head_dropout, seed, 1))
+        logits = self.output_layer(dropout(states, self.head_dropout, seed, 1))
         if self.task != "question-answering":
             return logits
         # Two choices, the answer's start and end, among the tokens that are no padding.
@@ -101,12 +101,12 @@ class Model(kit.TaskModel):
         return tf.where(is_token, tf.transpose(logits, [0, 2, 1]), -1e4)
 
 
-def compute_metrics(split: kit.Split, predictions: list[dict[str, Any]]) -> dict[str, float]:
+def compute_metrics(split: Split, predictions: list[dict[str, Any]]) -> dict[str, float]:
     """There is one prediction for each of `split.examples`, whose `label` is the truth."""
     return split.task.metrics(split.examples, predictions)
 
 
-def load_data(options: Options, checkpoint: Path | None = None) -> tuple[Options, kit.TaskData]:
+def load_data(options: Options, checkpoint: Path | None = None) -> tuple[Options, TaskData]:
     """The examples, tokenized for their model, and the options with nothing left open."""
     name = options.model_name_or_path
     start = checkpoint or model_folder(name or USUAL_MODEL, "--model_name_or_path", "train")
@@ -116,19 +116,19 @@ def load_data(options: Options, checkpoint: Path | None = None) -> tuple[Options
     is_conll = Path(options.train_file or "").suffix.lower() in (".conll", ".iob", ".bio")
     options = fill(options, task="token-classification" if is_conll else "text-classification")
     options = fill(options, cut_texts=False, **RECIPES[options.task])
-    data = kit.load_task_data(options, kit.Pretrained(start, is_our_choice=not name), is_new=is_new)
+    data = load_task_data(options, Pretrained(start, is_our_choice=not name), is_new=is_new)
     return fill(options, model_name_or_path=data.pretrained.name), data
 
 
 def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
     options, data = load_data(options, run.checkpoint)
     pretrained, labels = data.pretrained, data.task.labels
-    loss_of = kit.loss_function(options.loss, data.task.is_regression)
+    loss_of = loss_function(options.loss, data.task.is_regression)
     with strategy.scope():
-        model = kit.load_task_model(
+        model = load_task_model(
             pretrained, options.task, labels, Model, dropout=options.dropout, seed=options.seed
         )
-        optimizer = kit.build_optimizer(
+        optimizer = build_optimizer(
             model,
             options.optimizer,
             learning_rate=options.learning_rate,
@@ -137,13 +137,13 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
             beta_2=options.adam_beta2,
             epsilon=options.adam_epsilon,
         )
-        gradients = kit.Gradients(model.trainable_variables)
-    state = kit.TrainingState(model, optimizer, gradients)
+        gradients = Gradients(model.trainable_variables)
+    state = TrainingState(model, optimizer, gradients)
     state.load(run.checkpoint)
 
     def export(folder: Path) -> None:
         reading = {"max_seq_length": options.max_seq_length, "cut_texts": options.cut_texts}
-        kit.export_model(folder, model, pretrained, options.model_name_or_path, **reading)
+        export_model(folder, model, pretrained, options.model_name_or_path, **reading)
 
     compiled = (
         partial(tf.function, jit_compile=True, autograph=False) if options.xla else lambda f: f
@@ -178,16 +178,12 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
 
     reduce_step = tf.function(lambda: strategy.run(gradients.reduce), autograph=False)
     update_step = tf.function(lambda *reduced: strategy.run(update, reduced), autograph=False)
-    pad = kit.Padding(pretrained.pad_id, options.max_seq_length, options.xla, bool(options.tpu))
-    predictor = kit.Predictor(
-        compiled(forward), pad, options.per_device_eval_batch_size, run.processes
-    )
-    loader = kit.StepLoader(
-        data.train, pad, options, run.processes, by_length=options.group_by_length
-    )
+    pad = Padding(pretrained.pad_id, options.max_seq_length, options.xla, bool(options.tpu))
+    predictor = Predictor(compiled(forward), pad, options.per_device_eval_batch_size, run.processes)
+    loader = StepLoader(data.train, pad, options, run.processes, by_length=options.group_by_length)
     accumulate_step = loader.on_replicas(accumulate)
 
-    def predict(split: kit.Split, prefix: str) -> tuple[list[dict[str, Any]], dict[str, float]]:
+    def predict(split: Split, prefix: str) -> tuple[list[dict[str, Any]], dict[str, float]]:
         logits, loss = predictor(split)
         predictions = split.predictions(logits)
         metrics = {"loss": loss, **compute_metrics(split, predictions)} if split.is_labelled else {}
@@ -210,7 +206,7 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
     )
     learning_rate = learning_rate_schedule(options, run.total_steps, end=options.end_learning_rate)
     if options.trace_graph:
-        kit.trace_graph(run, accumulate_step)
+        trace_graph(run, accumulate_step)
 
     if run.should_evaluate(run.step):
         evaluate(run.step)
@@ -218,7 +214,7 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
         for batch in batches:
             run.measure(loss=sum(accumulate_step(batch)) * run.processes.count)
         summed, norm = reduce_step()
-        finite = run.agree(grad_norm=strategy.experimental_local_results(norm)[0])
+        finite = run.all_finite(grad_norm=strategy.experimental_local_results(norm)[0])
         if finite:  # on every worker
             optimizer.learning_rate = learning_rate(step)
             update_step(summed, norm)
@@ -233,15 +229,11 @@ def train(options: Options, strategy: tf.distribute.Strategy, run: Run) -> None:
     scores: dict[str, float] = {}
     if data.to_predict:
         predictions, scores = predict(data.to_predict, "predict_")
-        write = partial(kit.write_predictions, run.folder, predictions, overwrite=options.do_train)
+        write = partial(write_predictions, run.folder, predictions, overwrite=options.do_train)
         run.processes.on_main(write)
-    run.finish(
-        export, partial(kit.export_saved_model, model=model, pretrained=pretrained), **scores
-    )
+    run.finish(export, partial(export_saved_model, model=model, pretrained=pretrained), **scores)
 
 
 if __name__ == "__main__":
-    with kit.launch(
-        OPTIONS, __file__, logical_cpus=OPTIONS.logical_cpus, tpu=OPTIONS.tpu
-    ) as started:
+    with launch(OPTIONS, __file__, logical_cpus=OPTIONS.logical_cpus, tpu=OPTIONS.tpu) as started:
         train(OPTIONS, *started)

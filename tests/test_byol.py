@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from byolkit import byol_loss, update_ema
+from byolkit.core.options import AdamOptions
+from byolkit.core.pt import adamw, mlp_head, set_learning_rate
 from byolkit.losses import contrastive_loss, symmetric_byol_loss
-from byolkit.options import AdamOptions
-from byolkit.pt import adamw, mlp_head, set_learning_rate
 
 
 def test_the_loss_is_the_squared_distance_of_unit_vectors():
@@ -86,7 +86,7 @@ def test_ema_refuses_a_target_that_is_no_copy():
 def test_adamw_spares_biases_and_norms_and_gives_heads_their_own_rate():
     model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.Linear(3, 3))
     options = AdamOptions(learning_rate=0.1, weight_decay=0.5)
-    optimizer = adamw(model, options, own_rates={model[2]: 0.4})
+    optimizer = adamw(model, options, module_rates={model[2]: 0.4})
     set_learning_rate(optimizer, 0.05)
     before = copy.deepcopy(model.state_dict())
     for parameter in model.parameters():

@@ -20,8 +20,8 @@ from support.scripts import (
     toy_jobs,
 )
 
-from byolkit.base.atomic import write_whole
-from byolkit.options.fields import specs_of
+from byolkit.core.atomic import write_whole
+from byolkit.core.options.fields import specs_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EDITING = (ROOT / "docs/editing.md").read_text()

@@ -26,8 +26,8 @@ from support.scripts import (
     toy_jobs,
 )
 
-from byolkit.formats.cards import literal
-from byolkit.options import parse_options
+from byolkit.core.options import parse_options
+from byolkit.hub.cards import literal
 
 
 @pytest.fixture(params=["text", "image", "coil", "tf"])

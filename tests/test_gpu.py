@@ -16,7 +16,7 @@ from support.scripts import (
     toy_jobs,
 )
 
-from byolkit.runs import Run
+from byolkit.core.runs import Run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

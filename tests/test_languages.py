@@ -4,9 +4,9 @@ import pytest
 import tokenizers
 import transformers
 
-from byolkit.base.errors import UserError
-from byolkit.data.languages import MULTILINGUAL, check_reads, unread_script
+from byolkit.core.errors import UserError
 from byolkit.encoders import choose_model
+from byolkit.tokens.languages import MULTILINGUAL, check_reads, unread_script
 
 ENGLISH = ["The quick brown fox jumps over a lazy dog.", "My card has not arrived, what now?"]
 FOREIGN = {

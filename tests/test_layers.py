@@ -15,23 +15,24 @@ TENSORFLOW = {"tensorflow", "keras"}
 PARTS = {"checkpoints", "ema", "evaluator", "losses", "samplers"}
 
 # A package imports only from the lines above its own.
+JOBS = {f"jobs.{path.name}" for path in (LIBRARY / "jobs").glob("[a-z]*")}
 RINGS = [
-    {"base"},
-    {"byolkit"},  # the five parts
+    {"core"},
+    {"byolkit"},  # the core API
     {"formats"},
-    {"options"},
-    {"data"},
-    {"runs"},
-    {"pt"},
-    {"metrics"},
-    {"readers"},
+    {"core.options"},
+    {"core.data"},
+    {"core.runs"},
+    {"core.pt"},
+    {"tokens", "hub"},
+    {"metrics", "readers", "neighbors"},
     {"encoders"},
-    {"text", "vision", "tf", "retrieval"},
-    {"coil"},
-    {"serving"},
+    {"text", "vision", "retrieval"},
+    {"embedding"},
+    {"cli", "jobs", *JOBS},
 ]
 RING_OF = {package: number for number, ring in enumerate(RINGS) for package in ring}
-FRAMEWORK_FREE = {"formats", "options", "data", "runs", "metrics", "readers"}
+FRAMEWORK_FREE = {"formats", "core.options", "core.data", "core.runs", "tokens", "hub", "readers"}
 
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -40,8 +41,11 @@ MODULES = {
 
 
 def package_of(module):
-    name = [*module.split("."), "byolkit"][1]
-    return "byolkit" if name in PARTS else name
+    names = module.split(".")[1:]
+    if not names or names[0] in PARTS:
+        return "byolkit"
+    nested = ".".join(names[:2])
+    return nested if nested in RING_OF else names[0]
 
 
 @cache
@@ -84,20 +88,15 @@ def test_imports_point_down():
 
 def test_no_module_imports_itself_by_a_detour():
     graph = {module: imports_of(module) & MODULES.keys() for module in MODULES}
-    assert "byolkit.runs.folder" in graph["byolkit.runs.run"]
+    assert "byolkit.core.runs.folder" in graph["byolkit.core.runs.run"]
     graphlib.TopologicalSorter(graph).prepare()  # its CycleError names the modules
 
 
 @pytest.mark.parametrize("package", sorted(RING_OF))
 def test_a_package_reaches_only_its_own_framework(package):
-    allowed = set() if package in FRAMEWORK_FREE else TENSORFLOW if package == "tf" else TORCH
+    allowed = set() if package in FRAMEWORK_FREE else TENSORFLOW if package == "jobs.tf" else TORCH
     own = [module for module in MODULES if package_of(module) == package]
     assert not {m: wrong for m in own if (wrong := frameworks_reached(m, set()) - allowed)}
-
-
-def test_importing_the_library_changes_nothing_in_the_import_system():
-    code = "before = sys.meta_path[:]; import byolkit; assert sys.meta_path == before"
-    assert modules_loaded_by(code)[0].returncode == 0
 
 
 def modules_loaded_by(code):

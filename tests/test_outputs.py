@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from support.scripts import EMBED, SEARCH, refusal, run_here, started, wait_for
 
-from byolkit.base.atomic import whole_file, whole_folder, write_whole
-from byolkit.base.console import say, warn
-from byolkit.base.errors import UserError, plain_errors
-from byolkit.runs.hardware import threads_per_process
+from byolkit.core.atomic import whole_file, whole_folder, write_whole
+from byolkit.core.console import say, warn
+from byolkit.core.errors import UserError, plain_errors
+from byolkit.core.runs.hardware import threads_per_process
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_link_stays_and_a_second_writer_is_refused():
 def test_a_killed_writers_cache_entry_goes_and_a_living_ones_stays():
     code = """if True:
         import pathlib, time
-        from byolkit.base.atomic import whole_folder
+        from byolkit.core.atomic import whole_folder
         with whole_folder(pathlib.Path("cache/theirs"), shared=True) as staging:
             (staging / "half").touch()
             time.sleep(60)
@@ -86,7 +86,7 @@ def test_a_users_text_cannot_command_the_terminal_or_forge_a_line(capsys):
 
 
 def test_work_goes_on_when_the_reader_of_its_output_has_ended():
-    code = "from byolkit.base.console import say; say('a'); say('b'); open('saved', 'w')"
+    code = "from byolkit.core.console import say; say('a'); say('b'); open('saved', 'w')"
     reading, writing = os.pipe()
     os.close(reading)
     assert subprocess.run([sys.executable, "-c", code], stdout=writing).returncode == 0

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from byolkit import rotate_checkpoints
-from byolkit.base.atomic import recover, whole_file, whole_folder, write_whole
+from byolkit.core.atomic import recover, whole_file, whole_folder, write_whole
 
 
 def make(folder, steps):

@@ -21,9 +21,9 @@ import tf_contests
 from report import HEADER, Settings, met
 from turns import ROOT
 
-from byolkit.base.console import format_table, say
-from byolkit.base.errors import UserError, plain_errors
-from byolkit.options import parse_options
+from byolkit.core.console import format_table, say
+from byolkit.core.errors import UserError, plain_errors
+from byolkit.core.options import parse_options
 
 
 def start_up(settings: Settings) -> Iterator[list[str]]:

@@ -85,15 +85,18 @@ def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
     from accelerate import Accelerator
     from transformers import AutoModel
 
-    from byolkit import coil, pt
-    from byolkit.options import fill
+    from byolkit.core import pt
+    from byolkit.core.options import fill
+    from byolkit.jobs.coil.base_model import Start
+    from byolkit.jobs.coil.batches import GroupSampler
+    from byolkit.jobs.coil.training_data import load_training_data
 
     options, accelerator = script_options(train_coil, flags), Accelerator()
-    start = coil.Start(options.model_name_or_path)
+    start = Start(options.model_name_or_path)
     options = fill(options, **train_coil.RECIPES["usual"] | start.facts)
     ours = start.retriever(train_coil.Model, asdict(options))
-    data, pad = coil.load_training_data(options, ours), ours.tokenizer.pad_token_id
-    groups = coil.GroupSampler(data.collection, ours.preprocess, options.train_group_size)
+    data, pad = load_training_data(options, ours), ours.tokenizer.pad_token_id
+    groups = GroupSampler(data.collection, ours.preprocess, options.train_group_size)
 
     def as_lists(queries: list[Any], seeds: Any) -> Any:
         return [query["tokens"] for query in queries], groups.draw(queries, seeds)[0]

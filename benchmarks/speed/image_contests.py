@@ -16,7 +16,7 @@ from turns import (
     timed_steps,
 )
 
-from byolkit.runs.hardware import threads_per_process
+from byolkit.core.runs.hardware import threads_per_process
 
 _SMALL_IMAGES = "cifar10/test.tar.gz"
 _TRAINING_STEPS = 16  # in a turn
@@ -65,11 +65,12 @@ def our_views(flags: Mapping[str, Any], clock: Clock) -> None:
     """On one thread, as a loader's worker has."""
     import pretrain_image_byol as script
 
-    from byolkit import pt, vision
-    from byolkit.pt.launching import start_accelerator
+    from byolkit.core import pt
+    from byolkit.core.pt.launching import start_accelerator
+    from byolkit.jobs.image.datasets import load_images
 
     options, accelerator = _filled_options(flags), start_accelerator(1)
-    data = vision.load_images(options, accelerator.device)
+    data = load_images(options, accelerator.device)
     steps = pt.StepLoader(data.train, script.Batch, options, accelerator).after(0)
     for _, (_, _, [batch]) in zip(clock.forever(), steps, strict=False):
         script.make_views(batch, options)
@@ -88,7 +89,7 @@ def on_ready_views(options: Mapping[str, Any], clock: Clock) -> None:
     """Our script with its first views used over and over, to show what making them costs."""
     import pretrain_image_byol as script
 
-    from byolkit import pt
+    from byolkit.core import pt
 
     make = script.make_views
     made: list[Any] = []
@@ -122,8 +123,8 @@ def _filled_options(flags: Mapping[str, Any]) -> Any:
     """As a run from random weights has them."""
     import pretrain_image_byol as script
 
-    from byolkit.options import fill
-    from byolkit.vision import USUAL
+    from byolkit.core.options import fill
+    from byolkit.vision.backbones import USUAL
 
     return fill(script_options(script, flags), **USUAL, **script.RECIPES["scratch"])
 

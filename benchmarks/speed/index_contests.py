@@ -62,9 +62,9 @@ def large_query(settings: Settings) -> Iterator[list[str]]:
 
 
 def update(settings: Settings) -> Iterator[list[str]]:
+    from byolkit.core.runs.hardware import keep_freed_memory
     from byolkit.retrieval import Index
     from byolkit.retrieval.building import Update
-    from byolkit.runs.hardware import keep_freed_memory
 
     keep_freed_memory()  # as the scripts do
     lines = settings.data("sentences/wiki.txt").read_text().splitlines()

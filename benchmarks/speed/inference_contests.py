@@ -13,9 +13,9 @@ import numpy as np
 from report import Settings, fastest, figure_row, speed_row
 from turns import ROOT, Clock, Contender, best_device, take_turns
 
+from byolkit.core.runs.hardware import keep_freed_memory
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
-from byolkit.runs.hardware import keep_freed_memory
 
 Turns = list[list[str]]
 
@@ -80,8 +80,8 @@ def _each(turns: Turns, clock: Clock) -> Iterator[list[str]]:
 
 
 def _embedder(name: str, *, int8: bool) -> Any:
-    from byolkit.options import EmbeddingOptions
-    from byolkit.serving import load_embedder
+    from byolkit.embedding.embedders import load_embedder
+    from byolkit.embedding.options import EmbeddingOptions
 
     keep_freed_memory()  # as the scripts do
     return load_embedder(EmbeddingOptions(model=name, int8=int8), best_device(), "embed").embed
@@ -135,11 +135,11 @@ def onnx_int8(folder: str, turns: Turns, clock: Clock) -> None:
 def teacher(int8: bool, clock: Clock) -> None:
     import torch
 
-    from byolkit.encoders.inference import for_inference
-    from byolkit.vision.embedding import PictureEncoder
+    from byolkit.encoders.quantization import for_inference
+    from byolkit.vision.embedding import ImageEncoder
 
     keep_freed_memory()
-    encoder = PictureEncoder("facebook/dinov2-small", image_size=112).to(best_device())
+    encoder = ImageEncoder("facebook/dinov2-small", image_size=112).to(best_device())
     for_inference(encoder, int8=int8)
     for _ in clock.forever():
         encoder.embed(list(torch.rand(64, 3, 112, 112))).cpu()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from turns import ROOT, Record
 
-from byolkit.base.console import format_bytes
-from byolkit.base.errors import UserError
-from byolkit.options import option
+from byolkit.core.console import format_bytes
+from byolkit.core.errors import UserError
+from byolkit.core.options import option
 
 _DATA = Path(os.environ.get("BYOLKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
 

@@ -12,8 +12,8 @@ from typing import Any
 from report import Settings, met, speed_row
 from turns import Clock, Contender, best_device, run_script, script_options, take_turns
 
-from byolkit.base.console import format_bytes
-from byolkit.runs.hardware import faster_precision
+from byolkit.core.console import format_bytes
+from byolkit.core.runs.hardware import faster_precision
 
 SCRIPT = "pretrain_roberta_byol.py"
 _MEGABATCH = 50  # the batches that the Trainer sorts by length at a time
@@ -130,12 +130,15 @@ def plain_step(flags: Mapping[str, Any], clock: Clock) -> None:
     import torch
     from accelerate import Accelerator
 
-    from byolkit import byol_loss, pt, text
-    from byolkit.options import fill
+    from byolkit import byol_loss
+    from byolkit.core import pt
+    from byolkit.core.options import fill
+    from byolkit.text.base_model import load_base_model
+    from byolkit.text.corpus import Corpus
 
     options, accelerator = script_options(script, flags), Accelerator()
-    corpus = text.Corpus(options)
-    start = text.load_start(options, corpus, None, needs_mlm_head=True)
+    corpus = Corpus(options)
+    start = load_base_model(options, corpus, None, needs_mlm_head=True)
     options = fill(options, **start.settings, **script.RECIPES["two_views"])
     pad_id, data = start.tokenizer.pad_token_id, corpus.load(start.tokenize)
     method, online = script.TwoViews(start, options), script.Online(start, True).train()

@@ -39,10 +39,10 @@ def keras_fit(flags: Mapping[str, Any], steps: int, clock: Clock) -> None:
     import keras
     import tensorflow as tf
 
-    from byolkit import tf as kit
+    from byolkit.jobs.tf.model import load_task_model
 
     options, pretrained, data, batches = _our_batches(flags, steps)
-    model = kit.load_task_model(pretrained, options.task, data.task.labels, seed=options.seed)
+    model = load_task_model(pretrained, options.task, data.task.labels, seed=options.seed)
 
     class WithDropout(keras.Model):
         def __init__(self) -> None:
@@ -94,18 +94,16 @@ def _our_batches(flags: Mapping[str, Any], steps: int) -> tuple[Any, Any, Any, l
     import tensorflow as tf
     import train_tf
 
-    from byolkit import tf as kit
-    from byolkit.tf.workers import StrategyProcesses
+    from byolkit.jobs.tf.batches import Padding, StepLoader
+    from byolkit.jobs.tf.workers import StrategyProcesses
 
     options, data = train_tf.load_data(script_options(train_tf, flags))
     pretrained = data.pretrained
     for gpu in tf.config.list_physical_devices("GPU"):  # the other contenders need room too
         tf.config.experimental.set_memory_growth(gpu, True)
     alone = StrategyProcesses(tf.distribute.OneDeviceStrategy("CPU"))
-    pad = kit.Padding(pretrained.pad_id, options.max_seq_length)
-    loaded = kit.StepLoader(
-        data.train, pad, options, alone, by_length=options.group_by_length
-    ).after(0)
+    pad = Padding(pretrained.pad_id, options.max_seq_length)
+    loaded = StepLoader(data.train, pad, options, alone, by_length=options.group_by_length).after(0)
     batches = [
         {name: values[0] for name, values in batch.items()}
         for _, _, [batch] in itertools.islice(loaded, steps)

@@ -17,9 +17,9 @@ from unittest import mock
 
 import psutil
 
-from byolkit.options import parse_options
-from byolkit.runs import Run
-from byolkit.runs.hardware import threads_per_process
+from byolkit.core.options import parse_options
+from byolkit.core.runs import Run
+from byolkit.core.runs.hardware import threads_per_process
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from byolkit.pt.devices import full_precision
+from byolkit.core.pt.devices import full_precision
 
 _LEVELS = 1 << 16
 _ATTENTION = "byolkit"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from byolkit.runs.hardware import cpu_flags
+from byolkit.core.runs.hardware import cpu_flags
 
 _SMALLEST = 128  # inputs, outputs and rows: below that, planning a product costs more than it saves
 

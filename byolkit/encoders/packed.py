@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from byolkit.base.console import warn
-from byolkit.data.packing import one_per_row, pack, pack_in_few_shapes, round_width
+from byolkit.core.console import warn
 from byolkit.encoders.pretrained import first_position, max_positions
 from byolkit.evaluator import evaluation_mode
+from byolkit.tokens.packing import one_per_row, pack, pack_in_few_shapes, round_width
 
 
 class PackedTexts(NamedTuple):

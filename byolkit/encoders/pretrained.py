@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from byolkit.base.console import warn
-from byolkit.base.errors import UserError, first_line
-from byolkit.data.languages import model_that_reads
-from byolkit.data.tokenizing import TextTokenizer
+from byolkit.core.console import warn
+from byolkit.core.errors import UserError, first_line
+from byolkit.core.manifests import read_manifest
 from byolkit.encoders.matmul import use_quick_matmul
-from byolkit.formats.model_files import is_static, model_json, sentence_config
-from byolkit.formats.stamps import read_stamp
+from byolkit.hub.files import is_static, model_json, sentence_config
+from byolkit.tokens.languages import model_that_reads
+from byolkit.tokens.tokenizing import TextTokenizer
 
 _T5 = ("t5", "mt5", "umt5")
 _TOKENIZER_ARGUMENTS = {"do_lower_case", "strip_accents", "tokenize_chinese_chars"}
@@ -43,7 +43,7 @@ def quietly() -> Iterator[None]:
 @contextmanager
 def loading(name: str | Path, flag: str) -> Iterator[None]:
     if Path(name).is_dir():
-        read_stamp(Path(name))  # refuses a newer format
+        read_manifest(Path(name))  # refuses a newer format
     elif not Path(name).exists() and (str(name).count("/") > 1 or str(name).startswith((".", "/"))):
         raise UserError(f"{flag}: there is no folder {name}. Check the path.")
     try:

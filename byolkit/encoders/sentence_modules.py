@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from byolkit.encoders.packed import PackedTexts, pool
 from byolkit.encoders.pretrained import max_positions, quietly
-from byolkit.formats.model_files import model_file, model_json, sentence_config
+from byolkit.hub.files import model_file, model_json, sentence_config
 
 _MODES = {  # in the order in which the older configs join them
     "cls": "pooling_mode_cls_token",

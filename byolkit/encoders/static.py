@@ -11,10 +11,10 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from byolkit.base.errors import UserError, refusing
-from byolkit.data.cache import digest
+from byolkit.core.data.cache import digest
+from byolkit.core.errors import UserError, refusing
 from byolkit.encoders.pretrained import weights_digest
-from byolkit.formats.model_files import model_json
+from byolkit.hub.files import model_json
 
 _IN_A_WORD = regex.compile(r"[\p{L}\p{N}\p{So}]")
 

@@ -19,7 +19,7 @@ def migrate_classifier(arrays: Arrays) -> Arrays:
 
 
 def encoder_of_format_1(name: str) -> tuple[str, str]:
-    """The model that `--model` meant then, and how it took a picture by default."""
+    """The model that `--model` meant then, and how it took an image by default."""
     path = Path(name)
     if (path / "environment.json").is_file() and (path / "model").is_dir():
         path, name = path / "model", str(path / "model")

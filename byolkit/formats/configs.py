@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from byolkit.formats.stamps import read_stamp
+from byolkit.core.manifests import read_manifest
 
 CONFIG_VERSION = 3
 
@@ -54,7 +54,7 @@ def _image(values: Mapping[str, Any]) -> dict[str, Any]:
     gone.add("predictor_rate_factor" if neighbors else "neighbor_temperature")
     if teacher:  # a run's folder meant its final model
         best, final = (Path(teacher, name).expanduser() for name in ("best", "model"))
-        if read_stamp(best).get("step") != read_stamp(final).get("step"):
+        if read_manifest(best).get("step") != read_manifest(final).get("step"):
             kept["teacher"] = f"{teacher}/model"
     return {name: value for name, value in kept.items() if name not in gone}
 

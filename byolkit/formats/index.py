@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from byolkit.base.atomic import checksum
-from byolkit.formats.stamps import read_stamp
+from byolkit.core.atomic import checksum
+from byolkit.core.manifests import read_manifest
 
 CHECKSUMS, PASSAGES, HEADS_FILE = "checksums.json", "passages.arrow", "heads.safetensors"
 ADDED, NUMBERED = -1, -2  # as a passage's source: `Index.add`, or a file that gives no ids
@@ -43,17 +43,19 @@ def shard_name(number: int) -> str:
     return f"shard-{number:05d}"
 
 
-def index_stamp(folder: Path) -> dict[str, Any]:
-    stamp = {"complete": False, "shards": {}, "deleted": [], "order": None} | read_stamp(folder)
-    if isinstance(stamp["shards"], int):
-        stamp["shards"] = dict.fromkeys(map(shard_name, range(stamp["shards"])))
-    return stamp
+def index_manifest(folder: Path) -> dict[str, Any]:
+    manifest = {"complete": False, "shards": {}, "deleted": [], "order": None} | read_manifest(
+        folder
+    )
+    if isinstance(manifest["shards"], int):
+        manifest["shards"] = dict.fromkeys(map(shard_name, range(manifest["shards"])))
+    return manifest
 
 
-def fits_stamp(folder: Path, stamp: dict[str, Any]) -> bool:
-    """Whether the shards and their order are those that the stamp was written for."""
-    sums = {f"{name}/{CHECKSUMS}": own for name, own in stamp["shards"].items()}
-    sums[stamp["order"]] = stamp.get("order_checksum")
+def fits_manifest(folder: Path, manifest: dict[str, Any]) -> bool:
+    """Whether the shards and their order are those that the manifest was written for."""
+    sums = {f"{name}/{CHECKSUMS}": own for name, own in manifest["shards"].items()}
+    sums[manifest["order"]] = manifest.get("order_checksum")
     with suppress(OSError):
         return all(checksum(folder / name) == own for name, own in sums.items() if own)
     return False

@@ -8,13 +8,15 @@ from typing import Any
 
 import yaml
 
-from byolkit.base.console import remark
-from byolkit.base.errors import UserError
 from byolkit.checkpoints import list_checkpoints
-from byolkit.formats.stamps import STAMP, DamagedError, read_stamp
+from byolkit.core.console import remark
+from byolkit.core.errors import UserError
+from byolkit.core.manifests import MANIFEST, DamagedError, read_manifest
 
-MANIFEST = "checkpoint.json"
-UNTOUCHED = "untouched"  # in a run, its start, where labels that came late found that better
+CHECKPOINT_MANIFEST = "checkpoint.json"
+BASE_MODEL_FOLDER = (
+    "untouched"  # in a run, its start, where labels that came late found that better
+)
 TASKS = ("text-classification", "token-classification", "question-answering")  # of train_tf.py
 
 _INDEX = "an index. Ask it with: search_coil.py search --index_dir {}"
@@ -23,7 +25,7 @@ _FINE_TUNED = (
     "fine-tuned, and has a head of its own. Label new rows with: train_tf.py --do_train false "
     "--model_name_or_path {} --predict_file FILE"
 )
-_PICTURES = "for pictures, and this takes only texts. Use: embed.py --model {}"
+_PICTURES = "for images, and this takes only texts. Use: embed.py --model {}"
 _OTHER_KINDS = {
     "train": {"index": _INDEX},
     "score": {"index": _INDEX},
@@ -41,10 +43,10 @@ _OTHER_KINDS = {
 _NO_JUDGES = ("eval_byol_loss", "eval_mlm_loss", "eval_view_accuracy", "eval_step")
 
 
-def best_stamp(run: Path) -> dict[str, Any]:
+def best_manifest(run: Path) -> dict[str, Any]:
     """Empty if the run has no `best/`, or a damaged one."""
     with suppress(DamagedError):
-        return read_stamp(run / "best")
+        return read_manifest(run / "best")
     return {}
 
 
@@ -56,7 +58,7 @@ def _results(run: Path) -> dict[str, Any]:
 
 def best_model(run: Path) -> tuple[Path, str]:
     """The best model that a finished run found in training, and which that is, in words."""
-    best, final = best_stamp(run), _results(run)
+    best, final = best_manifest(run), _results(run)
     metric, step = best.get("metric"), best.get("step")
     if metric and best.get("is_judge", metric not in _NO_JUDGES):
         is_tie = best["value"] == final.get(metric) and final.get("verdict") != "worse"
@@ -66,7 +68,7 @@ def best_model(run: Path) -> tuple[Path, str]:
     return run / "model", "the final model"
 
 
-def start_of_run(run: Path) -> str | None:
+def base_model_name(run: Path) -> str | None:
     """The name of the pretrained model that a run began with."""
     if not (run / "environment.json").is_file():
         return None
@@ -77,9 +79,9 @@ def start_of_run(run: Path) -> str | None:
     return None
 
 
-def start_folder(run: Path) -> str | None:
+def base_model_folder(run: Path) -> str | None:
     """Where that model is. One that was trained into its own folder lies beside its run."""
-    start = start_of_run(run)
+    start = base_model_name(run)
     if not start or Path(start).resolve() == run.resolve():
         return start
     return model_folder(start, "its start", "score")
@@ -89,7 +91,7 @@ def model_folder(name: str, flag: str, job: str) -> str:
     """A run's folder stands for its best model. A Hub name stays as it is."""
     path = Path(os.path.expanduser(name))
     # A model that was trained with its own folder as --output_dir lies beside its run.
-    is_plain_model = (path / "config.json").exists() and not (path / "model" / STAMP).exists()
+    is_plain_model = (path / "config.json").exists() and not (path / "model" / MANIFEST).exists()
     if (path / "environment.json").is_file() and not is_plain_model:
         has_finished = (path / "results.json").exists()
         run, (path, which) = path, best_model(path)
@@ -98,12 +100,15 @@ def model_folder(name: str, flag: str, job: str) -> str:
                 f"{flag}: the run in {name} has not finished. Run its command again, or name its "
                 "best/ or a checkpoint."
             )
-        if job != "score" and read_stamp(run / UNTOUCHED).get("beats"):
-            path, which = run / UNTOUCHED, f"the starting model, since {path} later scored worse"
-        elif job != "score" and _results(run).get("verdict") == "worse" and not best_stamp(run):
+        if job != "score" and read_manifest(run / BASE_MODEL_FOLDER).get("beats"):
+            path, which = (
+                run / BASE_MODEL_FOLDER,
+                f"the starting model, since {path} later scored worse",
+            )
+        elif job != "score" and _results(run).get("verdict") == "worse" and not best_manifest(run):
             raise UserError(f"{flag}: {name} ended worse than its start. Name that, or {path}.")
         remark(f"{flag}: taking {path}, {which}.")
-    if advice := _OTHER_KINDS[job].get(read_stamp(path).get("kind", "")):
+    if advice := _OTHER_KINDS[job].get(read_manifest(path).get("kind", "")):
         raise UserError(f"{flag}: {name} is {advice.format(path)}")
     return str(path) if path.exists() else name
 
@@ -111,7 +116,7 @@ def model_folder(name: str, flag: str, job: str) -> str:
 def named_checkpoint(name: str) -> Path:
     """The checkpoint that `--resume_from_checkpoint` means: itself, or a run folder's newest."""
     path = Path(name).expanduser()
-    if (path / MANIFEST).exists():
+    if (path / CHECKPOINT_MANIFEST).exists():
         return path
     if checkpoints := list_checkpoints(path):
         return checkpoints[-1]
@@ -122,18 +127,22 @@ def named_checkpoint(name: str) -> Path:
 
 
 def stored_image_settings(folder: Path) -> dict[str, Any]:
-    """The options that an image model's stamp holds; nothing for any other folder."""
-    stamp = {"image_fit": "crop", "pixel_range": (0.0, 0.0)} | read_stamp(folder)  # format 1's
-    if stamp.get("kind") != "image":
+    """The options that an image model's manifest holds; nothing for any other folder."""
+    manifest = {"image_fit": "crop", "pixel_range": (0.0, 0.0)} | read_manifest(
+        folder
+    )  # format 1's
+    if manifest.get("kind") != "image":
         return {}
-    settings = {name: stamp[name] for name in ("small_stem", "image_size", "image_fit")}
-    settings |= {name: tuple(stamp[name]) for name in ("image_mean", "image_std", "pixel_range")}
-    return settings | ({"arch": stamp["arch"]} if stamp["arch"] else {})
+    settings = {name: manifest[name] for name in ("small_stem", "image_size", "image_fit")}
+    settings |= {name: tuple(manifest[name]) for name in ("image_mean", "image_std", "pixel_range")}
+    return settings | ({"arch": manifest["arch"]} if manifest["arch"] else {})
 
 
 def stored_task_settings(folder: Path) -> dict[str, Any]:
     """The options that a model of train_tf.py was trained with; nothing for any other folder."""
-    stamp = {"cut_texts": True} | read_stamp(folder)  # earlier releases always did
-    if stamp.get("kind") not in TASKS:
+    manifest = {"cut_texts": True} | read_manifest(folder)  # earlier releases always did
+    if manifest.get("kind") not in TASKS:
         return {}
-    return {"task": stamp["kind"]} | {name: stamp[name] for name in ("max_seq_length", "cut_texts")}
+    return {"task": manifest["kind"]} | {
+        name: manifest[name] for name in ("max_seq_length", "cut_texts")
+    }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import regex
 
-from byolkit.data.words import split_words
+from byolkit.tokens.words import split_words
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

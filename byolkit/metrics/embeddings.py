@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from byolkit.base.console import warn
+from byolkit.core.console import warn
 
 # Pretrained encoders start far below the ideal spread of 1, so collapse is judged against the
 # run's own start, and against floors that no useful encoder falls below.

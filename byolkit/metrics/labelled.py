@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from byolkit.data.randomness import Purpose, uniform
+from byolkit.core.data.randomness import Purpose, uniform
 from byolkit.metrics.embeddings import unit_length
 
 LEADING = "eval_map"
@@ -22,10 +22,10 @@ _SMALLEST_CLEAR_CHANGE = 0.01
 _FEWEST_ROWS_TO_JUDGE = 10
 
 Labels = NDArray[np.int64]
-Marks = NDArray[np.float32]  # (draws, rows), from 0 to 1; NaN where a row is not asked
+ExampleScores = NDArray[np.float32]  # (draws, rows), from 0 to 1; NaN where a row is not asked
 
 
-def mark_rows(embeddings: ArrayLike, labels: Labels) -> dict[str, Marks]:
+def score_examples(embeddings: ArrayLike, labels: Labels) -> dict[str, ExampleScores]:
     """Each score's mark for each row. `labels` count from 0, without gaps."""
     vectors = unit_length(np.nan_to_num(embeddings)).astype(np.float32)
     # A score that could ask only a few of the classes would say nothing about the others.
@@ -39,7 +39,7 @@ def mark_rows(embeddings: ArrayLike, labels: Labels) -> dict[str, Marks]:
     return {name: rows for name, rows in marks.items() if not np.isnan(rows).all()}
 
 
-def scores(marks: Mapping[str, Marks]) -> dict[str, float]:
+def scores(marks: Mapping[str, ExampleScores]) -> dict[str, float]:
     return {name: float(np.nanmean(rows, dtype=np.float64)) for name, rows in marks.items()}
 
 
@@ -62,7 +62,7 @@ def vote(known: NDArray[np.float32], labels: Labels, queries: NDArray[np.float32
     return np.concatenate(classes)
 
 
-def _few_shot(vectors: NDArray[np.float32], labels: Labels, shots: int) -> Marks:
+def _few_shot(vectors: NDArray[np.float32], labels: Labels, shots: int) -> ExampleScores:
     """Nearest class mean. A class that has no more rows than `shots` is a rival, but not asked."""
     marks = np.full((_DRAWS, len(labels)), np.nan, np.float32)
     rows = np.arange(len(labels))
@@ -79,7 +79,7 @@ def _few_shot(vectors: NDArray[np.float32], labels: Labels, shots: int) -> Marks
     return marks
 
 
-def _rankings(vectors: NDArray[np.float32], labels: Labels) -> tuple[Marks, Marks]:
+def _rankings(vectors: NDArray[np.float32], labels: Labels) -> tuple[ExampleScores, ExampleScores]:
     """Each row's average precision, and whether its nearest is of its class.
 
     Tied rows share their place, so a collapsed encoder gains nothing from a file sorted by label.
@@ -109,7 +109,9 @@ class Change(NamedTuple):
         return is_large * ((self.low > 0) - (self.high < 0))
 
 
-def changes(before: Mapping[str, Marks], after: Mapping[str, Marks]) -> dict[str, Change]:
+def changes(
+    before: Mapping[str, ExampleScores], after: Mapping[str, ExampleScores]
+) -> dict[str, Change]:
     """A paired bootstrap: rows and draws are resampled, the same ones for both encoders."""
     found, old, new = {}, scores(before), scores(after)
     for name in filter(before.__contains__, after):

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
-from byolkit.base.errors import UserError, suggestion
-from byolkit.data.words import split_words
+from byolkit.core.errors import UserError, suggestion
+from byolkit.tokens.words import split_words
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|no|nr|number|key|uuid|guid)\.?)|.*[a-z]I[dD]|#")
 # As T-1001, a path, an address, or a date in words.

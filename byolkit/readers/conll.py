@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from byolkit.base.errors import UserError
-from byolkit.base.lines import read_lines
+from byolkit.core.errors import UserError
+from byolkit.core.lines import read_lines
 from byolkit.readers.tables import Row
 
 _HEADER = re.compile(r"(word|token)s? (tags?|labels?|ner|ner_tags)", re.IGNORECASE)

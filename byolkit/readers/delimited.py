@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from byolkit.base.errors import UserError
-from byolkit.base.lines import MAX_LINE_CHARACTERS, read_lines
-from byolkit.base.paths import data_suffix
+from byolkit.core.errors import UserError
+from byolkit.core.lines import MAX_LINE_CHARACTERS, read_lines
+from byolkit.core.paths import data_suffix
 from byolkit.readers.columns import Column, is_known_name
 from byolkit.readers.layout import Located, Record, grid_rows, usual_width, without_titles
 

@@ -1,9 +1,9 @@
-"""One text or picture that is to be embedded or labelled."""
+"""One text or image that is to be embedded or labelled."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from byolkit.base.paths import find_data_files
+from byolkit.core.paths import find_data_files
 from byolkit.readers.columns import ID, TEXT
 from byolkit.readers.tables import read_rows
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from byolkit.base.errors import UserError
-from byolkit.base.lines import MAX_LINE_CHARACTERS, read_lines
-from byolkit.base.paths import data_suffix
+from byolkit.core.errors import UserError
+from byolkit.core.lines import MAX_LINE_CHARACTERS, read_lines
+from byolkit.core.paths import data_suffix
 
 MAX_DOCUMENT_CHARACTERS = 200_000_000
 

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from byolkit.base.console import listing, warn
-from byolkit.base.errors import UserError
-from byolkit.base.paths import find_data_files
-from byolkit.data.examples import Listed, at_most, iterate
+from byolkit.core.console import listing, warn
+from byolkit.core.data.examples import ExampleList, at_most, iterate
+from byolkit.core.errors import UserError
+from byolkit.core.paths import find_data_files
 from byolkit.readers.columns import ID, LABEL, PURPOSE, TEXT, Column, as_number, has_letters
 from byolkit.readers.inputs import Input
 from byolkit.readers.tables import read_rows, sample_rows
 
 MAX_ROWS = 20_000  # to score, since every row is compared with every other
 
-Rows = list[tuple[str, str]]  # a text or a picture's path, and its label
+Rows = list[tuple[str, str]]  # a text or an image's path, and its label
 
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]00?")
@@ -140,7 +140,7 @@ def _with_several(classes: set[str]) -> set[str]:
 def rows_to_score(inputs: Sequence[Input], name: str, noun: str = "texts") -> tuple[Rows, str]:
     """The rows that a run is scored on, and what its summary says of them."""
     usable = [(row.content, row.label) for row in inputs if row.content and row.label]
-    rows = list(iterate(at_most(Listed(usable, ""), MAX_ROWS)))
+    rows = list(iterate(at_most(ExampleList(usable, ""), MAX_ROWS)))
     classes = Counter(label for _, label in rows)
     if len(classes) < 2 or max(classes.values()) < 2:
         raise UserError(

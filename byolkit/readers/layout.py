@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from byolkit.base.console import warn
-from byolkit.base.errors import UserError
+from byolkit.core.console import warn
+from byolkit.core.errors import UserError
 from byolkit.readers.columns import Column, filled_cells, find_columns, has_letters, is_known_name
 
 Record = tuple[int, list[str]]  # the line where it starts, and its cells

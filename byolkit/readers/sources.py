@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from byolkit.base.errors import UserError, refusing
-from byolkit.base.paths import data_suffix, find_data_files
-from byolkit.data.cache import digest, hash_files
+from byolkit.core.data.cache import digest, hash_files
+from byolkit.core.errors import UserError, refusing
+from byolkit.core.paths import data_suffix, find_data_files
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import Row, class_names, converted, keyed_rows, read_rows, with_names
 
@@ -36,7 +36,7 @@ class Source:
         return digest(hash_files(self.files), list(map(data_suffix, self.files)), self.texts)
 
     def _records(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Sounds and pictures beside the texts stay undecoded."""
+        """Sounds and images beside the texts stay undecoded."""
         split, classes = self.split, class_names(self.split.features or {})
         for key, kind in (split.features or {}).items():
             if getattr(kind, "decode", False):

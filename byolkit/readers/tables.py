@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byolkit.base.errors import UserError, refusing
-from byolkit.base.lines import read_lines
-from byolkit.base.paths import WORKBOOK_SUFFIXES, data_suffix
+from byolkit.core.errors import UserError, refusing
+from byolkit.core.lines import read_lines
+from byolkit.core.paths import WORKBOOK_SUFFIXES, data_suffix
 from byolkit.readers.columns import Column, find_columns, is_known_name
 from byolkit.readers.delimited import delimited_rows, first_few
 from byolkit.readers.json_values import read_json_values

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from byolkit.base.atomic import whole_file
-from byolkit.base.console import warn
-from byolkit.base.errors import UserError
-from byolkit.base.lines import read_lines
-from byolkit.base.paths import WORKBOOK_SUFFIXES, data_suffix, find_data_files
+from byolkit.core.atomic import whole_file
+from byolkit.core.console import warn
+from byolkit.core.errors import UserError
+from byolkit.core.lines import read_lines
+from byolkit.core.paths import WORKBOOK_SUFFIXES, data_suffix, find_data_files
 from byolkit.metrics.ranking import ranked
 from byolkit.readers.columns import Column, as_number, parse_number
 from byolkit.readers.tables import JSON_SUFFIXES, read_rows, sample_rows

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from byolkit.base.console import listing, warn
-from byolkit.base.errors import refusing
+from byolkit.core.console import listing, warn
+from byolkit.core.errors import refusing
 from byolkit.readers.columns import Column, is_known_name, plain_name
 from byolkit.readers.layout import Located, Record, grid_rows, without_titles
 

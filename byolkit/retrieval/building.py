@@ -1,6 +1,6 @@
 """Building an index and bringing it up to date, on any number of processes.
 
-Shards never change. An update writes new ones beside them, and then replaces the stamp, which
+Shards never change. An update writes new ones beside them, and then replaces the manifest, which
 names those that count. So a kill leaves the old index or the new one, and costs one shard at most.
 """
 
@@ -18,18 +18,19 @@ import pyarrow.compute as pc
 import torch
 from tqdm import tqdm
 
-from byolkit.base.atomic import checksum, disk_errors, recover, remove_folder, whole_file
-from byolkit.base.console import format_bytes, say, warn
-from byolkit.base.errors import UserError
-from byolkit.base.lock import FolderLock
-from byolkit.data.cache import digest
-from byolkit.data.languages import MULTILINGUAL, check_reads, model_that_reads, unread_script
-from byolkit.encoders.inference import for_inference
-from byolkit.formats.index import CHECKSUMS, are_added, index_stamp, mapped_table, text_key
-from byolkit.formats.stamps import write_stamp
+from byolkit.core.atomic import checksum, disk_errors, recover, remove_folder, whole_file
+from byolkit.core.console import format_bytes, say, warn
+from byolkit.core.data.cache import digest
+from byolkit.core.errors import UserError
+from byolkit.core.lock import FolderLock
+from byolkit.core.manifests import write_manifest
+from byolkit.core.runs.processes import Processes
+from byolkit.encoders.quantization import for_inference
+from byolkit.formats.index import CHECKSUMS, are_added, index_manifest, mapped_table, text_key
 from byolkit.retrieval import index_model
 from byolkit.retrieval.contents import Contents, Rows
-from byolkit.retrieval.documents import Documents
+from byolkit.retrieval.document_files import Documents
+from byolkit.retrieval.freshness import model_request
 from byolkit.retrieval.loading import Prompts, load_retriever
 from byolkit.retrieval.model import Encoded, Retriever
 from byolkit.retrieval.passages import Passage
@@ -37,8 +38,7 @@ from byolkit.retrieval.planning import PENDING, Entry, Lookup, Plan, Planner
 from byolkit.retrieval.scoring import join
 from byolkit.retrieval.shards import open_shards, write_shard
 from byolkit.retrieval.splitting import Splitter
-from byolkit.retrieval.unchanged import model_request
-from byolkit.runs.processes import Processes
+from byolkit.tokens.languages import MULTILINGUAL, check_reads, model_that_reads, unread_script
 
 # Given the old contents. It may change the set of deleted ids.
 Entries = Callable[[Contents, set[str], Retriever], Iterable[Entry]]
@@ -90,14 +90,16 @@ class Update:
             yield added
 
         place = source and digest(str(Path(source).expanduser().resolve()))
-        request = model_request(self.model, self.prompts) or index_stamp(self.folder).get("request")
+        request = model_request(self.model, self.prompts) or index_manifest(self.folder).get(
+            "request"
+        )
         self.run(edited, source, source=place, files=files, request=request)
 
     def run(self, entries: Entries, name: str | None = None, **facts: Any) -> None:
-        """Make the index hold `entries`. `facts` go into the stamp, and are none for an edit."""
+        """Make the index hold `entries`. `facts` go into the manifest, and are none for an edit."""
         folder, processes = self.folder, self.processes
         is_used = folder.is_file() or any(folder.glob("[!.]*"))
-        if is_used and index_stamp(folder).get("kind") != "index":
+        if is_used and index_manifest(folder).get("kind") != "index":
             raise UserError(f"--index_dir: {folder} holds other files. Choose a new or empty one.")
         model = index_model.model_for(folder, self.model, self.prompts)
         retriever = self.retriever or load_retriever(model, prompts=self.prompts)
@@ -109,7 +111,7 @@ class Update:
                 recover(folder)
             if model != str(folder / "model") or any(p is not None for p in self.prompts):
                 index_model.install_model(folder, model, retriever)
-            planner, deleted = Planner(folder), set(index_stamp(folder)["deleted"])
+            planner, deleted = Planner(folder), set(index_manifest(folder)["deleted"])
             new = planner.gather(entries(planner.old, deleted, retriever))
             if name and not len(new):
                 raise UserError(f"{name} holds no passages. Check the path.")
@@ -135,7 +137,7 @@ class Update:
     def _refuse_a_loss(self, old: Contents, new: Contents, place: str | None) -> None:
         """A passage lives on in its text; or, in the same source, in its file or under its id."""
         sources, stays = old.keys("source"), np.isin(old.keys("key"), new.keys("key"))
-        if is_same := index_stamp(self.folder).get("source") == place:
+        if is_same := index_manifest(self.folder).get("source") == place:
             paths = pc.is_in(old.table["path"], new.table["path"].take(new.slots)).to_numpy()
             ids = np.isin(old.keys("id_key"), new.keys("id_key"))
             stays |= np.where(sources > 0, paths[old.slots], ids)
@@ -151,7 +153,7 @@ class Update:
         """False if it is our own choice, and so can still be changed."""
         texts = new.column("text", range(0, len(new), len(new) // 500 + 1))
         tokenizer = retriever.tokenizer.backend_tokenizer
-        name = index_stamp(self.folder).get("model_name") or "the model"
+        name = index_manifest(self.folder).get("model_name") or "the model"
         is_ours = not (self.model or self.retriever) and name == index_model.DEFAULT_MODEL
         if is_first and is_ours and model_that_reads(tokenizer, texts, name) != name:
             return False
@@ -174,7 +176,7 @@ class Update:
         shards = open_shards(self.folder, plan.stock)
         stock = Contents(shards, pending=mapped_table(self.folder / PENDING))
         # Not those of a killed update, so that it ends with the bytes of an unbroken one.
-        known = (shard.keys for shard in shards[: len(index_stamp(self.folder)["shards"])])
+        known = (shard.keys for shard in shards[: len(index_manifest(self.folder)["shards"])])
         find = Lookup(np.concatenate([np.zeros(0, np.int64), *known]))
         total, done = sum(map(len, plan.new.values())), 0.0
         with self._progress("passages", total=total, delay=total <= self.batch_size) as bar:
@@ -223,16 +225,18 @@ class Update:
 
 
 def _commit(folder: Path, plan: Plan, facts: dict[str, Any]) -> None:
-    names, stamp = [*plan.kept, *plan.new], index_stamp(folder)
+    names, manifest = [*plan.kept, *plan.new], index_manifest(folder)
     if not all((folder / name).is_dir() for name in names):
         raise UserError(f"other machines' shards are not in {folder}. All must share that folder.")
     order = f"order-{zlib.crc32(plan.order.tobytes()):08x}-{len(plan.order)}.npy"
     with whole_file(folder / order) as staging, staging.open("wb") as file:
         np.save(file, plan.order.astype(np.uint32))
-    lasting = {key: stamp.get(key) for key in ("model", "model_name", "source", "files", "request")}
+    lasting = {
+        key: manifest.get(key) for key in ("model", "model_name", "source", "files", "request")
+    }
     layout = {"order": order, "order_checksum": checksum(folder / order), "complete": True}
     shards = {name: checksum(folder / name / CHECKSUMS) for name in names}
-    write_stamp(folder, "index", shards=shards, **lasting | facts | layout)
+    write_manifest(folder, "index", shards=shards, **lasting | facts | layout)
     for path in [*folder.glob("shard-*"), *folder.glob("order-*.npy"), folder / "passages"]:
         if path.name not in (*names, order):
             path.unlink() if path.is_file() else remove_folder(path)

@@ -10,9 +10,9 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from byolkit.base.errors import UserError
-from byolkit.formats.index import SCHEMA, are_added, fits_stamp, index_stamp, text_key
-from byolkit.formats.stamps import DamagedError
+from byolkit.core.errors import UserError
+from byolkit.core.manifests import DamagedError
+from byolkit.formats.index import SCHEMA, are_added, fits_manifest, index_manifest, text_key
 from byolkit.retrieval.model import Encoded
 from byolkit.retrieval.passages import Passage, Where, passing
 from byolkit.retrieval.shards import Shard, open_shards
@@ -41,14 +41,14 @@ class Contents:
         self._statistics: Statistics | None = None
 
     @classmethod
-    def open(cls, folder: Path, stamp: dict[str, Any]) -> "Contents":
+    def open(cls, folder: Path, manifest: dict[str, Any]) -> "Contents":
         """Once open, it outlives any update. An update in the meantime makes it start again."""
         with suppress(OSError, ValueError, KeyError, EOFError, RuntimeError):
-            shards = open_shards(folder, stamp["shards"])
-            slots = np.load(folder / stamp["order"]) if stamp["order"] else None
-            if fits_stamp(folder, stamp):
+            shards = open_shards(folder, manifest["shards"])
+            slots = np.load(folder / manifest["order"]) if manifest["order"] else None
+            if fits_manifest(folder, manifest):
                 return cls(shards, slots)
-        if (now := index_stamp(folder)) != stamp and now.get("model") == stamp["model"]:
+        if (now := index_manifest(folder)) != manifest and now.get("model") == manifest["model"]:
             return cls.open(folder, now)
         raise DamagedError(
             f"a part of {folder} is missing or cut short. Run the index command again, which "

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from byolkit.base.atomic import whole_file
-from byolkit.base.console import warn
-from byolkit.base.errors import UserError, first_line
+from byolkit.core.atomic import whole_file
+from byolkit.core.console import warn
+from byolkit.core.errors import UserError, first_line
 from byolkit.retrieval.contents import Contents
 from byolkit.retrieval.model import Encoded
 from byolkit.retrieval.passages import Passage

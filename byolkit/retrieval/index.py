@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from byolkit.base.errors import UserError
-from byolkit.formats.index import ADDED, index_stamp, text_key
-from byolkit.formats.stamps import STAMP, DamagedError
+from byolkit.core.errors import UserError
+from byolkit.core.manifests import MANIFEST, DamagedError
+from byolkit.formats.index import ADDED, index_manifest, text_key
 from byolkit.retrieval.building import Update
 from byolkit.retrieval.contents import Contents
 from byolkit.retrieval.engines import sparse_queries
+from byolkit.retrieval.freshness import has_whole_model
 from byolkit.retrieval.index_model import check_model
 from byolkit.retrieval.loading import load_for_queries, load_retriever
 from byolkit.retrieval.matches import matched_words
 from byolkit.retrieval.model import Encoded, Retriever, WholeTexts
 from byolkit.retrieval.passages import Passage, Where
 from byolkit.retrieval.texts import Passages, as_passages, read_corpus
-from byolkit.retrieval.unchanged import has_whole_model
 
 _QUERIES_AT_ONCE = 256
 
@@ -52,16 +52,16 @@ class Index:
 
     def refresh(self) -> bool:
         """Take up what any process has committed since. Whether there was anything."""
-        folder, file = self._folder, self._folder / STAMP
+        folder, file = self._folder, self._folder / MANIFEST
         if (written := file.read_bytes() if file.is_file() else b"none") == self._stamp:
             return False
-        stamp = index_stamp(folder)
-        if stamp.get("kind") != "index":
+        manifest = index_manifest(folder)
+        if manifest.get("kind") != "index":
             raise UserError(f"{folder} is not an index. Build one with `search_coil.py index`.")
-        if not stamp["complete"]:
+        if not manifest["complete"]:
             raise UserError(f"{folder} is not finished. Its index command resumes, if run again.")
-        contents = Contents.open(folder, stamp)
-        if stamp["model"] != self._model:
+        contents = Contents.open(folder, manifest)
+        if manifest["model"] != self._model:
             if not has_whole_model(folder):
                 raise DamagedError(
                     f"{folder / 'model'} is damaged. Run the index command again, which mends it."
@@ -69,7 +69,7 @@ class Index:
             vars(self).pop("retriever", None)
             plain = load_for_queries(folder / "model") if self._device.type == "cpu" else None
             self._for_queries = plain or self.retriever
-        self.collection, self._stamp, self._model = contents, written, stamp["model"]
+        self.collection, self._stamp, self._model = contents, written, manifest["model"]
         return True
 
     @classmethod
@@ -177,7 +177,7 @@ class Index:
 
     def _edit(self, ids: Sequence[str], added: Sequence[Passage] | None) -> None:
         def entries(old: Contents, deleted: set[str], _: Retriever) -> list[Any]:
-            Contents.open(self._folder, index_stamp(self._folder))  # an edit cannot mend damage
+            Contents.open(self._folder, index_manifest(self._folder))  # an edit cannot mend damage
             stays = ~np.isin(old.keys("id_key"), list(map(text_key, ids)))
             leaving = old.rows_of(ids) if added is None else np.flatnonzero(~stays).tolist()
             for passage in map(old.passage, leaving):

@@ -10,17 +10,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from byolkit.base.errors import UserError, refusing
+from byolkit.core.errors import UserError, refusing
+from byolkit.core.manifests import read_manifest, write_manifest
+from byolkit.core.pt.devices import full_precision
 from byolkit.encoders.plain_bert import PlainBert, PlainTokenizer
 from byolkit.encoders.pretrained import load_tokenizer, load_weights, loading, quietly
 from byolkit.encoders.sentence_modules import SentenceModules
 from byolkit.evaluator import evaluation_mode
-from byolkit.formats.cards import write_card
 from byolkit.formats.index import HEADS_FILE
-from byolkit.formats.model_files import model_json
 from byolkit.formats.models import model_folder
-from byolkit.formats.stamps import read_stamp, write_stamp
-from byolkit.pt.devices import full_precision
+from byolkit.hub.cards import write_card
+from byolkit.hub.files import model_json
 from byolkit.retrieval.model import Encoded, Retriever, Settings, UntrainedRetriever, WholeTexts
 from byolkit.retrieval.scoring import coil_score
 
@@ -61,20 +61,20 @@ def load_for_queries(folder: Path) -> Retriever | None:
 
 
 def _retriever(name: str, flag: str, prompts: Prompts, encoder: Any, tokenizer: Any) -> Retriever:
-    stamp = read_stamp(Path(name))
-    own = own_prompts(name, stamp.get("settings", {}))
+    manifest = read_manifest(Path(name))
+    own = own_prompts(name, manifest.get("settings", {}))
     chosen = tuple(usual if p is None else p for p, usual in zip(prompts, own, strict=True))
-    if stamp.get("kind") != "coil":
+    if manifest.get("kind") != "coil":
         with loading(name, flag) if flag else nullcontext():
             modules = SentenceModules.load(name) or SentenceModules(max_seq_length=512)
             retriever: Retriever = UntrainedRetriever(encoder, tokenizer, modules, chosen)
     elif chosen != own:
         raise UserError(f"{flag}: {name} keeps the prompts that it was trained with. Give none.")
     else:
-        retriever = Retriever(encoder, tokenizer, Settings(**stamp["settings"]))
+        retriever = Retriever(encoder, tokenizer, Settings(**manifest["settings"]))
         load_heads(retriever, name, flag)
-    if "probe_scores" in stamp and chosen == own:
-        check_score(retriever, stamp["probe_scores"], f"{flag}: {name}")
+    if "probe_scores" in manifest and chosen == own:
+        check_score(retriever, manifest["probe_scores"], f"{flag}: {name}")
     return retriever.eval()
 
 
@@ -123,14 +123,16 @@ def export_retriever(folder: Path, retriever: Retriever, score: Score, started_f
     facts = {name: str(value) for name, value in settings.items()}
     tags = ["feature-extraction", "text-retrieval"]
     write_card(folder, "A COIL retriever", facts, _USAGE, tags, start=started_from)
-    write_stamp(folder, "coil", settings=settings, probe_scores=_probe(retriever, score).tolist())
+    write_manifest(
+        folder, "coil", settings=settings, probe_scores=_probe(retriever, score).tolist()
+    )
 
 
 def export_untrained(folder: Path, retriever: UntrainedRetriever) -> None:
     """As an index keeps it: a sentence encoder, with the prompts that the index uses."""
     retriever.modules_after.save_with(folder, retriever.encoder, retriever.tokenizer)
     settings, scores = dataclasses.asdict(retriever.settings), _probe(retriever, coil_score)
-    write_stamp(folder, "encoder", settings=settings, probe_scores=scores.tolist())
+    write_manifest(folder, "encoder", settings=settings, probe_scores=scores.tolist())
 
 
 def check_score(retriever: Retriever, stored: list[list[float]], place: str) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 import regex
 
-from byolkit.base.console import escaped
-from byolkit.data.words import split_words
+from byolkit.core.console import escaped
 from byolkit.retrieval.model import Retriever
 from byolkit.retrieval.passages import Passage
 from byolkit.retrieval.scoring import equal_tokens
 from byolkit.retrieval.splitting import Splitter
 from byolkit.retrieval.word_pieces import Statistics
+from byolkit.tokens.words import split_words
 
 _COMMON = regex.compile(
     "a|an|and|are|as|at|be|by|can|do|does|for|from|has|have|how|i|if|in|is|it|its|me|my|of|on|or|s"

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from byolkit.core.pt.devices import to_device
 from byolkit.encoders.packed import PackedTexts, Packer, encode, pool
 from byolkit.encoders.pretrained import text_tokenizer
 from byolkit.encoders.sentence_modules import Pooler, SentenceModules
 from byolkit.evaluator import evaluation_mode
-from byolkit.pt.devices import to_device
 from byolkit.retrieval.word_pieces import Statistics, WordPieces, Words
 
 Ids = Sequence[Sequence[int]]

@@ -8,14 +8,21 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from byolkit.base.atomic import disk_errors, remove_folder
-from byolkit.base.console import warn
-from byolkit.data.tokenizing import bounded_batches
-from byolkit.formats.index import PASSAGES, SCHEMA, index_stamp, is_whole, mapped_table, shard_name
-from byolkit.formats.stamps import DamagedError
+from byolkit.core.atomic import disk_errors, remove_folder
+from byolkit.core.console import warn
+from byolkit.core.manifests import DamagedError
+from byolkit.formats.index import (
+    PASSAGES,
+    SCHEMA,
+    index_manifest,
+    is_whole,
+    mapped_table,
+    shard_name,
+)
 from byolkit.retrieval.contents import Contents, Rows
 from byolkit.retrieval.passages import Passage
 from byolkit.retrieval.shards import open_shards
+from byolkit.tokens.tokenizing import bounded_batches
 
 PENDING = ".pending.byolkit-partial"
 
@@ -50,18 +57,18 @@ class Planner:
     """For the process that holds the folder's lock. It removes damaged shards, and no others."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, stamp = folder, index_stamp(folder)
+        self._folder, manifest = folder, index_manifest(folder)
         for path in folder.glob("shard-*"):
             if not is_whole(path):
                 remove_folder(path)
         whole = sorted(path.parent.name for path in folder.glob(f"shard-*/{PASSAGES}"))
-        named = list(stamp["shards"])
+        named = list(manifest["shards"])
         try:
-            self.old = Contents.open(folder, stamp)
+            self.old = Contents.open(folder, manifest)
         except DamagedError:
             warn(f"{folder} is damaged. Passages that `Index.add` put in a lost part are gone.")
             named = [name for name in named if name in whole]
-            self.old = Contents(open_shards(folder, named)).only_added(stamp["deleted"])
+            self.old = Contents(open_shards(folder, named)).only_added(manifest["deleted"])
         # What a killed update wrote comes after the old contents, whose slots so stay the same.
         self._names = list(dict.fromkeys([*named, *whole]))
         self._may_stay = [name in whole for name in self._names]

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from byolkit.pt.collectives import gather_with_gradients
-from byolkit.pt.devices import to_device
+from byolkit.core.pt.collectives import gather_with_gradients
+from byolkit.core.pt.devices import to_device
+from byolkit.core.runs.processes import Processes
 from byolkit.retrieval.model import Encoded, Terms
 from byolkit.retrieval.word_pieces import Words
-from byolkit.runs.processes import Processes
 
 
 @dataclass

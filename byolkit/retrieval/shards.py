@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit.base.atomic import checksum, whole_folder
+from byolkit.core.atomic import checksum, whole_folder
 from byolkit.formats.index import CHECKSUMS, PASSAGES, read_shards
 from byolkit.retrieval.model import Encoded, Terms
 from byolkit.retrieval.word_pieces import Statistics, Words, saturation

@@ -10,13 +10,13 @@ from typing import Any
 
 from semantic_text_splitter import TextSplitter
 
-from byolkit.base.console import listing, warn
-from byolkit.base.errors import first_line
-from byolkit.base.lines import read_lines
-from byolkit.data.tokenizing import TextTokenizer, bounded_batches
-from byolkit.retrieval.documents import KINDS
-from byolkit.retrieval.pages import Line
+from byolkit.core.console import listing, warn
+from byolkit.core.errors import first_line
+from byolkit.core.lines import read_lines
+from byolkit.retrieval.document_files import KINDS
+from byolkit.retrieval.documents import Line
 from byolkit.retrieval.passages import Passage
+from byolkit.tokens.tokenizing import TextTokenizer, bounded_batches
 
 _LONGEST_PASSAGE = 512  # tokens, for an encoder that would take far more
 # A reader sees a ligature's letters, and no soft hyphen or joiner.
@@ -118,14 +118,14 @@ def _sections(lines: list[Line], title: str) -> Iterator[tuple[list[str], Line, 
 
 
 def _read(file: Path, name: str) -> tuple[list[Line], dict[str, Any]]:
-    from byolkit.retrieval.pages import markup, pdf, trees
+    from byolkit.retrieval.documents import markup, pdf, trees
 
     kind = "rest" if name.lower().endswith(".rst.txt") else KINDS[file.suffix.lower()]
     if kind == "pdf":
         lines, scans = pdf.read_pdf(file)
         if scans:
             pages = listing(list(map(str, scans)), 100)
-            warn(f"{name}: no text in the pictures of page {pages}. For scans, run OCR first.")
+            warn(f"{name}: no text in the images of page {pages}. For scans, run OCR first.")
         return lines, {}
     if kind in ("html", "word"):
         return (trees.read_html if kind == "html" else trees.read_word)(file), {}

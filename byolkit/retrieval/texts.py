@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from byolkit.base.console import warn
-from byolkit.base.errors import UserError
-from byolkit.base.paths import data_suffix, find_data_files
+from byolkit.core.console import warn
+from byolkit.core.errors import UserError
+from byolkit.core.paths import data_suffix, find_data_files
 from byolkit.formats.index import NUMBERED, text_key
 from byolkit.readers.columns import ID, LABEL, TEXT, Column
 from byolkit.readers.tables import TABLE_SUFFIXES, read_rows, row_of, sample_rows

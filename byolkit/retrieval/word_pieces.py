@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from byolkit.data.tokenizing import TextTokenizer, bounded_batches
+from byolkit.tokens.tokenizing import TextTokenizer, bounded_batches
 
 _K1, _B = 1.2, 0.75
 

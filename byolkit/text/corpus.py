@@ -10,25 +10,33 @@ from typing import Any
 
 import pyarrow as pa
 
-from byolkit.base.errors import UserError
-from byolkit.data import python_reference
-from byolkit.data.cache import Batches, CachedTable, cache_folder, cached_table, digest, hash_sample
-from byolkit.data.examples import (
+from byolkit.core.data.cache import (
+    Batches,
+    CachedTable,
+    cache_folder,
+    cached_table,
+    digest,
+    hash_sample,
+)
+from byolkit.core.data.examples import (
     MAX_HELD_OUT,
+    ExampleList,
     Examples,
-    Listed,
     Stream,
     at_most,
     held_out_size,
     hold_out,
     iterate,
 )
-from byolkit.data.tokenizing import TextTokenizer, bounded_batches
-from byolkit.options import TextDataOptions, fill
+from byolkit.core.errors import UserError
+from byolkit.core.options import fill
+from byolkit.readers import python_reference
 from byolkit.readers.columns import TEXT, Column
 from byolkit.readers.labels import Rows, read_labels, rows_to_score
 from byolkit.readers.sources import Source, dataset_sources, file_source
 from byolkit.readers.tables import Row
+from byolkit.text.options import TextDataOptions
+from byolkit.tokens.tokenizing import TextTokenizer, bounded_batches
 
 _SCHEMA = pa.schema({"first": pa.list_(pa.int32()), "second": pa.list_(pa.int32())})
 _COUNTED = {
@@ -169,7 +177,7 @@ class Corpus:
         stream = Stream(
             lambda: self._read(source, tokenizer, start, stop), digest(head, start), files
         )
-        return stream, Listed(held_out, digest(held_out))
+        return stream, ExampleList(held_out, digest(held_out))
 
     def _evaluation_examples(
         self, source: Source, tokenizer: TextTokenizer
@@ -177,7 +185,9 @@ class Corpus:
         most = self._options.max_eval_samples
         if self._options.streaming and not self._options.eval_file:
             head = self._head(source, tokenizer, most or MAX_HELD_OUT)
-            return Listed(head, digest(head)), f"{source.name}: the first {len(head):,} examples"
+            return ExampleList(
+                head, digest(head)
+            ), f"{source.name}: the first {len(head):,} examples"
         table = self._tokenized(source, tokenizer)
         examples = at_most(table, most)
         return examples, _describe(source.name, len(examples), table)

@@ -11,8 +11,10 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoModelForMaskedLM
 
-from byolkit.base.errors import UserError
-from byolkit.data.cache import digest
+from byolkit.core.data.cache import digest
+from byolkit.core.errors import UserError
+from byolkit.core.manifests import read_manifest
+from byolkit.core.pt.optimizers import freeze_unused
 from byolkit.encoders.packed import PackedTexts, Packer, encode
 from byolkit.encoders.pretrained import (
     load_tokenizer,
@@ -23,8 +25,6 @@ from byolkit.encoders.pretrained import (
     weights_digest,
 )
 from byolkit.encoders.sentence_modules import Pooler, SentenceModules
-from byolkit.formats.stamps import read_stamp
-from byolkit.pt.optimizers import freeze_unused
 from byolkit.text.masking import Masker
 from byolkit.text.views import TokenDeleter
 
@@ -169,7 +169,7 @@ def load_encoder(
 def load_for_embedding(
     name: str, device: torch.device, prompt: str | None = None, flag: str = "--model"
 ) -> TextEncoder:
-    length = read_stamp(Path(name)).get("max_seq_length", 512)
+    length = read_manifest(Path(name)).get("max_seq_length", 512)
     loaded = load_encoder(name, flag, mlm_head=False, plain_length=length, prompt=prompt)
     loaded.model.eval()
     return loaded.to(device)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from byolkit.formats.cards import write_card
-from byolkit.formats.stamps import write_stamp
-from byolkit.runs import Run
+from byolkit.core.manifests import write_manifest
+from byolkit.core.runs import Run
+from byolkit.hub.cards import write_card
 from byolkit.text.encoder import TextEncoder
 
 _USAGE = """
@@ -38,4 +38,6 @@ def export_encoder(folder: Path, encoder: TextEncoder, run: Run, *, method: str,
     write_card(folder, title, facts, usage, tags, library=library, start=start, scores=scores)
     pooling = encoder.settings["pooling"]
     history = {"came_adapted": True} if encoder.adapted_in and run.step == 0 else {}
-    write_stamp(folder, "text", pooling=pooling, max_seq_length=modules.max_seq_length, **history)
+    write_manifest(
+        folder, "text", pooling=pooling, max_seq_length=modules.max_seq_length, **history
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from byolkit.data.randomness import Seeds, uniform
+from byolkit.core.data.randomness import Seeds, uniform
 
 IGNORED = -100  # the label that cross_entropy passes over
 

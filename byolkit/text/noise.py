@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from byolkit.data.randomness import Seeds, uniform
-from byolkit.data.tokenizing import TextTokenizer
-from byolkit.data.words import characters, join_words, split_words
+from byolkit.core.data.randomness import Seeds, uniform
+from byolkit.tokens.tokenizing import TextTokenizer
+from byolkit.tokens.words import characters, join_words, split_words
 
 _CHOICE, _KIND, _PLACE, _SLIP = range(10, 14)  # apart from the masker's keys
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from byolkit.data.randomness import Seeds, uniform
-from byolkit.data.tokenizing import TextTokenizer
+from byolkit.core.data.randomness import Seeds, uniform
 from byolkit.text.masking import Masks
+from byolkit.tokens.tokenizing import TextTokenizer
 
 _CROP, _DELETION = 20, 21  # apart from the masker's and the noise's keys
 

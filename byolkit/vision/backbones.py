@@ -11,12 +11,17 @@ import torchvision
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from byolkit.base.errors import UserError, refusing, suggestion
+from byolkit.core.errors import UserError, refusing, suggestion
+from byolkit.core.pt.optimizers import freeze_unused
 from byolkit.evaluator import evaluation_mode
-from byolkit.formats.model_files import model_file
 from byolkit.formats.models import model_folder, stored_image_settings
-from byolkit.pt.optimizers import freeze_unused
-from byolkit.vision.libraries import IMAGENET, TransformersBackbone, library_settings, timm_backbone
+from byolkit.hub.files import model_file
+from byolkit.vision.pretrained import (
+    IMAGENET,
+    TransformersBackbone,
+    library_settings,
+    timm_backbone,
+)
 
 Settings = dict[str, Any]  # what a model stores, with the keys of USUAL
 

@@ -1,4 +1,4 @@
-"""Any common picture file to upright 8-bit RGB, also one of more bits or bands."""
+"""Any common image file to upright 8-bit RGB, also one of more bits or bands."""
 
 import io
 import math
@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from byolkit.base.console import warn
-from byolkit.base.errors import UserError, first_line
-from byolkit.formats.deep_pictures import scaled_by_itself
+from byolkit.core.console import warn
+from byolkit.core.errors import UserError, first_line
+from byolkit.formats.deep_images import scaled_by_itself
 
 Encoded = Path | bytes | NDArray[np.uint8]
 
@@ -42,7 +42,7 @@ def decode(
 ) -> tuple[Image.Image, tuple[int, int]]:
     """The first frame, and its full height and width. A JPEG may shrink to `at_least` pixels.
 
-    In a picture of more than 8 bits, `pixel_range` is black and white.
+    In an image of more than 8 bits, `pixel_range` is black and white.
     """
     is_by_itself = tuple(pixel_range) == (0, 0)  # as models of format 1 have it
     try:
@@ -62,7 +62,7 @@ def decode(
     except Image.DecompressionBombError:
         raise UnreadableImageError(f"more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        raise UnreadableImageError("not a picture in a known format") from None
+        raise UnreadableImageError("not an image in a known format") from None
     except Exception as error:  # Pillow's decoders raise all kinds on damaged files
         raise UnreadableImageError(first_line(error)) from None
 
@@ -84,7 +84,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def square(image: Image.Image, side: int, fit: str) -> Image.Image:
-    """The whole picture: squashed, or with `fit` "pad" between black bars."""
+    """The whole image: squashed, or with `fit` "pad" between black bars."""
     if fit != "pad":
         return image.resize((side, side), Image.Resampling.BILINEAR)
     width, height = (max(1, round(side * length / max(image.size))) for length in image.size)
@@ -99,7 +99,7 @@ def opened(source: Encoded) -> Any:
 
 
 def _deep_values(source: Encoded) -> NDArray[Any] | None:
-    """(height, width, bands), with 1 or 3 bands and any opacity. None for an ordinary picture."""
+    """(height, width, bands), with 1 or 3 bands and any opacity. None for an ordinary image."""
     if isinstance(source, np.ndarray):
         return None
     with opened(source) as file:
@@ -189,7 +189,7 @@ def _eight_bits(values: NDArray[Any], pixel_range: Sequence[float]) -> NDArray[n
 
 
 def _deep_samples(sources: Iterable[Encoded]) -> Iterator[NDArray[Any]]:
-    """Of each deep picture, some of its known values."""
+    """Of each deep image, some of its known values."""
     for source in sources:
         with suppress(Exception):  # it is named when it is decoded
             values = _deep_values(source)
@@ -201,14 +201,14 @@ def _deep_samples(sources: Iterable[Encoded]) -> Iterator[NDArray[Any]]:
 
 
 def check_contrast(sample: Sequence[Path]) -> None:
-    """For a model that has no scale of its own, and so takes all that a picture's type holds."""
+    """For a model that has no scale of its own, and so takes all that an image's type holds."""
     values = [known[:, None, None] for known in _deep_samples(sample)]
     if len(values) > len(sample) / 2:
         ends = _range_of(values)
         usual, found = (sum(_eight_bits(v, scale).std() for v in values) for scale in ((), ends))
         if usual < found / 5:
             raise UserError(
-                "the pictures have more than 8 bits, and would be nearly blank on their "
+                "the images have more than 8 bits, and would be nearly blank on their "
                 f"type's whole scale. Give --pixel_range {ends[0]:g} {ends[1]:g}."
             )
 
@@ -236,4 +236,4 @@ def _range_of(pictures: Iterable[NDArray[Any]]) -> tuple[float, ...]:
 
 def warn_of_cropping(size: Sequence[int]) -> None:
     if max(size) > 2 * min(size):
-        _warn_once("--image_fit is crop, which sees under half of some pictures. Give it squash.")
+        _warn_once("--image_fit is crop, which sees under half of some images. Give it squash.")

@@ -1,4 +1,4 @@
-"""From pictures to a backbone's vectors."""
+"""From images to a backbone's vectors."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms.functional import center_crop, resize, to_tensor
 
-from byolkit import pt
-from byolkit.base.errors import UserError
+from byolkit.core import pt
+from byolkit.core.errors import UserError
 from byolkit.encoders.pretrained import weights_digest
+from byolkit.jobs.image.augment import centre_crop, memory_format, normalize
+from byolkit.jobs.image.store import ImageBatch
 from byolkit.readers.inputs import Input
-from byolkit.vision.augment import centre_crop, memory_format, normalize
 from byolkit.vision.backbones import USUAL, Settings, feature_size, find_model
 from byolkit.vision.decoding import UnreadableImageError, decode, square, warn_of_cropping
-from byolkit.vision.store import Pictures
 
 
-class PictureEncoder(nn.Module):
+class ImageEncoder(nn.Module):
     """From images of 0 to 1 to features. `changes` that are set overrule the model's settings."""
 
     def __init__(self, name: str, flag: str = "--model", **changes: Any) -> None:
@@ -51,15 +51,15 @@ class PictureEncoder(nn.Module):
         return self(torch.stack(list(images)).to(next(self.parameters()).device))
 
 
-def features_of(backbone: nn.Module, pictures: Pictures, settings: Settings) -> Tensor:
-    """Of a run's pictures as they are. Unless its fit is crop, their central square is all."""
+def features_of(backbone: nn.Module, pictures: ImageBatch, settings: Settings) -> Tensor:
+    """Of a run's images as they are. Unless its fit is crop, their central square is all."""
     images = centre_crop(pictures.pixels, pictures.sizes, settings["image_size"])
     with pt.evaluation_mode(backbone):
         return backbone(normalize(images, settings["image_mean"], settings["image_std"]))
 
 
-def picture_inputs(paths: Iterable[Path], settings: Settings) -> Iterator[Input]:
-    """Each picture as the model wants it: a square of its size."""
+def image_inputs(paths: Iterable[Path], settings: Settings) -> Iterator[Input]:
+    """Each image as the model wants it: a square of its size."""
     size, fit = settings["image_size"], settings["image_fit"]
     for path in paths:
         try:

@@ -1,16 +1,16 @@
-"""Pictures with labels, from a table of paths and labels or from a folder for each class."""
+"""Images with labels, from a table of paths and labels or from a folder for each class."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from byolkit.base.console import warn
-from byolkit.base.errors import UserError
+from byolkit.core.console import warn
+from byolkit.core.errors import UserError
 from byolkit.readers.columns import LABEL, Column
 from byolkit.readers.inputs import Input
 from byolkit.readers.labels import read_labels, unify_labels
 from byolkit.readers.tables import read_rows, sample_rows
-from byolkit.vision.sources import METADATA, class_folders, picture_files
+from byolkit.vision.sources import METADATA, class_folders, image_files
 
 _PATH = Column(("path", "file_name", "file", "image", "image_path", "file_path", "picture", "name"))
 
@@ -23,13 +23,13 @@ def find_metadata(*folders: str | None) -> str | None:
     return next((str(table) for table, own in rows if any(row.values[1] for row in own)), None)
 
 
-def picture_labels(
+def image_labels(
     name: str, label_column: str | None, folders: Sequence[str | None] = (), *, exact: bool = False
 ) -> list[Input]:
     """As `read_labels`. A path counts from its table, from here, or from one of `folders`."""
     table = Path(name, METADATA) if Path(name).is_dir() else Path(name)
     if Path(name).is_dir() and not (find_metadata(name) or (label_column and table.is_file())):
-        paths = picture_files(name, "--labels_file")
+        paths = image_files(name, "--labels_file")
         cells = [(name, top or "") for top in class_folders([p.as_posix() for p in paths])]
         labels = unify_labels(cells, exact=exact)
         if any(labels) or not table.is_file():
@@ -42,7 +42,7 @@ def picture_labels(
     paths = [base / path for path in written]
     rows = [row._replace(name=str(p), content=p) for row, p in zip(rows, paths, strict=True)]
     if missing := [row.name for row in rows if row.label and not os.path.isfile(row.name)]:
-        fault = f"{name} names {len(missing):,} pictures that are not there, such as {missing[0]}."
+        fault = f"{name} names {len(missing):,} images that are not there, such as {missing[0]}."
         if not any(map(os.path.isfile, paths)):
             raise UserError(f"--labels_file: {fault} Write each path from the table's own folder.")
         warn(fault)

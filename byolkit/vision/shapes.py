@@ -1,4 +1,4 @@
-"""The demo's pictures: a shape is the class, and colour, place and size say nothing."""
+"""The demo's images: a shape is the class, and colour, place and size say nothing."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,7 +7,7 @@ _SIDE = 32
 
 
 def draw_shapes(count: int) -> tuple[NDArray[np.uint8], list[str]]:
-    """Pixels of shape (count, 32, 32, 3), and each picture's class."""
+    """Pixels of shape (count, 32, 32, 3), and each image's class."""
     rng = np.random.RandomState(0)  # numpy promises this generator's stream for good
     rows, columns = np.mgrid[:_SIDE, :_SIDE] + 0.5
     pictures, labels = [], []

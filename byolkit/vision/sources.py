@@ -1,4 +1,4 @@
-"""Where pictures come from: folders, shards, `datasets`, torchvision, or the demo's generator."""
+"""Where images come from: folders, shards, `datasets`, torchvision, or the demo's generator."""
 
 import hashlib
 import os
@@ -11,10 +11,10 @@ from typing import Any
 
 import torchvision
 
-from byolkit.base.console import warn
-from byolkit.base.errors import UserError, refusing
-from byolkit.base.paths import data_suffix, find_files
-from byolkit.data.cache import cache_root, digest, hash_files
+from byolkit.core.console import warn
+from byolkit.core.data.cache import cache_root, digest, hash_files
+from byolkit.core.errors import UserError, refusing
+from byolkit.core.paths import data_suffix, find_files
 from byolkit.readers.columns import Column
 from byolkit.readers.sources import Source, split_files
 from byolkit.vision.decoding import SUFFIXES, Encoded
@@ -32,9 +32,9 @@ METADATA = "metadata.csv"
 class PictureSet:
     name: str
     content: str  # the cache's key
-    labels: Sequence[str | None]  # a class name for each picture
+    labels: Sequence[str | None]  # a class name for each image
     encoded: Callable[[int], Encoded]
-    paths: Sequence[Path] = ()  # if each picture is a file
+    paths: Sequence[Path] = ()  # if each image is a file
 
     def name_of(self, index: int) -> str:
         return str(self.paths[index]) if self.paths else f"{self.name}, row {index + 1}"
@@ -48,20 +48,20 @@ def files_key(files: Sequence[Path]) -> str:
     return digest([hash_files([file]) if os.access(file, os.R_OK) else "" for file in files])
 
 
-def picture_files(pattern: str, flag: str, found: Sequence[Path] = ()) -> list[Path]:
+def image_files(pattern: str, flag: str, found: Sequence[Path] = ()) -> list[Path]:
     files = [file for file in found or find_files(pattern, flag) if file.name != METADATA]
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not pictures:
         is_packed = any(data_suffix(file) in _ARCHIVES for file in files)
         cure = "Unpack it first" if is_packed else "Check the path"
-        raise UserError(f"{flag}: {pattern} holds no pictures, such as .jpg. {cure}.")
+        raise UserError(f"{flag}: {pattern} holds no images, such as .jpg. {cure}.")
     if strays := [file for file in files if file.suffix.lower() not in SUFFIXES]:
-        warn(f"{flag}: passed over {len(strays):,} files that are no pictures, like {strays[0]}.")
+        warn(f"{flag}: passed over {len(strays):,} files that are no images, like {strays[0]}.")
     return pictures
 
 
 def picture_set(source: Source | None, flag: str, columns: Sequence[Column]) -> PictureSet | None:
-    """A split; a tree of pictures, whose top folders are classes; or parquet or tar shards."""
+    """A split; a tree of images, whose top folders are classes; or parquet or tar shards."""
     if source is None:
         return None
     if source.split is not None:
@@ -74,7 +74,7 @@ def picture_set(source: Source | None, flag: str, columns: Sequence[Column]) -> 
         with refusing(f"{flag}: cannot read {shards[0]}", "Unpack it to a folder."):
             split = datasets.load_dataset(builder, data_files=files, split="train")
         return _from_split(split, source.name, columns)
-    pictures = picture_files(source.name, flag, source.files)
+    pictures = image_files(source.name, flag, source.files)
     paths = [file.as_posix() for file in pictures]
     content = digest(_relative_names(paths), files_key(pictures))
     return PictureSet(source.name, content, class_folders(paths), pictures.__getitem__, pictures)
@@ -157,7 +157,7 @@ def _are_splits(names: Sequence[str]) -> bool:
 
 
 def class_folders(paths: Sequence[str]) -> list[str | None]:
-    """Each picture's top folder, or the one below a split's."""
+    """Each image's top folder, or the one below a split's."""
     folders = [name.split("/")[:-1] for name in _relative_names(paths)]
     tops = sorted({own[0] for own in folders if own})
     if _are_splits(tops):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from byolkit.data.cache import cached_table
+from byolkit.core.data.cache import cached_table
 
 SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "name": pa.string()})
 ROWS = [{"ids": list(range(n % 7)) or None, "name": f"é{n}"} for n in range(2500)]

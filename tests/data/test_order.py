@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from byolkit.data.examples import Listed, Stream, hold_out
-from byolkit.data.order import DataOrder
-from byolkit.data.randomness import mix, permute, uniform
-from byolkit.options import RunOptions
+from byolkit.core.data.examples import ExampleList, Stream, hold_out
+from byolkit.core.data.order import DataOrder
+from byolkit.core.data.randomness import mix, permute, uniform
+from byolkit.core.options import RunOptions
 
 
 def served(examples, per_device, accumulation=1, processes=1, after=0, **options):
@@ -29,7 +29,7 @@ def served(examples, per_device, accumulation=1, processes=1, after=0, **options
 
 
 def numbers(count, stream=False):
-    return Stream(lambda: iter(range(count)), "s") if stream else Listed(range(count), "l")
+    return Stream(lambda: iter(range(count)), "s") if stream else ExampleList(range(count), "l")
 
 
 def items(steps):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from byolkit.data.packing import pack
+from byolkit.tokens.packing import pack
 
 
 @given(st.lists(st.integers(1, 128), min_size=1, max_size=80), st.integers(128, 512))

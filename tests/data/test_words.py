@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from byolkit.data.words import characters, join_words, search_terms, split_words
 from byolkit.metrics.answers import answer_metrics
+from byolkit.tokens.words import characters, join_words, search_terms, split_words
 
 FAQS = [
     {
@@ -23,7 +23,7 @@ FAQS = [
 
 @pytest.mark.parametrize("faq", FAQS)
 def test_bm25_finds_each_answer(faq):
-    from byolkit.coil.bm25 import BM25
+    from byolkit.jobs.coil.bm25 import BM25
 
     index = BM25(faq.values())
     for row, question in enumerate(faq):
@@ -59,7 +59,7 @@ def test_answers_without_spaces_are_scored_by_character():
 
 @pytest.mark.parametrize("kind", ["delete", "swap", "typo", "spacing"])
 def test_noise_changes_a_part_of_a_text_without_spaces(kind):
-    from byolkit.text import WordNoise
+    from byolkit.text.noise import WordNoise
 
     text = "".join(map(chr, range(0x4E00, 0x4E00 + 200)))
     noisy = WordNoise(None, 0.3, [kind]).noisy(text, 1)

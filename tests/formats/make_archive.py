@@ -26,7 +26,7 @@ from support.scripts import SEARCH, run_here
 from support.text import table_of, topical_rows
 
 from byolkit.retrieval import Index
-from byolkit.vision import build_backbone
+from byolkit.vision.backbones import build_backbone
 
 USES = [
     *("sentence-model", "wide-image-model", "static-model", "document-index", "filtered-index"),

@@ -8,7 +8,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from byolkit.metrics.labelled import Change, changes, judge, mark_rows, scores
+from byolkit.metrics.labelled import Change, changes, judge, score_examples, scores
 
 
 def clouds(noise, seed=0, sizes=(90, 60, 40, 12)):
@@ -20,7 +20,7 @@ def clouds(noise, seed=0, sizes=(90, 60, 40, 12)):
 def test_the_scores_equal_scikit_learns():
     vectors, labels = clouds(1.5, sizes=(400, 150, 40, 3, 1))
     vectors[5] = vectors[450]  # a tie across classes
-    found, cosines = scores(mark_rows(vectors, labels)), cosine_similarity(vectors).round(9)
+    found, cosines = scores(score_examples(vectors, labels)), cosine_similarity(vectors).round(9)
     precisions = [
         average_precision_score(np.delete(labels == label, row), np.delete(cosines[row], row))
         for row, label in enumerate(labels[:-1])
@@ -35,7 +35,7 @@ def test_the_scores_equal_scikit_learns():
 @pytest.mark.parametrize("shots", [1, 5])
 def test_each_draw_is_the_nearest_mean_of_its_shots_on_the_other_rows(shots):
     vectors, labels = clouds(1.5, sizes=(30, 20, 3))
-    marks = mark_rows(vectors, labels)[f"eval_{shots}shot_accuracy"]
+    marks = score_examples(vectors, labels)[f"eval_{shots}shot_accuracy"]
     assert len({np.isnan(draw).tobytes() for draw in marks}) == 20
     for draw in marks:
         given = np.isnan(draw)
@@ -47,16 +47,16 @@ def test_each_draw_is_the_nearest_mean_of_its_shots_on_the_other_rows(shots):
 
 @pytest.mark.parametrize("value", [1.0, 0.0, np.nan])
 def test_a_collapsed_encoder_scores_chance_on_rows_sorted_by_label(value):
-    found = scores(mark_rows(np.full((200, 8), value), np.repeat(np.arange(4), 50)))
+    found = scores(score_examples(np.full((200, 8), value), np.repeat(np.arange(4), 50)))
     assert list(found.values()) == pytest.approx([0.25] * 5, abs=0.02)
 
 
 def test_five_shots_are_left_out_where_no_class_has_six_rows():
-    assert "eval_5shot_accuracy" not in mark_rows(*clouds(1, sizes=(5, 4)))
+    assert "eval_5shot_accuracy" not in score_examples(*clouds(1, sizes=(5, 4)))
 
 
 def test_the_interval_is_the_paired_bootstraps():
-    before, after = (mark_rows(*clouds(noise)) for noise in (2.0, 1.8))
+    before, after = (score_examples(*clouds(noise)) for noise in (2.0, 1.8))
     gains = (after["eval_map"] - before["eval_map"])[0]
     reference = scipy.stats.bootstrap([gains], np.mean, method="percentile", rng=0)
     change = changes(before, after)["eval_map"]
@@ -69,7 +69,9 @@ def test_the_interval_is_the_paired_bootstraps():
     [(1.0, "better"), (3.0, "worse"), (2.0, "no clear change"), (1.99, "no clear change")],
 )
 def test_the_verdict(noise, verdict):
-    found, sentence = judge(changes(mark_rows(*clouds(2.0)), mark_rows(*clouds(noise))), 202)
+    found, sentence = judge(
+        changes(score_examples(*clouds(2.0)), score_examples(*clouds(noise))), 202
+    )
     assert found == verdict
     assert verdict in sentence
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from byolkit.base.errors import UserError
+from byolkit.core.errors import UserError
+from byolkit.core.runs.monitor import Monitor
 from byolkit.metrics.correlation import pearson, spearman
 from byolkit.metrics.embeddings import collapse_metrics, match_accuracy, warn_of_collapse
-from byolkit.runs.monitor import Monitor
 
 RNG = np.random.default_rng(0)
 

@@ -5,10 +5,11 @@ from typing import Literal
 import pytest
 from support.scripts import SEARCH, TEXT, import_script
 
-from byolkit.base.atomic import write_whole
-from byolkit.options import AdamOptions, LabelledDataOptions, fill, option, parse_options
-from byolkit.options.config_file import dump_config, read_config
-from byolkit.options.fields import specs_of
+from byolkit.core.atomic import write_whole
+from byolkit.core.options import AdamOptions, fill, option, parse_options
+from byolkit.core.options.config_file import dump_config, read_config
+from byolkit.core.options.fields import specs_of
+from byolkit.jobs.tf.options import LabelledDataOptions
 
 
 @dataclass(frozen=True)

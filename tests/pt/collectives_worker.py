@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from byolkit import Evaluator, SequentialDistributedSampler
-from byolkit.pt import share_batch_norm
-from byolkit.pt.collectives import leave_process_group
-from byolkit.pt.launching import start_accelerator
+from byolkit.core.pt import sync_batch_norm
+from byolkit.core.pt.collectives import leave_process_group
+from byolkit.core.pt.launching import start_accelerator
 
 accelerator = start_accelerator(1)
 rank, world = accelerator.process_index, accelerator.num_processes
@@ -32,7 +32,7 @@ for count in (1, 7, 32, 97):
 torch.manual_seed(0)
 alone = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.Flatten(), nn.BatchNorm1d(12))
 shared = copy.deepcopy(alone)
-share_batch_norm(shared, accelerator, 2)
+sync_batch_norm(shared, accelerator, 2)
 inputs = torch.randn(2 * world, 2, 2, 2)
 alone(inputs).sin().mean().backward()
 replica = accelerator.prepare(shared)

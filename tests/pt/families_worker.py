@@ -10,7 +10,8 @@ from support.models import tiny_tokenizer
 from support.retrieval import start_retriever
 from torch.utils.data import DataLoader
 
-from byolkit import Evaluator, SequentialDistributedSampler, pt
+from byolkit import Evaluator, SequentialDistributedSampler
+from byolkit.core import pt
 
 SIZES = {"vocab_size": 125, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 16, "pad_token_id": 1, "max_position_embeddings": 300}

@@ -11,9 +11,9 @@ atexit.register(ctypes.PyDLL(None).usleep, 500_000)
 
 import torch  # noqa: E402
 
-from byolkit import pt  # noqa: E402
-from byolkit.options import RunOptions  # noqa: E402
-from byolkit.runs.lifetime import EarlyExit  # noqa: E402
+from byolkit.core import pt  # noqa: E402
+from byolkit.core.options import RunOptions  # noqa: E402
+from byolkit.core.runs.lifetime import EarlyExit  # noqa: E402
 
 
 def delay_gloo_threads():

@@ -5,7 +5,7 @@ from scipy.linalg import fractional_matrix_power
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
-from byolkit.encoders.bank import Bank, Entries
+from byolkit.neighbors.bank import Bank, Entries
 
 
 def entries(keys, seed=0):

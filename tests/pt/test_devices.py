@@ -14,11 +14,11 @@ from support.scripts import ROOT, TEXT, refusal, run_forked, run_here, run_proce
 from support.text import toy_options
 from torch import nn
 
-from byolkit import pt
-from byolkit.base.errors import UserError
+from byolkit.core import pt
+from byolkit.core.errors import UserError
+from byolkit.core.pt.devices import device_errors
+from byolkit.core.pt.loaders import MicroBatches
 from byolkit.encoders import Packer, encode, pool
-from byolkit.pt.devices import device_errors
-from byolkit.pt.loaders import MicroBatches
 
 
 def test_a_gpu_meets_few_shapes_and_the_same_states():
@@ -51,7 +51,7 @@ def test_what_is_unsupported_is_refused_plainly(env, capsys):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this GPU is used")
 def test_a_gpu_that_goes_unused_is_explained(tiny_model, corpus, capsys, monkeypatch):
-    monkeypatch.setattr("byolkit.runs.hardware._has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr("byolkit.core.runs.hardware._has_nvidia_gpu", lambda: True)
     options = toy_options(tiny_model(), corpus, max_steps=1)
     for number, (env, cause) in enumerate(
         [({}, "CUDA"), ({"CUDA_VISIBLE_DEVICES": ""}, "hides it")]
@@ -114,7 +114,7 @@ def test_any_batch_wide_loss_gets_the_large_batchs_value_and_gradient():
 
     cache, total = pt.GradientCache(batches, model, model.net, loss), 0
     for batch in pt.accumulate(batches, model):
-        share = cache.share(model.net(batch))
+        share = cache.surrogate_loss(model.net(batch))
         share.backward()
         total += share
     expected = loss(
@@ -132,7 +132,7 @@ def test_a_batch_norm_that_does_more_is_left_alone_and_named(capsys):
     from timm.layers import BatchNormAct2d
 
     model = nn.Sequential(nn.BatchNorm2d(2), BatchNormAct2d(2))
-    pt.share_batch_norm(model, SimpleNamespace(num_processes=2), 4)
+    pt.sync_batch_norm(model, SimpleNamespace(num_processes=2), 4)
     assert (type(model[0]) is nn.BatchNorm2d, type(model[1])) == (False, BatchNormAct2d)
     assert "BatchNormAct2d" in capsys.readouterr().err
 

@@ -6,9 +6,9 @@ import torch
 from support.models import tiny_masked_lm
 from torch import nn
 
+from byolkit.core.pt import LARS, parameter_groups
 from byolkit.encoders import Packer, dropout, encode
 from byolkit.encoders.dropout import use_quick_dropout
-from byolkit.pt import LARS, parameter_groups
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5])

@@ -9,7 +9,7 @@ from support.scripts import EMBED, TEXT, logged, run_here
 from support.text import neighbor_options
 from torch import nn
 
-from byolkit.encoders.inference import for_inference
+from byolkit.encoders.quantization import for_inference
 
 
 @pytest.fixture(params=["as it is", "none"])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from byolkit.encoders import matmul
-from byolkit.encoders.inference import for_inference
+from byolkit.encoders.quantization import for_inference
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from byolkit.base.errors import UserError
+from byolkit.core.errors import UserError
 from byolkit.readers.inputs import read_texts
 from byolkit.readers.labels import guarded, read_labels, unify_labels
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from support.scripts import run_process
 
-from byolkit.base.errors import UserError
+from byolkit.core.errors import UserError
 
 CAPPED_READ = """
 import resource, sys
 from pathlib import Path
-from byolkit.base.errors import plain_errors
+from byolkit.core.errors import plain_errors
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from byolkit.base.errors import UserError
+from byolkit.core.errors import UserError
 from byolkit.readers.columns import Column
 from byolkit.readers.sources import Source, dataset_sources
 

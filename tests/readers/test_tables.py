@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.scripts import real_data
 
-from byolkit.base import lines
-from byolkit.base.errors import UserError
-from byolkit.base.paths import find_data_files
+from byolkit.core import lines
+from byolkit.core.errors import UserError
+from byolkit.core.paths import find_data_files
 from byolkit.readers import json_values
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows

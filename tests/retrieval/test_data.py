@@ -6,11 +6,12 @@ import pytest
 from support.retrieval import passages_of, start_retriever
 from support.scripts import COIL, import_script, real_data
 
-from byolkit import coil
-from byolkit.base.errors import UserError
-from byolkit.coil.bm25 import BM25
-from byolkit.coil.judged import read_groups
-from byolkit.data.randomness import mix
+from byolkit.core.data.randomness import mix
+from byolkit.core.errors import UserError
+from byolkit.jobs.coil.batches import GroupSampler
+from byolkit.jobs.coil.bm25 import BM25
+from byolkit.jobs.coil.judgments import read_groups
+from byolkit.jobs.coil.training_data import load_training_data
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.readers.trec import read_qrels, read_run, write_run
 from byolkit.retrieval.texts import read_queries
@@ -29,7 +30,7 @@ def load(tiny_model):
     def loaded(**settings):
         options = Options(model_name_or_path=tiny_model(), max_passage_length=32, **settings)
         retriever = start_retriever(tiny_model(), max_passage_length=32)
-        data = coil.load_training_data(options, retriever)
+        data = load_training_data(options, retriever)
         texts = list(data.collection.scan("text"))
         groups = {
             retriever.tokenizer.decode(query["tokens"], skip_special_tokens=True): tuple(
@@ -97,7 +98,7 @@ def test_negatives_come_from_bm25_or_a_run_and_are_never_positives_or_their_copi
     run = saved("run.trec", "q Q0 a 1 9 x\nq Q0 b 2 8 x\nq Q0 e 3 7 x\n")
     assert load(**files, negatives_file=run)[1]["w1 w2"][1] == ["w9 w9"]
 
-    sampler = coil.GroupSampler(data.collection, retriever.preprocess, 4)
+    sampler = GroupSampler(data.collection, retriever.preprocess, 4)
     keys = sampler.draw(data.train.take([0] * 20), mix(np.arange(20)))[2]
     assert set(keys.passages[::4]) == set(keys.positives[0])
     assert set(keys.passages[1::4]) == set(data.collection.column("key", [3]))

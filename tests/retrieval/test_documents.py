@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 from support.scripts import SEARCH, run_here
 
-from byolkit.base.atomic import write_whole
+from byolkit.core.atomic import write_whole
 from byolkit.retrieval import Index
 from byolkit.retrieval.splitting import Splitter
 

@@ -18,7 +18,7 @@ from support.models import sentences
 from support.retrieval import toy_options
 from support.scripts import COIL, ROOT, SEARCH, logged, refusal, run_here, run_process, snapshot
 
-from byolkit.base.atomic import write_whole
+from byolkit.core.atomic import write_whole
 from byolkit.readers.trec import read_run
 from byolkit.retrieval import Index, building, shards
 from byolkit.retrieval.loading import load_retriever

@@ -14,8 +14,8 @@ from support.models import sentences
 from support.retrieval import toy_options
 from support.scripts import COIL, SEARCH, flags, refusal, run_here, run_process
 
-from byolkit.base.atomic import write_whole
-from byolkit.base.errors import UserError
+from byolkit.core.atomic import write_whole
+from byolkit.core.errors import UserError
 from byolkit.readers.trec import read_run
 from byolkit.retrieval import Index, building, index_model
 from byolkit.retrieval.matches import snippet

@@ -11,9 +11,9 @@ from support.models import sentences
 from support.retrieval import dense_scores, start_retriever
 from support.scripts import COIL, import_script
 
-from byolkit import coil
-from byolkit.coil.batches import TrainingBatch, _Keys
 from byolkit.formats.index import SCHEMA
+from byolkit.jobs.coil.batches import GroupSampler, TrainingBatch, _Keys, contrastive_targets
+from byolkit.jobs.coil.training_data import load_training_data
 from byolkit.retrieval import shards
 from byolkit.retrieval.contents import Contents
 from byolkit.retrieval.model import Encoded, Terms
@@ -81,7 +81,7 @@ def test_a_known_positive_is_never_a_negative():
 
     # Two queries with two passages each. Text 7 is both queries' positive, and 9 the first one's.
     batch = TrainingBatch(None, _Keys(np.array([7, 8, 7, 9]), [[7, 9], [7]]))
-    targets, also_positive = coil.contrastive_targets([batch], torch.device("cpu"))
+    targets, also_positive = contrastive_targets([batch], torch.device("cpu"))
     assert targets.tolist() == [0, 2]
     assert also_positive.int().tolist() == [[0, 0, 1, 1], [1, 0, 0, 0]]
 
@@ -97,19 +97,19 @@ def test_scoring_on_the_meta_device_reads_no_value_and_mixes_no_devices(tiny_mod
 def test_cached_gradients_equal_the_uncached_ones_with_dropout_on(tiny_model, beir):
     from types import SimpleNamespace
 
-    from byolkit import pt
-    from byolkit.runs.processes import Processes
+    from byolkit.core import pt
+    from byolkit.core.runs.processes import Processes
 
     options = script.Options(
         beir_dir=beir, gradient_accumulation_steps=3, per_device_train_batch_size=2
     )
     options = replace(options, **options.beir_files())
     retriever = start(tiny_model("bert"))
-    data = coil.load_training_data(options, retriever)
+    data = load_training_data(options, retriever)
     alone = SimpleNamespace(
         process_index=0, num_processes=1, device=torch.device("cpu"), backward=torch.Tensor.backward
     )
-    groups = coil.GroupSampler(data.collection, retriever.preprocess, 3)
+    groups = GroupSampler(data.collection, retriever.preprocess, 3)
     batch_of = partial(script.make_batch, groups=groups, preprocess=retriever.preprocess)
     _, _, batches = next(pt.StepLoader(data.train, batch_of, options, alone).after(0))
     run = SimpleNamespace(processes=Processes(), measure=lambda loss: None)

@@ -32,7 +32,7 @@ from support.scripts import (
 )
 from support.text import toy_options as text_options
 
-from byolkit.formats.stamps import read_stamp
+from byolkit.core.manifests import read_manifest
 from byolkit.readers.trec import read_run
 from byolkit.retrieval import Index
 from byolkit.retrieval.loading import load_retriever
@@ -252,8 +252,8 @@ def test_an_index_refuses_what_it_cannot_serve(toy, beir, capsys):
     assert "heads.safetensors is missing" in refusal(
         capsys, COIL, **toy(model_name_or_path="headless", output_dir="x")
     )
-    stamp = Path("index/byolkit.json")
-    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"format_version": 4}))
+    manifest = Path("index/byolkit.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
     assert "format version 4" in refusal(capsys, SEARCH, "search", **asking)
 
 
@@ -323,6 +323,6 @@ def test_a_retriever_that_is_trained_further_keeps_its_settings(tiny_model, beir
     assert run_here(COIL, **toy_options(tiny_model(), beir, max_steps=1, **own)) == 0
     unsaid = dict.fromkeys(["bm25_weight", "token_dim", "cls_dim", "max_passage_length"])
     assert run_here(COIL, **toy_options("run", beir, max_steps=1, output_dir="more", **unsaid)) == 0
-    first, second = (read_stamp(Path(run, "model"))["settings"] for run in ("run", "more"))
+    first, second = (read_manifest(Path(run, "model"))["settings"] for run in ("run", "more"))
     assert first == second
     assert own.items() <= second.items()

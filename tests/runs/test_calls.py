@@ -25,8 +25,8 @@ def test_a_loop_that_never_loads_its_state_is_told_once(toy, capsys):
 
 
 def test_a_loop_without_agree_is_refused(toy, capsys):
-    script = edited(("if run.agree(grad_norm=grad_norm):", "if True:"))
-    assert "must call run.agree" in refusal(capsys, script, **toy())
+    script = edited(("if run.all_finite(grad_norm=grad_norm):", "if True:"))
+    assert "must call run.all_finite" in refusal(capsys, script, **toy())
 
 
 def test_the_whole_loop_is_told_nothing_and_one_without_start_is_refused(toy, capsys):
@@ -48,14 +48,17 @@ def test_ctrl_c_comes_as_an_interrupt_once_the_step_is_saved(toy):
 
 def test_a_diagnostic_that_is_not_finite_vetoes_nothing(toy):
     script = edited(
-        ("run.agree(grad_norm=grad_norm)", "run.agree(grad_norm=grad_norm, odd=torch.nan)")
+        (
+            "run.all_finite(grad_norm=grad_norm)",
+            "run.all_finite(grad_norm=grad_norm, odd=torch.nan)",
+        )
     )
     assert run_here(script, **toy()) == 0
     assert (results("run")["skipped_steps"], logged("run", "odd")[4]) == (0, None)
 
 
 def test_should_evaluate_follows_its_argument(toy):
-    line = "        state.mark()\n"
+    line = "        state.snapshot()\n"
     asking = "        assert [s for s in range(9) if run.should_evaluate(s)] == [0, 3, 6, 8]\n"
     assert run_here(edited((line, asking + line)), **toy(max_steps=8, eval_steps=3)) == 0
 
@@ -73,7 +76,7 @@ def test_a_finished_run_and_a_stream_notice_changed_content(toy, capsys, monkeyp
 
 
 def test_a_full_disk_under_tensorboard_is_named(toy, capsys):
-    line = "        state.mark()\n"
+    line = "        state.snapshot()\n"
     filling = (
         "        [f] = run.folder.glob('tensorboard/*'); f.unlink(); f.symlink_to('/dev/full')\n"
     )

@@ -9,7 +9,7 @@ import pytest
 from support.scripts import TEXT, edited_copy, refusal, results, run_here, signal_at, snapshot
 from support.text import toy_options
 
-from byolkit.base.errors import UserError
+from byolkit.core.errors import UserError
 from byolkit.formats.models import model_folder
 
 
@@ -57,12 +57,12 @@ def test_a_folder_is_its_best_model_and_the_run_said_so(
     [("eval_map", "best"), ("eval_view_accuracy", "model"), ("eval_mlm_loss", "model")],
 )
 def test_an_earlier_releases_best_counts_if_labels_chose_it(metric, taken, monkeypatch, tmp_path):
-    stamp = {"format_version": 1, "kind": "model"}
+    manifest = {"format_version": 1, "kind": "model"}
     files = {
         "environment.json": {"byolkit": "0.2.0"},
         "results.json": {"step": 9, metric: 0.6},
-        "model/byolkit.json": stamp | {"step": 9},
-        "best/byolkit.json": stamp | {"step": 0, "metric": metric, "value": 0.8},
+        "model/byolkit.json": manifest | {"step": 9},
+        "best/byolkit.json": manifest | {"step": 0, "metric": metric, "value": 0.8},
     }
     for name, content in files.items():
         Path("run", name).parent.mkdir(parents=True, exist_ok=True)

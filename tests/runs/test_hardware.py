@@ -4,7 +4,7 @@ import pytest
 from support.scripts import TEXT, run_here
 from support.text import toy_options
 
-from byolkit.runs import hardware
+from byolkit.core.runs import hardware
 
 
 @pytest.mark.parametrize(

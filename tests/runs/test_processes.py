@@ -112,7 +112,7 @@ def test_bad_data_gives_one_message_on_two_processes(toy):
 
 
 def test_a_fault_in_the_middle_of_a_run_ends_it_and_its_workers(toy):
-    line = "        state.mark()\n"
+    line = "        state.snapshot()\n"
     fault = "        raise UserError('a fault')\n"
     script = edited_copy(TEXT, Path("mine"), (line, line + fault))
     output = run_forked(script, status=2, **toy(dataloader_num_workers=2))

@@ -23,7 +23,7 @@ from support.scripts import (
 )
 from support.text import toy_options
 
-from byolkit.data.cache import CachedTable
+from byolkit.core.data.cache import CachedTable
 
 
 @pytest.fixture
@@ -282,7 +282,7 @@ def test_weights_that_are_not_finite_are_never_saved(toy, capsys):
 
 
 def test_out_of_memory_says_which_flags_to_change(toy, capsys):
-    line = "        state.mark()\n"
+    line = "        state.snapshot()\n"
     script = edited_copy(TEXT, Path("greedy"), (line, line + "        torch.empty(2**58)\n"))
     assert "Halve --per_device_train_batch_size" in refusal(capsys, script, **toy())
 

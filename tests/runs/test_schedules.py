@@ -2,8 +2,8 @@ import pytest
 import torch
 import transformers
 
-from byolkit.options import RunOptions
-from byolkit.runs.schedules import ema_schedule, learning_rate_schedule
+from byolkit.core.options import RunOptions
+from byolkit.core.runs.schedules import ema_schedule, learning_rate_schedule
 
 
 def rates(total, **options):

@@ -14,10 +14,10 @@ from support.routing import CLASSIFY, off_topic, read_table, write_table
 from support.scripts import EMBED, import_script, refusal, run_here
 from support.text import topical_rows
 
+from byolkit.embedding.classifier import Classifier, one_hot
+from byolkit.embedding.embedders import TextEmbedder
+from byolkit.neighbors.search import SmoothedCorpus
 from byolkit.retrieval import Index
-from byolkit.serving import Classifier, one_hot
-from byolkit.serving.embedders import TextEmbedder
-from byolkit.serving.neighbors import Pile
 
 FILES = {"labels_file": "labels.csv", "input": "new.csv", "output": "out.csv"}
 
@@ -175,8 +175,8 @@ def test_an_old_classifier_keeps_to_the_final_model_of_its_run(tiny_model):
     unpack("a35dc10")
     shutil.rmtree("text/best", ignore_errors=True)
     shutil.copytree(tiny_model("bert"), "text/best")
-    stamp = {"format_version": 1, "kind": "text", "metric": "eval_map", "step": 0, "value": 1}
-    Path("text/best/byolkit.json").write_text(json.dumps(stamp))
+    manifest = {"format_version": 1, "kind": "text", "metric": "eval_map", "step": 0, "value": 1}
+    Path("text/best/byolkit.json").write_text(json.dumps(manifest))
     then = expected_of("a35dc10")["regression"]
     close = [v if isinstance(v, str) else pytest.approx(v, abs=1e-4) for v in then]
     assert classified("regression", "text", "corpus.txt") == close
@@ -207,7 +207,7 @@ def test_pictures_are_sorted_into_folders_and_the_originals_stay(pictures, capsy
     found = [("new/a/x.png", "cross"), ("new/b/x.png", "ring"), ("new/broken.png", "")]
     assert [(row["id"], row["guess"]) for row in read_table()][:3] == found
     other = {"classifier": "saved", "image_fit": "crop"}
-    assert "picture setting" in refusal(capsys, CLASSIFY, **options, **other)
+    assert "image setting" in refusal(capsys, CLASSIFY, **options, **other)
 
     rows = [("known/cross/x.png", "../out"), ("known/ring/x.png", "_unsure")]
     options |= {"labels_file": write_table("l.csv", "path,label", rows), "output_dir": "sorted"}
@@ -269,15 +269,15 @@ def test_the_pile_is_used_where_it_helps(capsys):
     pile, classes = blobs(600, 6, 0.25, seed=1)
     right = [
         (fitted(*blobs(6, 6, 0.25), own)[0].scores(pile).argmax(1) == classes).mean()
-        for own in (None, Pile(blobs(600, 6, 0.25, seed=2)[0], 6))
+        for own in (None, SmoothedCorpus(blobs(600, 6, 0.25, seed=2)[0], 6))
     ]
     assert right[1] > right[0] + 0.1
 
-    # Here the labels cut across the pile's clumps, along an axis that the pile does not have.
+    # Here the labels cut across the corpus's clumps, along an axis that the corpus does not have.
     vectors, _ = blobs(120, 6, 0.02)
     sides = np.arange(120) // 6 % 2
     vectors[:, 20] = 0.05 * (2 * sides - 1)
-    fitted(normalize(vectors), sides, Pile(blobs(900, 6, 0.02, seed=1)[0], 2))
+    fitted(normalize(vectors), sides, SmoothedCorpus(blobs(900, 6, 0.02, seed=1)[0], 2))
     assert "are left out" in capsys.readouterr().out
 
 

@@ -12,7 +12,7 @@ from support.routing import CLASSIFY, EXPLORE, fill_in, off_topic, read_table, w
 from support.scripts import import_script, refusal, run_here
 from support.text import topical_rows
 
-from byolkit.serving import neighbors
+from byolkit.neighbors import search as neighbors
 
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><!-- w60 w61 w62 w63"
 PILE = list(topical_rows(120))
@@ -146,7 +146,7 @@ def test_the_report_works_offline_and_shows_text_as_text(here, page):
     for tab, expected in (("Duplicates", "t120"), ("Outliers", "t124")):
         page.get_by_role("button", name=tab).click()
         assert expected in page.locator("section:visible").inner_text()
-    assert (page.title(), faults, requests) == ("What is in the pile", [], [address])
+    assert (page.title(), faults, requests) == ("What is in the corpus", [], [address])
 
 
 def test_pictures_have_copies_thumbnails_and_a_sheet(pictures, request):

@@ -14,7 +14,7 @@ from support.hub import files_of, mock_hub
 from support.scripts import EMBED, SCRIPTS, TEXT, refusal, run_here
 from support.text import neighbor_options, table_of, topical_rows
 
-from byolkit.formats.cards import write_card
+from byolkit.hub.cards import write_card
 
 EXPORT = SCRIPTS / "export.py"
 OLDER_CARD = """---

@@ -18,8 +18,8 @@ def save_shapes(folder, count=48, by_class=True, skip=0):
 
 def filled_options(**given):
     """The script's options, as a run from random weights has them."""
-    from byolkit.options import fill
-    from byolkit.vision import USUAL
+    from byolkit.core.options import fill
+    from byolkit.vision.backbones import USUAL
     from support.scripts import IMAGE, import_script
 
     script = import_script(IMAGE)

@@ -50,9 +50,9 @@ def toy_options(model, beir, **changes):
 
 def start_retriever(model, **settings):
     """As the script makes it, without BM25."""
-    from byolkit import coil
+    from byolkit.jobs.coil.base_model import Start
 
-    script, start = import_script(COIL), coil.Start(model)
+    script, start = import_script(COIL), Start(model)
     options = script.Options(
         **script.RECIPES["usual"] | {"bm25_weight": 0.0} | start.facts | settings
     )

@@ -314,14 +314,14 @@ def assert_resumes_exactly(script, options, stops):
 @contextmanager
 def signal_at(step, number=15):
     """Send this process a real signal when a run in it logs `step`."""
-    from byolkit.runs import Run
+    from byolkit.core.runs import Run
 
-    agree = Run.agree
+    agree = Run.all_finite
 
     def signalling(run, **measured):
         if run.step == step:
             os.kill(os.getpid(), number)
         return agree(run, **measured)
 
-    with mock.patch.object(Run, "agree", signalling):
+    with mock.patch.object(Run, "all_finite", signalling):
         yield

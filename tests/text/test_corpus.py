@@ -7,8 +7,8 @@ import pytest
 from support.models import sentences, tiny_tokenizer
 from support.scripts import TEXT, import_script
 
-from byolkit.data.tokenizing import TextTokenizer
-from byolkit.text import Corpus
+from byolkit.text.corpus import Corpus
+from byolkit.tokens.tokenizing import TextTokenizer
 
 Options = import_script(TEXT).Options
 

@@ -30,8 +30,8 @@ from support.scripts import (
 )
 from support.text import neighbor_options, table_of, topical_rows
 
-from byolkit.data.languages import MULTILINGUAL
 from byolkit.formats.models import model_folder
+from byolkit.tokens.languages import MULTILINGUAL
 
 
 @pytest.fixture
@@ -206,7 +206,7 @@ def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy):
 def test_labels_that_arrive_after_training_get_the_same_proof(toy, capsys):
     options = toy(recipe="sentences", max_steps=12, learning_rate=1e-2)
     assert run_here(TEXT, **options) == 0
-    proof = capsys.readouterr().out.split("before   after")[1].split("The model is in")[0]
+    before_after = capsys.readouterr().out.split("before   after")[1].split("The model is in")[0]
     assert run_here(TEXT, **options | {"output_dir": "bare", "labels_file": None}) == 0
     expected = {k: v for k, v in results("run").items() if k.startswith(("change_", "verdict"))}
     assert len(expected) == 11
@@ -216,7 +216,7 @@ def test_labels_that_arrive_after_training_get_the_same_proof(toy, capsys):
         assert run_here(TEXT, **way | late) == 0
         found = json.loads(Path(f"bare/evaluation-{number}.json").read_text())
         assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
-        assert proof.strip().splitlines()[-1] in capsys.readouterr().out
+        assert before_after.strip().splitlines()[-1] in capsys.readouterr().out
 
 
 def test_repeated_labelled_rows_change_no_score(toy):
@@ -258,7 +258,7 @@ def test_the_final_weights_keep_a_share_of_the_start(
     toy, tiny_model, has_groups, monkeypatch, capsys
 ):
     if not has_groups:
-        monkeypatch.setattr("byolkit.encoders.bank._CLEAR_GROUPS", 3)
+        monkeypatch.setattr("byolkit.neighbors.bank._CLEAR_GROUPS", 3)
     options = toy(recipe="sentences", labels_file=None)
     assert run_here(TEXT, **options) == 0
     assert ("no clear groups" not in capsys.readouterr().out) == has_groups

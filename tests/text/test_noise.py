@@ -8,9 +8,9 @@ from support.models import sentences, tiny_tokenizer
 from support.scripts import TEXT, logged, run_here
 from support.text import toy_options
 
-from byolkit.data.randomness import mix
-from byolkit.data.tokenizing import TextTokenizer
-from byolkit.text import WordNoise
+from byolkit.core.data.randomness import mix
+from byolkit.text.noise import WordNoise
+from byolkit.tokens.tokenizing import TextTokenizer
 
 TOKENIZE = TextTokenizer(tiny_tokenizer().backend_tokenizer, 64, "--max_seq_length")
 WORDS = [f"word{number}" for number in range(1000, 5000)]

@@ -23,7 +23,7 @@ from support.scripts import (
 from support.text import neighbor_options
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
-from byolkit.data.tokenizing import TextTokenizer
+from byolkit.tokens.tokenizing import TextTokenizer
 
 TEXTS = [*sentences(6), *sentences(2, 1, 60, 200), "W1 w2"]
 

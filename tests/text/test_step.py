@@ -12,12 +12,14 @@ from support.scripts import TEXT, flags, import_script, reset_accelerate
 from support.text import plain_loss
 from torch.nn.functional import normalize
 
-from byolkit import pt, update_ema
-from byolkit.data.examples import Listed
-from byolkit.data.randomness import mix
-from byolkit.options import fill, parse_options
-from byolkit.pt.loaders import MicroBatches
-from byolkit.text import Masker, load_encoder
+from byolkit import update_ema
+from byolkit.core import pt
+from byolkit.core.data.examples import ExampleList
+from byolkit.core.data.randomness import mix
+from byolkit.core.options import fill, parse_options
+from byolkit.core.pt.loaders import MicroBatches
+from byolkit.text.encoder import load_encoder
+from byolkit.text.masking import Masker
 
 script = import_script(TEXT)
 TOKENIZER = tiny_tokenizer()
@@ -44,7 +46,7 @@ def build(accelerator, examples=(), kind="roberta", fixed_length=None, dropout=0
     chosen = script.Neighbors if options.num_neighbors else script.TwoViews
     method = (chosen if options.byol_weight else script.Plain)(start, options)
     online = script.Online(start, options.mlm_weight > 0)
-    method.set_up(online, SimpleNamespace(train=Listed(examples, "")), accelerator)
+    method.set_up(online, SimpleNamespace(train=ExampleList(examples, "")), accelerator)
     for weight in method.target.parameters() if method.target else ():
         weight += 0.05 * torch.randn_like(weight)  # it differs, as it does after a few steps
     if method.bank:
@@ -207,7 +209,9 @@ def test_a_step_with_neighbours_on_the_meta_device_reads_no_value(recipe, accele
     online, method = built = build(accelerator, examples[2:], num_neighbors=3, recipe=recipe)
     state = method.bank.state_dict()
     accelerator.state.device = torch.device("meta")
-    method.set_up(online.to("meta"), SimpleNamespace(train=Listed(examples[2:], "")), accelerator)
+    method.set_up(
+        online.to("meta"), SimpleNamespace(train=ExampleList(examples[2:], "")), accelerator
+    )
     method.bank.load_state_dict(state)
     assert fast_loss(examples, mix(np.arange(8)), 2, *built, accelerator).is_meta
 
@@ -221,7 +225,7 @@ def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices(kind, acc
     online.to("meta"), target.to("meta")
     optimizer = pt.adamw(online, options)
     state = pt.TrainingState(accelerator, exported=online.masked_lm, online=online, target=target)
-    state.mark()
+    state.snapshot()
     examples, seeds = examples_of(sentences(8)), mix(np.arange(8))
     loss = fast_loss(examples, seeds, 2, online, method, accelerator)
     norm = pt.clip_gradients(accelerator, online, 1.0)

@@ -12,9 +12,13 @@ from safetensors.numpy import load_file, save_file
 from support.hub import files_of, mock_hub
 from support.models import sentences
 
-from byolkit import tf as kit
-from byolkit.base.errors import UserError
-from byolkit.options import LabelledDataOptions
+from byolkit.core.errors import UserError
+from byolkit.jobs.tf.export import export_model
+from byolkit.jobs.tf.model import load_task_model
+from byolkit.jobs.tf.options import LabelledDataOptions
+from byolkit.jobs.tf.pretrained import Pretrained
+from byolkit.jobs.tf.state import build_optimizer
+from byolkit.jobs.tf.tasks import load_task_data
 
 AUTO = {
     "text-classification": transformers.AutoModelForSequenceClassification,
@@ -49,8 +53,8 @@ def torch_outputs(model, inputs):
 @pytest.mark.parametrize("task", AUTO)
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
 def test_weights_go_both_ways_with_equal_states_and_logits(tiny_model, kind, task):
-    pretrained, inputs = kit.Pretrained(tiny_model(kind)), inputs_for(tiny_model(kind))
-    model = kit.load_task_model(pretrained, task, ["no", "yes"])
+    pretrained, inputs = Pretrained(tiny_model(kind)), inputs_for(tiny_model(kind))
+    model = load_task_model(pretrained, task, ["no", "yes"])
     real = inputs["attention_mask"] > 0
     expected = torch_outputs(transformers.AutoModel.from_pretrained(tiny_model(kind)), inputs)[0]
     np.testing.assert_allclose(
@@ -60,7 +64,7 @@ def test_weights_go_both_ways_with_equal_states_and_logits(tiny_model, kind, tas
     rng = np.random.default_rng(0)
     model.set_weights([weight + rng.normal(0, 0.1, weight.shape) for weight in model.get_weights()])
     Path("out").mkdir()
-    kit.export_model(Path("out"), model, pretrained, "start")
+    export_model(Path("out"), model, pretrained, "start")
     exported, report = AUTO[task].from_pretrained("out", output_loading_info=True)
     assert not any(report.values())
     assert exported.config.id2label == {0: "no", 1: "yes"}
@@ -72,7 +76,7 @@ def test_weights_go_both_ways_with_equal_states_and_logits(tiny_model, kind, tas
     else:
         np.testing.assert_allclose(ours[:, 0][real], theirs.start_logits.numpy()[real], atol=1e-4)
         np.testing.assert_allclose(ours[:, 1][real], theirs.end_logits.numpy()[real], atol=1e-4)
-    again = kit.load_task_model(kit.Pretrained("out"), task, ["no", "yes"])
+    again = load_task_model(Pretrained("out"), task, ["no", "yes"])
     np.testing.assert_array_equal(again(inputs), ours)
 
 
@@ -89,16 +93,16 @@ def test_old_names_no_prefix_and_built_in_padding_are_read(tiny_model):
     rules["truncation"] = {"max_length": 3, "strategy": "LongestFirst", "stride": 0}
     Path("old/tokenizer.json").write_text(json.dumps(rules))
     old, new = (
-        kit.load_task_model(kit.Pretrained(f), "token-classification", "ab")
+        load_task_model(Pretrained(f), "token-classification", "ab")
         for f in ("old", tiny_model("bert"))
     )
     inputs = inputs_for(tiny_model("bert"))
     np.testing.assert_array_equal(old(inputs), new(inputs))
-    assert len(kit.Pretrained("old").tokenizer.encode("w1 w2 w3")) == 5
+    assert len(Pretrained("old").tokenizer.encode("w1 w2 w3")) == 5
 
 
 def test_dropout_is_a_function_of_its_seed(tiny_model):
-    model = kit.load_task_model(kit.Pretrained(tiny_model("bert")), "token-classification", "ab")
+    model = load_task_model(Pretrained(tiny_model("bert")), "token-classification", "ab")
     inputs = inputs_for(tiny_model("bert"))
     first, same, other = (model(inputs, seed=np.array([n, 0])).numpy() for n in (1, 1, 2))
     assert (first == same).all()
@@ -117,7 +121,7 @@ def test_the_fused_adamw_equals_keras_own():
     theirs.exclude_from_weight_decay(var_names=["bias"])
     for model, optimizer in zip(
         models,
-        [kit.build_optimizer(models[0], "AdamW", epsilon=1e-3, **settings), theirs],
+        [build_optimizer(models[0], "AdamW", epsilon=1e-3, **settings), theirs],
         strict=True,
     ):
         rng = np.random.default_rng(0)
@@ -135,9 +139,9 @@ def test_a_failed_download_is_no_absent_file(tiny_model, status):
     with mock_hub() as hub:
         hub.repos["me/a"] = files_of(tiny_model("bert")) | {"tokenizer_config.json": status}
         with pytest.raises(UserError, match=r"did not give its tokenizer_config\.json"):
-            kit.Pretrained("me/a")
+            Pretrained("me/a")
         del hub.repos["me/a"]["tokenizer_config.json"]
-        assert "tokenizer_config.json" not in kit.Pretrained("me/a").tokenizer_files
+        assert "tokenizer_config.json" not in Pretrained("me/a").tokenizer_files
 
 
 def test_an_export_names_no_path(tiny_model):
@@ -149,10 +153,10 @@ def test_an_export_names_no_path(tiny_model):
         (start / file).write_text(
             json.dumps(json.loads((start / file).read_text()) | {key: str(start)})
         )
-    pretrained = kit.Pretrained(start)
+    pretrained = Pretrained(start)
     Path("out").mkdir()
-    model = kit.load_task_model(pretrained, "text-classification", "ab")
-    kit.export_model(Path("out"), model, pretrained, str(start))
+    model = load_task_model(pretrained, "text-classification", "ab")
+    export_model(Path("out"), model, pretrained, str(start))
     assert not [name for name, content in files_of("out").items() if b"layoffs" in content]
 
 
@@ -160,14 +164,14 @@ def test_a_start_must_read_the_texts_and_our_own_choice_gives_way(tiny_model, mo
     Path("a.csv").write_text("text,label\n" + "บัตรของฉันหาย,a\nขอเงินคืน,b\n" * 2)
     options = LabelledDataOptions(task="text-classification", train_file="a.csv", max_seq_length=64)
     with pytest.raises(UserError, match="cannot read these texts: their Thai"):
-        kit.load_task_data(options, kit.Pretrained(tiny_model("bert")), is_new=True)
+        load_task_data(options, Pretrained(tiny_model("bert")), is_new=True)
     shutil.copytree(tiny_model("bert"), "thai")
-    tokenizer = kit.Pretrained("thai").tokenizer
+    tokenizer = Pretrained("thai").tokenizer
     tokenizer.add_tokens(["บัตรของฉันหาย", "ขอเงินคืน"])
     tokenizer.save("thai/tokenizer.json")
-    monkeypatch.setattr(kit.tasks, "MULTILINGUAL", "thai")
-    ours = kit.Pretrained(tiny_model("bert"), is_our_choice=True)
-    assert kit.load_task_data(options, ours, is_new=True).pretrained.name == "thai"
+    monkeypatch.setattr("byolkit.jobs.tf.tasks.MULTILINGUAL", "thai")
+    ours = Pretrained(tiny_model("bert"), is_our_choice=True)
+    assert load_task_data(options, ours, is_new=True).pretrained.name == "thai"
 
 
 def test_no_text_that_is_trained_on_is_scored_as_held_out(tiny_model):
@@ -176,7 +180,7 @@ def test_no_text_that_is_trained_on_is_scored_as_held_out(tiny_model):
         "text,label\n" + "".join(f"{t},{t[:2]}\n" for t in texts + texts[:150])
     )
     options = LabelledDataOptions(task="text-classification", train_file="a.csv", max_seq_length=16)
-    data = kit.load_task_data(options, kit.Pretrained(tiny_model("bert")))
+    data = load_task_data(options, Pretrained(tiny_model("bert")))
     trained, scored = ({e.inputs for e in s.examples} for s in (data.train, data.evaluation))
     assert scored
     assert not trained & scored

@@ -38,7 +38,9 @@ def toy(tiny_model, labelled):
 def _saved_model_only_where_it_is_used(request, monkeypatch):
     """It takes longer than a toy run does."""
     if "served" not in request.node.name:
-        monkeypatch.setattr("byolkit.tf.export_saved_model", lambda *parts, **named: None)
+        monkeypatch.setattr(
+            "byolkit.jobs.tf.export.export_saved_model", lambda *parts, **named: None
+        )
 
 
 def predictions(name="run/predictions.jsonl"):

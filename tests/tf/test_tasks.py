@@ -11,14 +11,14 @@ from sklearn.metrics import f1_score
 from support.scripts import TF, import_script, real_data
 from tokenizers import BertWordPieceTokenizer
 
-from byolkit.base.errors import UserError
-from byolkit.base.paths import find_data_files
+from byolkit.core.errors import UserError
+from byolkit.core.paths import find_data_files
+from byolkit.jobs.tf.tasks import _TASKS, Split
 from byolkit.metrics.answers import answer_metrics
 from byolkit.metrics.classification import classification_metrics
 from byolkit.metrics.entities import entity_metrics
 from byolkit.readers.conll import read_conll
 from byolkit.readers.sources import Source
-from byolkit.tf.tasks import _TASKS, Split
 
 Options = import_script(TF).Options
 

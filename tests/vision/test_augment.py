@@ -9,8 +9,10 @@ from support.scripts import IMAGE, import_script
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as reference
 
-from byolkit.data.randomness import mix
-from byolkit.vision import Draws, Pictures, augment
+from byolkit.core.data.randomness import mix
+from byolkit.jobs.image import augment
+from byolkit.jobs.image.draws import Draws
+from byolkit.jobs.image.store import ImageBatch
 
 script = import_script(IMAGE)
 PIXELS = torch.randint(0, 256, (4, 3, 48, 48), dtype=torch.uint8, generator=torch.manual_seed(0))
@@ -106,7 +108,7 @@ def test_boxes_are_distributed_as_random_resized_crops(size):
 
 
 def views(count, view, seeds=None, device="cpu", **settings):
-    pictures = Pictures(
+    pictures = ImageBatch(
         PIXELS[:1].expand(count, -1, -1, -1).to(device), np.full((count, 2), 48), None, None
     )
     batch = script.Batch(pictures, mix(np.arange(count)) if seeds is None else seeds)
@@ -155,11 +157,12 @@ def test_each_image_gets_every_jitter_once_in_its_own_order():
 
 
 def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices():
-    from byolkit import update_ema, vision
+    from byolkit import update_ema
+    from byolkit.vision.backbones import build_backbone
 
     options = filled_options(image_size=48, head_hidden_size=8)
     heads = script.TwoViews(options, None).heads(512)
-    online = script.Online(vision.build_backbone("small_cnn", 48), *heads).to("meta")
+    online = script.Online(build_backbone("small_cnn", 48), *heads).to("meta")
     target, optimizer = script.Target(online), script.build_optimizer(online, options)
     settings = {"device": "meta", "vertical_flip_probability": 0.5, "quarter_turn_probability": 0.5}
     both = [augment.normalize(views(32, view, **settings), [0] * 3, [1] * 3) for view in (0, 1)]
@@ -177,7 +180,7 @@ def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices():
 def test_a_torchvision_transform_gets_a_draw_for_each_image_from_its_seed():
     from torchvision.transforms import ColorJitter
 
-    from byolkit.data.randomness import mix
+    from byolkit.core.data.randomness import mix
 
     images, seeds = torch.full((4, 3, 8, 8), 0.5), mix([1, 2, 3, 1])
     levels = Draws(seeds, 0).each(ColorJitter(0.5), images).mean((1, 2, 3)).tolist()

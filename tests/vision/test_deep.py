@@ -1,4 +1,4 @@
-"""Deep pictures share one scale, and are read as tifffile reads them."""
+"""Deep images share one scale, and are read as tifffile reads them."""
 
 import io
 import json
@@ -118,7 +118,7 @@ def test_a_set_has_one_scale_which_its_model_keeps(capsys):
     assert np.linalg.norm(hot - dark) < 0.2 * np.linalg.norm(bright - dark)
     np.testing.assert_allclose(embedded("d/b.png", pixel_range=[0, 16380])[0], dark, atol=1e-6)
 
-    stamp = json.loads(Path("run/model/byolkit.json").read_text())
-    del stamp["pixel_range"], stamp["image_fit"]
-    Path("run/model/byolkit.json").write_text(json.dumps(stamp | {"format_version": 1}))
+    manifest = json.loads(Path("run/model/byolkit.json").read_text())
+    del manifest["pixel_range"], manifest["image_fit"]
+    Path("run/model/byolkit.json").write_text(json.dumps(manifest | {"format_version": 1}))
     np.testing.assert_allclose(*embedded("d")[:2], atol=1e-6)  # as such a model always saw them

@@ -17,10 +17,10 @@ from sklearn.neighbors import KNeighborsClassifier
 from support.images import filled_options, save_shapes
 from support.scripts import real_data
 
-from byolkit.vision import load_images
+from byolkit.jobs.image.datasets import load_images
+from byolkit.jobs.image.probes import linear_classes, nearest_neighbour_classes, probe_metrics
 from byolkit.vision.decoding import UnreadableImageError, decode, find_pixel_range
-from byolkit.vision.labelled import find_metadata, picture_labels
-from byolkit.vision.probes import linear_classes, nearest_neighbour_classes, probe_metrics
+from byolkit.vision.labelled import find_metadata, image_labels
 from byolkit.vision.sources import class_folders
 
 RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
@@ -111,7 +111,7 @@ def test_unreadable_pictures_are_named_and_every_storage_gives_the_same_rest(cap
     ]
     warnings = capsys.readouterr().err
     assert all(name in warnings for name in ("cut.jpg", "empty.png", "text.png", "Thumbs.db"))
-    assert "13 pictures, on the device; 3 unreadable ones skipped" in loaded[0].summary["data"]
+    assert "13 images, on the device; 3 unreadable ones skipped" in loaded[0].summary["data"]
     first = everything(loaded[0].train)
     assert [20, 90] in first.sizes.tolist()
     assert first.labels.bincount().tolist() == [2, 3, 2, 2, 2, 2]
@@ -231,7 +231,7 @@ def test_a_workbook_labels_pictures_and_a_copy_counts_once(pictures):
     assert "13 rows in 6 classes" in data.summary["labels"]
     # Each class has two rows, and only the copy is nearest to a row of its own class.
     vectors = torch.eye(6).repeat(2, 1)[[*range(12), 0]]
-    assert data.proof.score(vectors, 0)["eval_1nn_accuracy"] == 0
+    assert data.before_after.score(vectors)["eval_1nn_accuracy"] == 0
 
 
 @pytest.mark.parametrize("evaluation", [None, "again"])
@@ -270,11 +270,11 @@ def test_class_folders_in_another_letter_case_are_the_same_classes():
 @pytest.mark.parametrize("column", ["label", "text"])
 def test_a_metadata_file_without_labels_leaves_the_folders_their_classes(column):
     paths = sorted(Path(save_shapes("d", 20)).rglob("*.png"))
-    cells = ["" if column == "label" else f"a picture of {path.stem}" for path in paths]
+    cells = ["" if column == "label" else f"an image of {path.stem}" for path in paths]
     rows = (f"{path.relative_to('d')},{cell}\n" for path, cell in zip(paths, cells, strict=True))
     Path("d/metadata.csv").write_text(f"file_name,{column}\n" + "".join(rows))
     assert find_metadata("d") is None
-    assert [row.label for row in picture_labels("d", None)] == [p.parent.name for p in paths]
+    assert [row.label for row in image_labels("d", None)] == [p.parent.name for p in paths]
 
 
 def test_dead_links_are_counted_and_a_run_in_the_folder_is_no_data(capsys):

@@ -1,4 +1,4 @@
-"""Any backbone, a teacher, neighbours, the proof, and pictures that are no squares."""
+"""Any backbone, a teacher, neighbours, the proof, and images that are no squares."""
 
 import re
 import shutil
@@ -31,10 +31,10 @@ from support.scripts import (
     weights,
 )
 
-from byolkit.encoders.bank import Bank, Entries
 from byolkit.formats.models import model_folder
+from byolkit.neighbors.bank import Bank, Entries
 from byolkit.vision import decoding
-from byolkit.vision.libraries import TransformersBackbone
+from byolkit.vision.pretrained import TransformersBackbone
 
 
 @pytest.fixture
@@ -120,10 +120,10 @@ def test_the_teacher_runs_once_and_the_loss_is_its_centred_cosine(toy, pictures,
     save_vision_model("teacher", "dinov2")
     options = toy(teacher="teacher", eval_dir=pictures, image_size=32, max_steps=5)
     assert_resumes_exactly(IMAGE, options, stops=[2])
-    assert capsys.readouterr().out.count("The teacher is embedding 48 pictures") == 1
+    assert capsys.readouterr().out.count("The teacher is embedding 48 images") == 1
 
     line = "            yield byol_loss("
-    saving = "            torch.save([predictions, batch.pictures.rows], 'seen')\n"
+    saving = "            torch.save([predictions, batch.images.rows], 'seen')\n"
     spy = edited_copy(IMAGE, Path("mine"), (line, saving + line))
     assert run_here(spy, **options | {"output_dir": "spied", "max_steps": 1}) == 0
     predictions, rows = torch.load("seen", weights_only=True)
@@ -161,7 +161,7 @@ def test_labels_give_the_proof_and_a_metadata_file_is_found(toy, capsys):
     Path("labels.csv").write_text("path,label\n" + "".join(f"{f},{f.parent.name}\n" for f in files))
     options = toy(labels_file="labels.csv", image_size=32, max_eval_samples=1)
     assert_resumes_exactly(IMAGE, options, stops=[2])
-    assert re.search(r"[78] of the 30 rows are also training pictures", capsys.readouterr().out)
+    assert re.search(r"[78] of the 30 rows are also training images", capsys.readouterr().out)
     assert {"verdict", "eval_5shot_accuracy"} & results("run").keys() == {"verdict"}
     labels = np.array([f.parent.name for f in files])
     expected = mean_average_precision(embedded("run/model", "labelled"), labels)
@@ -285,7 +285,7 @@ def test_a_resume_notices_a_picture_in_another_class(toy, capsys):
     with signal_at(2):
         assert run_here(IMAGE, **toy(train_dir="d")) == 143
     before = weights("run/checkpoint-2")
-    max(Path("d/cross").iterdir()).rename("d/disc/0.png")  # the pictures' order stays the same
+    max(Path("d/cross").iterdir()).rename("d/disc/0.png")  # the images' order stays the same
     assert "training data is not what it was" in refusal(capsys, IMAGE, **toy(train_dir="d"))
     assert weights("run/checkpoint-2").keys() == before.keys()
 

@@ -1,4 +1,4 @@
-"""A transformers model sees a picture as its own image processor prepares it."""
+"""A transformers model sees an image as its own image processor prepares it."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,7 @@ import transformers
 from PIL import Image
 from support.encoders import save_vision_model
 
-from byolkit.vision import PictureEncoder
-from byolkit.vision.embedding import picture_inputs
+from byolkit.vision.embedding import ImageEncoder, image_inputs
 
 SQUARE = {"height": 32, "width": 32}
 CROPPED = {"size": {"shortest_edge": 32}, "crop_size": SQUARE}
@@ -23,8 +22,8 @@ def assert_sees_as_its_processor(model):
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), "u1"))
     picture.save("a.png")
     inputs = transformers.AutoImageProcessor.from_pretrained("start")(picture, return_tensors="pt")
-    encoder = PictureEncoder("start")
-    [prepared] = picture_inputs([Path("a.png")], encoder.settings)
+    encoder = ImageEncoder("start")
+    [prepared] = image_inputs([Path("a.png")], encoder.settings)
     expected = model.eval()(**inputs).pooler_output.flatten(1)
     torch.testing.assert_close(encoder.embed([prepared.content]), expected, atol=1e-4, rtol=1e-3)
 

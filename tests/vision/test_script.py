@@ -25,8 +25,8 @@ from support.scripts import (
     weights,
 )
 
-from byolkit.options import parse_options
-from byolkit.vision import build_backbone, feature_size
+from byolkit.core.options import parse_options
+from byolkit.vision.backbones import build_backbone, feature_size
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_the_cards_lines_give_what_embed_gives(toy, network, monkeypatch, capsys
     vectors = np.load("all.npy")
     assert Path("all.names.txt").read_text() == "in/a.png\nin/b.JPG\n"
     assert np.isnan(vectors[0]).all()
-    assert "in/a.png: not a picture" in capsys.readouterr().err
+    assert "in/a.png: not an image" in capsys.readouterr().err
     np.testing.assert_array_equal(vectors[1:], np.load("one.npy"))
 
     monkeypatch.chdir("run/model")
@@ -192,8 +192,8 @@ class Trap:
         ({"arch": "resnet81"}, "Did you mean resnet18?"),
         ({"arch": "alexnet"}, "cannot take --image_size 16"),
         ({"small_stem": True}, "--small_stem is for ResNets"),
-        ({"train_dir": "texts"}, "holds no pictures"),
-        ({"train_dir": "broken"}, "none of the pictures in broken can be read"),
+        ({"train_dir": "texts"}, "holds no images"),
+        ({"train_dir": "broken"}, "none of the images in broken can be read"),
         ({"blur_probability": 0.5}, "takes 2 numbers"),
         ({"per_device_train_batch_size": 1}, "cannot normalise one example"),
         ({"teacher": "some/model"}, "the Hub did not give its config.json"),
@@ -216,7 +216,7 @@ def test_an_exported_backbone_is_scored_as_it_was_trained(pictures, capsys):
     next(Path("copies").rglob("*.*")).unlink()
     files = {"train_dir": pictures, "eval_dir": "copies", "max_eval_samples": 47}
     assert run_here(IMAGE, **toy_options(pictures, max_steps=1) | files) == 0
-    assert "47 evaluation pictures are copies of training ones" in capsys.readouterr().err
+    assert "47 evaluation images are copies of training ones" in capsys.readouterr().err
     assert run_here(IMAGE, do_train=False, init_from="run/model", output_dir="alone", **files) == 0
     assert results("alone")["eval_knn_accuracy"] == results("run")["eval_knn_accuracy"]
     assert results("alone")["eval_linear_accuracy"] == results("run")["eval_linear_accuracy"]

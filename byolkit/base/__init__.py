@@ -1,1 +1,0 @@
-"""What every other package stands on: messages, faults, and files that are whole or absent."""

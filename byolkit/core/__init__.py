@@ -1,0 +1,1 @@
+"""What any training loop needs: errors, options, data order, runs and torch state."""

@@ -1,0 +1,65 @@
+"""What every job's data options share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from byolkit.core.errors import UserError
+from byolkit.core.options.fields import adjustable
+from byolkit.core.options.groups import OptionGroup, SampleOptions
+from byolkit.core.paths import check_exists, check_output
+
+
+@dataclass(frozen=True)
+class CacheOptions(OptionGroup):
+    """The cache."""
+
+    cache_dir: str | None = adjustable(
+        None, "Where prepared data is kept. Default: ~/.cache/byolkit."
+    )
+
+
+@dataclass(frozen=True)
+class DatasetOptions(SampleOptions):
+    """Hugging Face datasets."""
+
+    dataset_name: str | None = adjustable(
+        None, "A dataset on the Hub or in a folder, in place of training files."
+    )
+    dataset_config_name: str | None = adjustable(None, "Its configuration.")
+
+    sources: ClassVar[tuple[str, ...]] = ()  # the options that name data; the first is trained on
+
+    @property
+    def has_data(self) -> bool:
+        return any(getattr(self, name) for name in ("dataset_name", *self.sources))
+
+    def check(self) -> None:
+        super().check()
+        if self.dataset_config_name and not self.dataset_name:
+            raise UserError("--dataset_config_name needs --dataset_name.")
+        training, *others = self.sources
+        if getattr(self, training) and self.dataset_name:
+            raise UserError(f"--{training} and --dataset_name are both given. Choose one.")
+        if self.do_train and self.has_data and not (getattr(self, training) or self.dataset_name):
+            given = next(name for name in others if getattr(self, name))
+            raise UserError(f"--{given} needs --{training}, or --do_train false to only evaluate.")
+        check_files(self, *self.sources)
+
+
+def check_files(options: object, *names: str, outputs: Sequence[str] = ()) -> None:
+    """Before any framework loads: report a missing file, or an `output` that would replace one."""
+    for name in names:
+        if pattern := getattr(options, name):
+            check_exists(pattern, f"--{name}")
+    inputs = {f"--{name}": getattr(options, name) for name in names}
+    written = {
+        name: Path(p) for name in ("output", *outputs) if (p := getattr(options, name, None))
+    }
+    if len({path.resolve() for path in written.values()}) < len(written):
+        raise UserError(f"--{' and --'.join(written)} name the same file. Give each its own.")
+    for name, path in written.items():
+        check_output(path, inputs, f"--{name}")
+        if path.suffix.lower() == ".npy":
+            check_output(path.with_suffix(".names.txt"), inputs, f"--{name}")

@@ -1,0 +1,114 @@
+"""Exchanges between processes. With one process each is the identity."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor
+
+from byolkit.core.errors import UserError, first_line
+from byolkit.core.gathering import PATIENT_GROUP, gather_objects
+from byolkit.core.pt.devices import to_device
+from byolkit.core.runs.hardware import describe_precision, faster_precision
+from byolkit.core.runs.processes import Processes
+
+_LAST_BARRIERS: list[Any] = []
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def join_patient_group() -> None:
+    """Waiting for one process to tokenize a corpus or fit a probe must not time out as NCCL does.
+
+    Gloo still notices at once when a peer has died.
+    """
+    if world_size() == 1 or PATIENT_GROUP:
+        return
+    try:
+        PATIENT_GROUP.append(dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+    except RuntimeError as error:
+        raise UserError(
+            f"the processes cannot reach each other through gloo ({first_line(error)}), which "
+            "does not follow --main_process_ip. On each machine, set GLOO_SOCKET_IFNAME to the "
+            "interface of that network, such as eth0."
+        ) from None
+
+
+def leave_process_group() -> None:
+    """Wait for all processes, and make it safe for Python to end.
+
+    A gloo thread that frees a finished exchange needs the GIL, and aborts the process if Python
+    ends meanwhile. `destroy_process_group` does not stop those threads while a model refers to the
+    group. A barrier holds the exchanges before it, so while we hold it the threads free nothing.
+    """
+    if world_size() == 1:
+        return
+    for group in (*PATIENT_GROUP, None):
+        if dist.get_backend(group) == "gloo":
+            _LAST_BARRIERS.append(dist.barrier(group, async_op=True))
+            _LAST_BARRIERS[-1].wait()
+        else:
+            dist.barrier(group)
+    dist.destroy_process_group()
+    _LAST_BARRIERS.extend(PATIENT_GROUP)
+    PATIENT_GROUP.clear()
+
+
+def mean_over_processes(accelerator: Accelerator, value: Tensor) -> Tensor:
+    """On the device, without a gradient and without waiting for it."""
+    return accelerator.reduce(value.detach().float(), "sum") / accelerator.num_processes
+
+
+def gather_with_gradients(tensor: Tensor) -> Tensor:
+    """All processes' tensors, of one shape, joined in rank order along the first dimension.
+
+    Each part's gradient is summed over the processes that used it. After DDP's averaging, the
+    weights get the gradient of the mean of the processes' losses.
+    """
+    return tensor if world_size() == 1 else _Gather.apply(tensor)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        parts = [tensor.new_empty(tensor.shape) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, tensor.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        total = gradients[0].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+class TorchProcesses(Processes):
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self.rank, self.count = accelerator.process_index, accelerator.num_processes
+        self.scales_loss = accelerator.scaler is not None
+
+    def describe(self) -> dict[str, str]:
+        accelerator, threads = self._accelerator, torch.get_num_threads()
+        device = accelerator.device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+        precision = accelerator.mixed_precision if accelerator.native_amp else "fp32"
+        capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+        return {
+            "devices": f"{self.count} x {name}, {threads} thread{'s' * (threads > 1)} each",
+            "precision": describe_precision(precision, faster_precision(device.type, capability)),
+        }
+
+    def gather(self, value: Any) -> list[Any]:
+        return gather_objects(value) if self.count > 1 else [value]
+
+    def mean(self, values: Sequence[Any]) -> list[float]:
+        device = self._accelerator.device
+        tensors = [torch.as_tensor(value).detach().float().reshape(()) for value in values]
+        stacked = torch.stack([to_device(tensor, device) for tensor in tensors])
+        return mean_over_processes(self._accelerator, stacked).tolist()

@@ -1,0 +1,76 @@
+"""Each step's numbers, and their means for the log."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from byolkit.core.console import warn
+from byolkit.core.errors import UserError
+from byolkit.core.runs.checkpoints import Progress
+from byolkit.core.runs.processes import Processes
+
+MAX_SKIPPED_IN_A_ROW = 25  # fp16's loss scale needs up to 16 halvings to come down
+VETOES = ("loss", "grad_norm")  # any other number is only logged
+
+
+class Meter:
+    """What must outlast a resume is kept in `progress`."""
+
+    def __init__(self, progress: Progress, processes: Processes) -> None:
+        self._progress, self._processes = progress, processes
+        self.parts: list[tuple[str, Any]] = []  # of this step's numbers, still on their device
+
+    def exchange(self, extras: Sequence[float]) -> tuple[dict[str, float], list[float]]:
+        """The step's numbers and `extras`, averaged over the processes in one transfer."""
+        parts, self.parts = self.parts, []
+        means = self._processes.mean([*(part for _, part in parts), *extras])
+        values: dict[str, float] = {}
+        for (name, _), mean in zip(parts, means, strict=False):
+            values[name] = values.get(name, 0.0) + mean
+        return values, means[len(parts) :]
+
+    def count_step(self, values: Mapping[str, float], total_steps: int) -> bool:
+        """False if the loss or the gradient is not finite, so that the step is skipped."""
+        progress = self._progress
+        not_finite = [name for name in VETOES if not math.isfinite(values.get(name, 0))]
+        if not not_finite:
+            self.add_to_means(values)
+            progress.loss_sum += values.get("loss", 0.0)
+            progress.skipped_in_a_row = 0
+            return True
+        progress.skipped_steps += 1
+        progress.skipped_in_a_row += 1
+        # fp16 finds its loss scale by overflowing now and then.
+        is_ordinary = self._processes.scales_loss and not_finite == ["grad_norm"]
+        if progress.skipped_in_a_row == 1 and not is_ordinary:
+            warn(f"step {progress.step} is skipped: {', '.join(not_finite)} not finite.")
+        if progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, total_steps):
+            raise UserError(
+                f"{progress.skipped_in_a_row} steps in a row had a loss or gradient that is not "
+                "finite; the saved checkpoints are sound. If you use fp16, resume in bf16 or "
+                "fp32. Otherwise start again with a lower --learning_rate or a longer warm-up."
+            )
+        return False
+
+    def add_to_means(self, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            total, count = self._progress.unlogged.get(name, (0.0, 0))
+            self._progress.unlogged[name] = [total + value, count + 1]
+
+    def take_means(self) -> dict[str, float]:
+        """What a logged step shows: the means since the last one, and the speeds."""
+        progress = self._progress
+        means = {name: total / count for name, (total, count) in progress.unlogged.items()}
+        progress.unlogged, seconds = {}, means["step_seconds"]
+        if "tokens" in means:
+            means["tokens_per_second"] = means.pop("tokens") * self._processes.count / seconds
+        means["examples_per_second"] = progress.global_batch / seconds
+        if progress.skipped_steps:
+            means["skipped_steps"] = progress.skipped_steps
+        return means
+
+    def results(self) -> dict[str, float]:
+        skipped = self._progress.skipped_steps
+        updates = self._progress.step - skipped
+        mean = self._progress.loss_sum / updates if updates else math.nan
+        return {"train_loss": mean, "skipped_steps": skipped}

@@ -1,0 +1,1 @@
+"""From a stored encoder, of texts or of images, to vectors and labels."""

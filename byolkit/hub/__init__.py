@@ -1,0 +1,1 @@
+"""Reading a Hugging Face model's files, and writing its card."""

@@ -1,0 +1,29 @@
+"""BM25, for hard negatives and as the baseline."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from byolkit.tokens.words import search_terms
+
+
+class BM25:
+    """Lower-cased words, no stemming and no stop list, with Anserini's k1 and b. Held in memory."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        import bm25s
+
+        self._index = bm25s.BM25(k1=0.9, b=0.4)
+        numbers: dict[str, int] = {}
+        ids = [[numbers.setdefault(t, len(numbers)) for t in search_terms(text)] for text in texts]
+        self._index.index(bm25s.tokenization.Tokenized(ids, numbers), show_progress=False)
+
+    def search(self, query: str, depth: int) -> tuple[list[int], list[float]]:
+        """The best rows and their scores. A score of 0 means that no word is shared."""
+        scores = self._index.get_scores_from_ids(self._index.get_tokens_ids(search_terms(query)))
+        rows = np.arange(len(scores))
+        if depth < len(scores):
+            threshold = np.partition(scores, -depth)[-depth]
+            rows = np.flatnonzero(scores >= threshold)
+        rows = rows[np.argsort(-scores[rows], kind="stable")[:depth]]
+        return rows.tolist(), scores[rows].tolist()

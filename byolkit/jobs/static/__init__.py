@@ -1,0 +1,1 @@
+"""Parts of train_static.py."""

@@ -1,0 +1,1 @@
+"""Parts of train_tf.py. Nothing here imports torch."""

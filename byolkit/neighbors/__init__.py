@@ -1,0 +1,1 @@
+"""Nearest neighbours among embeddings: a search, and a memory bank for training."""

@@ -1,0 +1,1 @@
+"""Words, tokens and languages, without a framework."""
