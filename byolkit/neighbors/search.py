@@ -8,6 +8,7 @@ Floats = NDArray[np.float32]
 Rows = NDArray[np.int64]
 
 _COMPARED_WITH_ALL, _CELL, _CELLS_OF_A_ROW = 20_000, 500, 4
+_COSINES_AT_ONCE = 4_000_000  # 16 MB
 
 
 def unit(vectors: Floats) -> Floats:
@@ -21,9 +22,17 @@ def sample(count: int, most: int) -> Rows:
 
 def nearest(queries: Floats, known: Floats, count: int) -> tuple[Floats, Rows]:
     """For each query, the cosines and the numbers of the nearest known rows, the nearest first."""
-    blocks, count = torch.from_numpy(queries).split(256), min(count, len(known))
-    found = [(block @ torch.from_numpy(known).T).topk(count) for block in blocks]
-    return torch.cat([f.values for f in found]).numpy(), torch.cat([f[1] for f in found]).numpy()
+    count = min(count, len(known))
+    cosines = torch.empty(len(queries), count)
+    rows = torch.empty(len(queries), count, dtype=torch.int64)
+    # One buffer serves all blocks. Small results between freed blocks would fragment the heap.
+    step = int(np.clip(_COSINES_AT_ONCE // max(len(known), 1), 1, max(len(queries), 1)))
+    buffer = torch.empty(step, len(known))
+    for start in range(0, len(queries), step):
+        block = torch.from_numpy(queries[start : start + step])
+        similarity = torch.mm(block, torch.from_numpy(known).T, out=buffer[: len(block)])
+        cosines[start : start + step], rows[start : start + step] = similarity.topk(count)
+    return cosines.numpy(), rows.numpy()
 
 
 def neighbors(vectors: Floats, count: int) -> Rows:
