@@ -17,8 +17,8 @@ from byolkit.core.console import format_table
 from byolkit.core.errors import plain_errors
 from byolkit.core.options import option, parse_options
 from byolkit.core.runs.hardware import keep_freed_memory
-from byolkit.jobs.image.augment import normalize
 from byolkit.vision.embedding import image_inputs
+from byolkit.vision.tensors import normalize
 
 
 @dataclass(frozen=True)

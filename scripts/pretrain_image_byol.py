@@ -146,13 +146,14 @@ from byolkit.jobs.image import augment
 from byolkit.jobs.image.datasets import load_images
 from byolkit.jobs.image.draws import Draws
 from byolkit.jobs.image.export import export_image_model
-from byolkit.jobs.image.features import Passes, contact_sheet
+from byolkit.jobs.image.features import Passes, contact_sheet, features_of
 from byolkit.jobs.image.store import ImageBatch
 from byolkit.losses import symmetric_byol_loss
 from byolkit.metrics.embeddings import match_accuracy, warn_of_collapse
 from byolkit.neighbors.bank import Bank, Entries
+from byolkit.vision import tensors
 from byolkit.vision.backbones import USUAL, feature_size, find_model, looks_trained
-from byolkit.vision.embedding import ImageEncoder, features_of
+from byolkit.vision.embedding import ImageEncoder
 from byolkit.vision.labelled import find_metadata
 
 
@@ -184,7 +185,7 @@ def random_view(batch: Batch, view: int, options: Options) -> Tensor:
 
 def make_views(batch: Batch, options: Options, count: int = 2) -> list[Tensor]:
     views = [random_view(batch, view, options) for view in range(count)]
-    return [augment.normalize(view, options.image_mean, options.image_std) for view in views]
+    return [tensors.normalize(view, options.image_mean, options.image_std) for view in views]
 
 
 class Online(nn.Module):
@@ -360,7 +361,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     method: Any = chosen(options, accelerator)
     heads = method.heads(feature_size(backbone, options.image_size))
     model = Online(backbone.train(not options.freeze_batch_norm), *heads).to(accelerator.device)
-    model.to(memory_format=augment.memory_format(accelerator.device))
+    model.to(memory_format=tensors.memory_format(accelerator.device))
     pt.sync_batch_norm(model, accelerator, options.per_device_train_batch_size)
     target: Any = Target(model) if method.has_target else None
     for network in filter(None, (model, target)) if options.torch_compile else ():

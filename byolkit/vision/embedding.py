@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms.functional import center_crop, resize, to_tensor
 
-from byolkit.core import pt
 from byolkit.core.errors import UserError
 from byolkit.encoders.pretrained import weights_digest
-from byolkit.jobs.image.augment import centre_crop, memory_format, normalize
-from byolkit.jobs.image.store import ImageBatch
 from byolkit.readers.inputs import Input
 from byolkit.vision.backbones import USUAL, Settings, feature_size, find_model
 from byolkit.vision.decoding import UnreadableImageError, decode, square, warn_of_cropping
+from byolkit.vision.tensors import memory_format, normalize
 
 
 class ImageEncoder(nn.Module):
@@ -49,13 +47,6 @@ class ImageEncoder(nn.Module):
     @torch.no_grad()
     def embed(self, images: Sequence[Tensor]) -> Tensor:
         return self(torch.stack(list(images)).to(next(self.parameters()).device))
-
-
-def features_of(backbone: nn.Module, pictures: ImageBatch, settings: Settings) -> Tensor:
-    """Of a run's images as they are. Unless its fit is crop, their central square is all."""
-    images = centre_crop(pictures.pixels, pictures.sizes, settings["image_size"])
-    with pt.evaluation_mode(backbone):
-        return backbone(normalize(images, settings["image_mean"], settings["image_std"]))
 
 
 def image_inputs(paths: Iterable[Path], settings: Settings) -> Iterator[Input]:

@@ -13,6 +13,7 @@ from byolkit.core.data.randomness import mix
 from byolkit.jobs.image import augment
 from byolkit.jobs.image.draws import Draws
 from byolkit.jobs.image.store import ImageBatch
+from byolkit.vision import tensors
 
 script = import_script(IMAGE)
 PIXELS = torch.randint(0, 256, (4, 3, 48, 48), dtype=torch.uint8, generator=torch.manual_seed(0))
@@ -57,7 +58,7 @@ def test_crops_and_normalisation_equal_torchvisions():
     torch.testing.assert_close(cropped, torch.stack(expected), atol=1e-4, rtol=0)
     statistics = [0.1, 0.2, 0.3], [0.5, 0.6, 0.7]
     torch.testing.assert_close(
-        augment.normalize(IMAGES, *statistics), reference.normalize(IMAGES, *statistics)
+        tensors.normalize(IMAGES, *statistics), reference.normalize(IMAGES, *statistics)
     )
 
 
@@ -90,7 +91,7 @@ def test_a_users_operation_may_return_a_view_or_work_in_place(operation, size):
 @pytest.mark.parametrize("size", [32, 224])
 def test_normalisation_passes_gradients_on(size):
     images = torch.rand(3, 3, size, size, requires_grad=True)
-    augment.normalize(images, [0.5] * 3, [0.25] * 3).sum().backward()
+    tensors.normalize(images, [0.5] * 3, [0.25] * 3).sum().backward()
     assert images.grad.unique().tolist() == [4]
 
 
@@ -165,7 +166,7 @@ def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices():
     online = script.Online(build_backbone("small_cnn", 48), *heads).to("meta")
     target, optimizer = script.Target(online), script.build_optimizer(online, options)
     settings = {"device": "meta", "vertical_flip_probability": 0.5, "quarter_turn_probability": 0.5}
-    both = [augment.normalize(views(32, view, **settings), [0] * 3, [1] * 3) for view in (0, 1)]
+    both = [tensors.normalize(views(32, view, **settings), [0] * 3, [1] * 3) for view in (0, 1)]
     loss = script.symmetric_byol_loss(online(both)[1], target(both)).mean()
     loss.backward()
     optimizer.step()
@@ -173,8 +174,8 @@ def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices():
     assert loss.is_meta
     # Only a CPU and CUDA get the channels last: MPS's BatchNorm would give wrong gradients.
     assert both[0].is_contiguous()
-    assert augment.memory_format(torch.device("mps")) == torch.contiguous_format
-    assert not augment.normalize(IMAGES, [0] * 3, [1] * 3).is_contiguous()
+    assert tensors.memory_format(torch.device("mps")) == torch.contiguous_format
+    assert not tensors.normalize(IMAGES, [0] * 3, [1] * 3).is_contiguous()
 
 
 def test_a_torchvision_transform_gets_a_draw_for_each_image_from_its_seed():

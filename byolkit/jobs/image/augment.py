@@ -4,24 +4,13 @@ Images are floats from 0 to 1, of shape (batch, 3, height, width). A parameter h
 each image. Nothing here is random: `Draws` decides which image gets what.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byolkit.core.pt import to_device
-from byolkit.jobs.image.filters import filtered, gaussian_taps, group_size, resampling_taps
-
-
-def on_device(values: object, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    return to_device(torch.as_tensor(np.asarray(values), dtype=dtype), like.device)
-
-
-def memory_format(device: torch.device) -> torch.memory_format:
-    """Convolutions are fastest with the channels last, but MPS then gets BatchNorm wrong."""
-    return torch.channels_last if device.type in ("cpu", "cuda") else torch.contiguous_format
+from byolkit.jobs.image.filters import filtered, gaussian_taps, resampling_taps
+from byolkit.vision.tensors import on_device
 
 
 def resized_crop(pixels: Tensor, boxes: NDArray[np.float64], size: int) -> Tensor:
@@ -96,17 +85,6 @@ def blur(images: Tensor, sigma: Tensor) -> Tensor:
 
 def solarize(images: Tensor, threshold: Tensor) -> Tensor:
     return torch.where(images >= _each(threshold), 1 - images, images)
-
-
-def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """The last step. It also gives the images the device's `memory_format`."""
-    centre, scale = on_device([mean, std], images).view(2, -1, 1, 1)
-    result = torch.empty_like(images, memory_format=memory_format(images.device))
-    size = group_size(images)
-    for start in range(0, len(images), size):
-        part = slice(start, start + size)
-        result[part] = (images[part] - centre).div_(scale)
-    return result
 
 
 def _each(values: Tensor) -> Tensor:

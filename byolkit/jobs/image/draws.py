@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from byolkit.core.data.randomness import Seeds, mix, uniform
-from byolkit.jobs.image.augment import on_device
-from byolkit.jobs.image.filters import group_size
+from byolkit.vision.tensors import chunk_size, on_device
 
 Values = NDArray[np.float64]
 Operation = Callable[..., Tensor]
@@ -82,7 +81,7 @@ def _applied(
     if not len(rows):
         return images
     own = [on_device(np.broadcast_to(values, chosen.shape)[rows], images) for values in parameters]
-    index, size = on_device(rows, images, torch.int64), group_size(images)
+    index, size = on_device(rows, images, torch.int64), chunk_size(images)
     for start in range(0, len(rows), size):
         part = slice(start, start + size)
         group = images[rows[start], None] if size == 1 else images.index_select(0, index[part])

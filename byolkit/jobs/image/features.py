@@ -31,11 +31,20 @@ from byolkit.evaluator import Evaluator, Outputs
 from byolkit.jobs.image.augment import centre_crop
 from byolkit.jobs.image.datasets import ImageData
 from byolkit.jobs.image.probes import probe_metrics
+from byolkit.jobs.image.store import ImageBatch
 from byolkit.metrics.embeddings import collapse_metrics
 from byolkit.vision.backbones import Settings, find_model
-from byolkit.vision.embedding import ImageEncoder, features_of
+from byolkit.vision.embedding import ImageEncoder
+from byolkit.vision.tensors import normalize
 
 _QUERIES = _NEIGHBOURS = 8  # on the sheet
+
+
+def features_of(backbone: nn.Module, pictures: ImageBatch, settings: Settings) -> Tensor:
+    """Of a run's images as they are. Unless its fit is crop, their central square is all."""
+    images = centre_crop(pictures.pixels, pictures.sizes, settings["image_size"])
+    with pt.evaluation_mode(backbone):
+        return backbone(normalize(images, settings["image_mean"], settings["image_std"]))
 
 
 @dataclass

@@ -9,7 +9,6 @@ from torch.nn import functional
 from byolkit.core.pt import full_precision
 
 _LARGEST_DENSE_SIDE = 64  # above it, a CPU is quicker if it skips a matrix's zeros
-_CACHED_VALUES = 200_000
 
 
 class Taps(NamedTuple):
@@ -17,11 +16,6 @@ class Taps(NamedTuple):
 
     sources: Tensor  # (batch, outputs, taps)
     weights: Tensor  # the same shape
-
-
-def group_size(images: Tensor) -> int:
-    """How many images to work on at once: on a CPU, as many as stay in its cache."""
-    return max(1, _CACHED_VALUES // images[0].numel()) if images.is_cpu else len(images)
 
 
 def resampling_taps(start: Tensor, extent: Tensor, side: int, size: int) -> Taps:

@@ -26,9 +26,9 @@ from byolkit.core.atomic import whole_folder
 from byolkit.core.console import warn
 from byolkit.core.data.cache import cache_folder
 from byolkit.core.errors import UserError
-from byolkit.jobs.image.augment import on_device
 from byolkit.vision.decoding import UnreadableImageError, decode, opened, square, warn_of_cropping
 from byolkit.vision.sources import PictureSet
+from byolkit.vision.tensors import on_device
 
 _NAMED_IN_FULL = 20
 
