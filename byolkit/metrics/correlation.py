@@ -2,13 +2,16 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import rankdata
 
 
 def pearson(first: ArrayLike, second: ArrayLike) -> float:
+    if np.size(first) < 2:
+        return np.nan
     with np.errstate(invalid="ignore"):
-        return float(np.corrcoef(np.array([first, second]))[0, 1]) if np.size(first) > 1 else np.nan
+        return float(np.corrcoef(np.array([first, second]))[0, 1])
 
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:
+    from scipy.stats import rankdata  # its import takes a tenth of a short run
+
     return pearson(rankdata(first), rankdata(second))

@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from byolkit.core.console import warn
 
-# Pretrained encoders start far below the ideal spread of 1, so collapse is judged against the
-# run's own start, and against floors that no useful encoder falls below.
-_SHARE_OF_START = 0.25
+# Pretrained encoders begin far below the ideal spread of 1, so collapse is judged against the
+# run's own baseline, and against floors that no useful encoder falls below.
+_COLLAPSED_FRACTION = 0.25
 _FLOORS = {"eval_spread": 0.01, "eval_effective_rank": 2.0}
-_MAX_MATCHED = 2000
+_MAX_MATCHED = 2000  # every query is compared with every original
 
 
 def unit_length(embeddings: ArrayLike) -> NDArray[np.float64]:
@@ -33,33 +33,49 @@ def collapse_metrics(embeddings: ArrayLike) -> dict[str, float]:
         return {"spread": float("nan"), "effective_rank": float("nan")}
     centred = vectors - vectors.mean(axis=0)
     singular_values = np.linalg.svd(centred, compute_uv=False)
-    shares = singular_values[singular_values > 1e-9] / max(singular_values.sum(), 1e-9)
+    weights = singular_values[singular_values > 1e-9] / max(singular_values.sum(), 1e-9)
     return {
         "spread": float(np.sqrt((centred**2).sum(axis=1).mean())),
-        "effective_rank": float(np.exp(-(shares * np.log(shares)).sum())),
+        "effective_rank": float(np.exp(-(weights * np.log(weights)).sum())),
     }
 
 
 def match_accuracy(queries: ArrayLike, originals: ArrayLike) -> float:
-    """How often row i of `queries` is nearest to row i of `originals`. Ties share the credit."""
-    first, second = unit_length(queries)[:_MAX_MATCHED], unit_length(originals)[:_MAX_MATCHED]
-    similarity = first @ second.T
-    nearest = similarity >= similarity.max(axis=1, keepdims=True) - 1e-9
-    return float((nearest.diagonal() / np.maximum(nearest.sum(axis=1), 1)).mean())
+    """How often row i of `queries` is nearest to row i of `originals`. Ties split the credit."""
+    similarity = unit_length(queries)[:_MAX_MATCHED] @ unit_length(originals)[:_MAX_MATCHED].T
+    is_nearest = similarity >= similarity.max(axis=1, keepdims=True) - 1e-9
+    return float((is_nearest.diagonal() / np.maximum(is_nearest.sum(axis=1), 1)).mean())
 
 
-def warn_of_collapse(metrics: Mapping[str, float], start: Mapping[str, float]) -> None:
-    """Say so in plain words if the embeddings are collapsing, given the metrics at step 0."""
+def describe_collapse(metrics: Mapping[str, float], baseline: Mapping[str, float]) -> str:
+    """Why the embeddings are useless, or an empty string. `baseline` has the metrics of step 0.
+
+    A rank that has only fallen is no collapse: that is what learning a few wide clusters does.
+    """
     for name, floor in _FLOORS.items():
-        if name not in metrics or name not in start:
+        if name not in metrics or name not in baseline:
             continue
         # A handful of held-out examples cannot reach a floor, however healthy the encoder.
-        limit = max(start[name] * _SHARE_OF_START, floor if start[name] > 2 * floor else 0)
-        if not metrics[name] > limit:
-            warn(
-                f"the embeddings are collapsing: different inputs now get nearly the same vector "
-                f"({name} is {metrics[name]:.3g}; it was {start[name]:.3g} at the start). A low "
-                "BYOL loss means nothing in this state. Start again with a lower --learning_rate, "
-                "or an --ema_decay nearer to 1."
+        limit = floor if baseline[name] > 2 * floor else 0.0
+        if name == "eval_spread":
+            limit = max(limit, _COLLAPSED_FRACTION * baseline[name])
+        if limit and not metrics[name] > limit:
+            return (
+                "the embeddings are collapsing: different inputs now get nearly the same vector "
+                f"({name} is {metrics[name]:.3g}, and was {baseline[name]:.3g} before training). "
+                "Train again into a new --output_dir, with a lower --learning_rate."
             )
-            return
+    return ""
+
+
+def warn_of_collapse(metrics: Mapping[str, float], baseline: Mapping[str, float]) -> None:
+    """Tell the user during a run that the embeddings have collapsed, or are on their way."""
+    rank = "eval_effective_rank"
+    if collapse := describe_collapse(metrics, baseline):
+        warn(collapse)
+    elif rank in metrics and metrics[rank] < _COLLAPSED_FRACTION * baseline.get(rank, 0):
+        warn(
+            f"the embeddings are collapsing: {rank} fell from {baseline[rank]:.3g} to "
+            f"{metrics[rank]:.3g}. A low BYOL loss means nothing in that state. Try a lower "
+            "--learning_rate, or an --ema_decay nearer to 1."
+        )

@@ -1,8 +1,8 @@
-"""How well embeddings keep labelled rows with their class, and whether that has changed."""
+"""How well embeddings keep labelled examples with their class, and whether that has changed."""
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,48 +10,53 @@ from numpy.typing import ArrayLike, NDArray
 from byolkit.core.data.randomness import Purpose, uniform
 from byolkit.metrics.embeddings import unit_length
 
-LEADING = "eval_map"
+LEADING = "eval_map"  # the metric that decides the verdict
 
-_DRAWS = 20
-_VOTERS, _VOTE_TEMPERATURE, _FOLDS = 20, 0.07, 5
+_FEW_SHOT_DRAWS = 20
+_FOLDS = 5
+_VOTERS = 20  # these two are the weighted kNN of Wu et al. 2018
+_VOTE_TEMPERATURE = 0.07
 _ROWS_AT_ONCE = 512
 _TIE = 1e-6  # cosines closer than this differ by rounding alone
 
-_RESAMPLES = 1000
+_BOOTSTRAP_RESAMPLES = 1000
 _SMALLEST_CLEAR_CHANGE = 0.01
 _FEWEST_ROWS_TO_JUDGE = 10
 
-Labels = NDArray[np.int64]
-ExampleScores = NDArray[np.float32]  # (draws, rows), from 0 to 1; NaN where a row is not asked
+Vectors = NDArray[np.float32]  # (examples, size), of length 1
+Labels = NDArray[np.int64]  # (examples,), counting from 0 without gaps
+ExampleScores = NDArray[np.float32]  # (draws, examples), from 0 to 1; NaN where one is not scored
+Verdict = Literal["better", "no clear change", "worse"]
 
 
 def score_examples(embeddings: ArrayLike, labels: Labels) -> dict[str, ExampleScores]:
-    """Each score's mark for each row. `labels` count from 0, without gaps."""
+    """Each metric's score for each example."""
     vectors = unit_length(np.nan_to_num(embeddings)).astype(np.float32)
-    # A score that could ask only a few of the classes would say nothing about the others.
-    enough = [shots for shots in (1, 5) if (np.bincount(labels) > shots).mean() >= 0.5]
-    marks = {f"eval_{shots}shot_accuracy": _few_shot(vectors, labels, shots) for shots in enough}
-    marks[LEADING], marks["eval_1nn_accuracy"] = _rankings(vectors, labels)
-    voted = np.zeros((1, len(labels)), np.float32)
-    for asked in folds(labels):
-        voted[0, asked] = vote(vectors[~asked], labels[~asked], vectors[asked]) == labels[asked]
-    marks["eval_knn_accuracy"] = voted
-    return {name: rows for name, rows in marks.items() if not np.isnan(rows).all()}
+    metrics = {}
+    for shots in (1, 5):
+        # A metric that could score only a few of the classes would say nothing about the others.
+        if (np.bincount(labels) > shots).mean() >= 0.5:
+            metrics[f"eval_{shots}shot_accuracy"] = _few_shot(vectors, labels, shots)
+    metrics[LEADING], metrics["eval_1nn_accuracy"] = _rankings(vectors, labels)
+    metrics["eval_knn_accuracy"] = _cross_validated_knn(vectors, labels)
+    return {name: values for name, values in metrics.items() if not np.isnan(values).all()}
 
 
-def scores(marks: Mapping[str, ExampleScores]) -> dict[str, float]:
-    return {name: float(np.nanmean(rows, dtype=np.float64)) for name, rows in marks.items()}
+def scores(metrics: Mapping[str, ExampleScores]) -> dict[str, float]:
+    """Each metric's mean over its draws and examples."""
+    return {name: float(np.nanmean(values, dtype=np.float64)) for name, values in metrics.items()}
 
 
-def folds(labels: Labels) -> list[NDArray[np.bool_]]:
-    """Five parts, with each class spread over all."""
-    parts = labels.argsort(kind="stable").argsort() % _FOLDS
-    return [parts == part for part in np.unique(parts)]
+def folds(labels: Labels, count: int = _FOLDS) -> list[NDArray[np.bool_]]:
+    """A mask for each fold of a cross-validation. Each class is spread over all folds."""
+    numbers = labels.argsort(kind="stable").argsort() % count
+    return [numbers == number for number in np.unique(numbers)]
 
 
-def vote(known: NDArray[np.float32], labels: Labels, queries: NDArray[np.float32]) -> Labels:
-    """The 20 nearest unit vectors vote, with weight exp(cosine / 0.07) (Wu et al. 2018)."""
-    voters, classes = min(_VOTERS, len(known)), []
+def vote(known: Vectors, labels: Labels, queries: Vectors) -> Labels:
+    """Each query's class: its 20 nearest known vectors vote, with weight exp(cosine / 0.07)."""
+    voters = min(_VOTERS, len(known))
+    classes = []
     for start in range(0, len(queries), _ROWS_AT_ONCE):
         cosines = queries[start : start + _ROWS_AT_ONCE] @ known.T
         nearest = np.argpartition(cosines, -voters)[:, -voters:]
@@ -62,90 +67,122 @@ def vote(known: NDArray[np.float32], labels: Labels, queries: NDArray[np.float32
     return np.concatenate(classes)
 
 
-def _few_shot(vectors: NDArray[np.float32], labels: Labels, shots: int) -> ExampleScores:
-    """Nearest class mean. A class that has no more rows than `shots` is a rival, but not asked."""
-    marks = np.full((_DRAWS, len(labels)), np.nan, np.float32)
+def _cross_validated_knn(vectors: Vectors, labels: Labels) -> ExampleScores:
+    is_right = np.zeros((1, len(labels)), np.float32)
+    for held_out in folds(labels):
+        predicted = vote(vectors[~held_out], labels[~held_out], vectors[held_out])
+        is_right[0, held_out] = predicted == labels[held_out]
+    return is_right
+
+
+def _few_shot(vectors: Vectors, labels: Labels, shots: int) -> ExampleScores:
+    """Nearest class mean. A class with no more examples than `shots` competes, but has no query."""
+    is_right = np.full((_FEW_SHOT_DRAWS, len(labels)), np.nan, np.float32)
     rows = np.arange(len(labels))
-    for draw in range(_DRAWS):
+    for draw in range(_FEW_SHOT_DRAWS):
         order = np.lexsort((uniform(Purpose.SHOTS, shots, draw, rows), labels))
-        is_shot = rows - np.searchsorted(labels[order], labels[order]) < shots
-        given, asked = order[is_shot], order[~is_shot]
+        place_in_class = rows - np.searchsorted(labels[order], labels[order])
+        support = order[place_in_class < shots]
+        queries = order[place_in_class >= shots]
         sums = np.zeros((labels.max() + 1, vectors.shape[1]))
-        np.add.at(sums, labels[given], vectors[given])
+        np.add.at(sums, labels[support], vectors[support])
         means = unit_length(sums).astype(np.float32)
-        for start in range(0, len(asked), _ROWS_AT_ONCE):
-            some = asked[start : start + _ROWS_AT_ONCE]
-            marks[draw, some] = (vectors[some] @ means.T).argmax(1) == labels[some]
-    return marks
+        for start in range(0, len(queries), _ROWS_AT_ONCE):
+            some = queries[start : start + _ROWS_AT_ONCE]
+            is_right[draw, some] = (vectors[some] @ means.T).argmax(1) == labels[some]
+    return is_right
 
 
-def _rankings(vectors: NDArray[np.float32], labels: Labels) -> tuple[ExampleScores, ExampleScores]:
-    """Each row's average precision, and whether its nearest is of its class.
+def _rankings(vectors: Vectors, labels: Labels) -> tuple[ExampleScores, ExampleScores]:
+    """Each example's average precision, and whether its nearest neighbour is of its class.
 
-    Tied rows share their place, so a collapsed encoder gains nothing from a file sorted by label.
+    Tied examples have one rank, so a collapsed encoder gains nothing from a file sorted by label.
     """
-    precisions, nearest = np.full((2, 1, len(labels)), np.nan, np.float32)
+    precisions = np.full((1, len(labels)), np.nan, np.float32)
+    nearest_is_right = precisions.copy()
     for start in range(0, len(labels), _ROWS_AT_ONCE):
         for row, cosines in enumerate(vectors[start : start + _ROWS_AT_ONCE] @ vectors.T, start):
-            cosines[row] = -np.inf
-            everyone, own = np.sort(cosines)[1:], np.sort(cosines[labels == labels[row]])[1:]
-            nearest[0, row] = (labels[cosines >= everyone[-1] - _TIE] == labels[row]).mean()
-            if len(own):
-                found, passed = (len(r) - r.searchsorted(own - _TIE) for r in (own, everyone))
-                precisions[0, row] = (found / passed).mean()
-    return precisions, nearest
+            cosines[row] = -np.inf  # the example itself, which then sorts first and is dropped
+            others = np.sort(cosines)[1:]
+            relevant = np.sort(cosines[labels == labels[row]])[1:]
+            is_nearest = cosines >= others[-1] - _TIE
+            nearest_is_right[0, row] = (labels[is_nearest] == labels[row]).mean()
+            if len(relevant):
+                hits = len(relevant) - relevant.searchsorted(relevant - _TIE)
+                ranks = len(others) - others.searchsorted(relevant - _TIE)
+                precisions[0, row] = (hits / ranks).mean()
+    return precisions, nearest_is_right
 
 
 class Change(NamedTuple):
+    """One metric before and after training, and the 95% interval of after - before."""
+
     before: float
     after: float
-    low: float  # of the 95% interval of after - before
+    low: float
     high: float
 
     @property
     def direction(self) -> int:
         """1 for a clear rise, -1 for a clear fall, else 0."""
-        is_large = abs(self.after - self.before) >= _SMALLEST_CLEAR_CHANGE
-        return is_large * ((self.low > 0) - (self.high < 0))
+        if abs(self.after - self.before) < _SMALLEST_CLEAR_CHANGE:
+            return 0
+        if self.low > 0:
+            return 1
+        return -1 if self.high < 0 else 0
 
 
 def changes(
     before: Mapping[str, ExampleScores], after: Mapping[str, ExampleScores]
 ) -> dict[str, Change]:
-    """A paired bootstrap: rows and draws are resampled, the same ones for both encoders."""
-    found, old, new = {}, scores(before), scores(after)
-    for name in filter(before.__contains__, after):
-        gains, is_asked = np.nan_to_num(after[name] - before[name]), ~np.isnan(after[name])
-        draws, rows = (_resampled(size, axis) for axis, size in enumerate(gains.shape))
-        total, asked = (((rows @ part.T) * draws).sum(1) for part in (gains, is_asked))
-        ends = np.quantile(total[asked > 0] / asked[asked > 0], [0.025, 0.975])
-        found[name] = Change(old[name], new[name], *ends.tolist())
+    """A paired bootstrap: examples and draws are resampled, the same ones for both encoders."""
+    means_before = scores(before)
+    means_after = scores(after)
+    found = {}
+    for name in after:
+        if name not in before:
+            continue
+        gains = np.nan_to_num(after[name] - before[name])
+        draw_counts = _resampled(gains.shape[0], axis=0)
+        example_counts = _resampled(gains.shape[1], axis=1)
+        total = ((example_counts @ gains.T) * draw_counts).sum(1)
+        scored = ((example_counts @ ~np.isnan(after[name]).T) * draw_counts).sum(1)
+        low, high = np.quantile(total[scored > 0] / scored[scored > 0], [0.025, 0.975]).tolist()
+        found[name] = Change(means_before[name], means_after[name], low, high)
     return found
 
 
 @lru_cache(maxsize=3)
 def _resampled(size: int, axis: int) -> NDArray[np.float32]:
     """(resamples, size): how often each of `size` things comes up in as many draws."""
-    lots = (uniform(Purpose.BOOTSTRAP, n, axis, np.arange(size)) for n in range(_RESAMPLES))
-    counts = (np.bincount((own * size).astype(np.int64), minlength=size) for own in lots)
-    return np.fromiter(counts, np.dtype((np.float32, size)))
+    counts = np.empty((_BOOTSTRAP_RESAMPLES, size), np.float32)
+    for resample in range(_BOOTSTRAP_RESAMPLES):
+        draws = size * uniform(Purpose.BOOTSTRAP, resample, axis, np.arange(size))
+        counts[resample] = np.bincount(draws.astype(np.int64), minlength=size)
+    return counts
 
 
-def judge(found: Mapping[str, Change], rows: int) -> tuple[str, str]:
-    """ "better", "no clear change" or "worse", and the sentence that says so."""
-    leading = found[LEADING]
-    moved = f"{LEADING} went from {leading.before:.3f} to {leading.after:.3f}"
+def judge(found: Mapping[str, Change], rows: int, leading: str = LEADING) -> tuple[Verdict, str]:
+    """The verdict on the changes that were measured on so many rows, and a sentence with it."""
+    moved = f"{leading} went from {found[leading].before:.3f} to {found[leading].after:.3f}"
     if rows < _FEWEST_ROWS_TO_JUDGE:
         return "no clear change", f"No clear change: {moved}, but {rows} rows are too few to tell."
-    rose, fell = ([name for name in found if found[name].direction == way] for way in (1, -1))
-    if LEADING in fell or (fell and not rose):
-        verdict, opening = "worse", "The encoder is worse on these rows"
-    elif LEADING in rose:
-        verdict, opening = "better", "The encoder is better on these rows"
+    rose = [name for name, change in found.items() if change.direction == 1]
+    fell = [name for name, change in found.items() if change.direction == -1]
+    verdict: Verdict
+    if leading in fell or (fell and not rose):
+        verdict = "worse"
+        opening = "The encoder is worse on these rows"
+    elif leading in rose:
+        verdict = "better"
+        opening = "The encoder is better on these rows"
     else:
-        verdict, opening = "no clear change", "There is no clear change on these rows"
+        verdict = "no clear change"
+        opening = "There is no clear change on these rows"
+
     remarks = [moved]
-    for names, verb in ((rose * (verdict != "better"), "rose"), (fell, "fell")):
-        if others := [name for name in names if name != LEADING]:
-            remarks.append(f"{' and '.join(others)} clearly {verb}")
+    if rose and verdict != "better":
+        remarks.append(f"{' and '.join(rose)} clearly rose")
+    if others := [name for name in fell if name != leading]:
+        remarks.append(f"{' and '.join(others)} clearly fell")
     return verdict, f"{opening}: {'; '.join(remarks)}."
