@@ -138,23 +138,24 @@ def calibrated(
     folds = known.classes.argsort(kind="stable").argsort() % FOLDS  # each class is spread over all
     for out in (folds == fold for fold in np.unique(folds) if known.is_telling.any()):
         trial = learn(known.vectors[~out], targets[~out])
-        logits[out], nearness[out] = trial.evidence(torch.tensor(known.vectors[out]))
+        held = torch.tensor(known.vectors[out])
+        logits[out], nearness[out] = trial.logits(held), trial.similarity(held)
 
     classifier, telling = learn(known.vectors, targets), known.is_telling
-    far = classifier.evidence(torch.tensor(unrelated_vectors))[1].numpy()
+    far = classifier.similarity(torch.tensor(unrelated_vectors)).numpy()
     classifier.calibration[1:] = torch.tensor(edge_of_the_classes(nearness[telling].numpy(), far))
     # The sharpness under which the held-out scores best foretell which guesses are right.
     is_right, costs = logits.argmax(1).numpy() == known.classes, {}
     for sharpness in usual * np.geomspace(1 / 8, 4, 51):
         classifier.calibration[0] = sharpness
-        scores = 0.005 + 0.99 * classifier.chances(logits, nearness).amax(1).numpy()
+        scores = 0.005 + 0.99 * classifier.probabilities(logits, nearness).amax(1).numpy()
         surprise = -np.log(np.where(is_right, scores, 1 - scores))[telling].sum()
         # It takes many rows to move it, and more to raise it: a few are easily all right.
         costs[sharpness] = (
             surprise + (12 if sharpness > usual else 3) * np.log(sharpness / usual) ** 2
         )
     classifier.calibration[0] = min(costs, key=costs.__getitem__)
-    return classifier, classifier.chances(logits, nearness).numpy()
+    return classifier, classifier.probabilities(logits, nearness).numpy()
 
 
 def fit(

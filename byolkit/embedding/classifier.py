@@ -1,111 +1,192 @@
-"""A classifier on an encoder's vectors, and its file. classify.py calibrates it."""
+"""A classifier on an encoder's vectors, for one label a row or for several."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from byolkit.core.atomic import whole_file
-from byolkit.core.errors import UserError
-from byolkit.formats.classifiers import migrate_classifier
+from byolkit.formats.classifiers import (
+    ARRAY_NAMES,
+    NO_DOMAIN_LIMIT,
+    StoredClassifier,
+    read_classifier,
+    write_classifier,
+)
 from byolkit.neighbors.search import Floats, Rows, condensed
 
-_FORMAT_VERSION = 2
-_ARRAYS = ("centre", "anchors", "votes", "weight", "bias", "directions", "calibration")
-_RIDGE, _MOST_ANCHORS = 0.1, 2000
+Mask = NDArray[np.bool_]
+
+INVERSE_TEMPERATURE = 8.0  # about the best on most sets, before any calibration
+# For several labels: the slope of a label's logit, that of its gap to the row's best, and the
+# intercept. These turn a regression output of about 0.35 into a probability of one half.
+MULTI_LABEL_SIGMOID = (10.0, 0.0, -3.5)
+
+_RIDGE = 0.1
+_KERNEL_SCALE = 2.0  # stored classifiers depend on it
+_MAX_ANCHORS = 2000  # the regression's time grows with the cube of their number
+_NEVER = -100.0  # the bias of a class without rows
+_BLOCK_ROWS = 2048
 
 
 class Classifier(nn.Module):
-    """A class's logit is the cosine to its mean, plus the votes of the anchors nearby.
+    """A class's logit is the cosine to its mean, plus a kernel ridge regression on the anchors.
 
-    The mean is steady where labels are few. The votes, from a kernel ridge regression, follow a
-    class that has several parts.
+    The mean is steady where labels are few, and the regression follows a class that has several
+    parts. With one label a row the scores are a softmax, and with `multi_label` a sigmoid for each
+    label. Either is scaled down for an input that is far from all classes.
+
+    A classifier with one label a row may have one more output than labels. That one stands for
+    "none of these": it takes part in the softmax, and is left out of the scores.
     """
 
-    centre: Tensor  # (size,), which is taken from each unit vector
-    anchors: Tensor  # (anchors, size): known rows, or the means of a few, at unit length
-    votes: Tensor  # (anchors, labels)
-    weight: Tensor  # (labels, size): the centred class means
-    bias: Tensor
-    directions: Tensor  # the class means without centring, which tell how far off a row is
-    calibration: Tensor  # the softmax's sharpness; the edge of the classes, and its width
+    centre: Tensor  # (size,), which is subtracted from each unit vector
+    anchors: Tensor  # (anchors, size): training rows, or the means of a few, at unit length
+    votes: Tensor  # (anchors, outputs): the regression's coefficients
+    weight: Tensor  # (outputs, size): the centred class means
+    bias: Tensor  # (outputs,)
+    directions: Tensor  # (labels, size): the class means without centring
+    # The logits' slope, the domain's edge and that edge's width. With `multi_label` there follow
+    # the slope of the gap to the row's best logit, and the intercept.
+    calibration: Tensor
 
-    def __init__(self, labels: Sequence[str], arrays: Mapping[str, Any]) -> None:
+    def __init__(
+        self, labels: Sequence[str], arrays: Mapping[str, ArrayLike], *, multi_label: bool = False
+    ) -> None:
         super().__init__()
-        self.labels, self.threshold, self.encoder = list(labels), 0.0, ""
-        self.version = _FORMAT_VERSION
-        for name in _ARRAYS:
+        self.labels = list(labels)
+        self.multi_label = multi_label
+        self.threshold = 0.0  # a label is given if its score reaches this
+        self.encoder = ""  # the fingerprint of the encoder, once it is to be saved
+        self.num_pseudo_labelled = 0  # so many of the last anchors come from a corpus
+        for name in ARRAY_NAMES:
             self.register_buffer(name, torch.as_tensor(arrays[name]).float())
+        self.version = 3 if multi_label or len(self.bias) > len(self.labels) else 2
 
     @classmethod
-    def fit(cls, labels: Sequence[str], vectors: Floats, targets: Floats) -> "Classifier":
-        """Each unit vector's target has a share for each label. A label without any never wins."""
-        anchors, wanted = map(torch.from_numpy, condensed(vectors, targets, _MOST_ANCHORS))
+    def fit(
+        cls,
+        labels: Sequence[str],
+        vectors: Floats,
+        targets: Floats,
+        *,
+        multi_label: bool = False,
+        pseudo_labelled: tuple[Floats, Floats] | None = None,
+    ) -> Self:
+        """Fit in closed form. `byolkit.embedding.calibration` also calibrates the scores.
+
+        `vectors` (rows, size) have unit length. `targets` (rows, outputs) are from 0 to 1.
+        `pseudo_labelled` holds further vectors and their soft targets, which come from a corpus.
+        """
+        parts = [condensed(vectors, targets, _MAX_ANCHORS)]
+        if pseudo_labelled:
+            parts.append(pseudo_labelled)
+        anchors = torch.from_numpy(np.vstack([part[0] for part in parts]))
+        values = torch.from_numpy(np.vstack([part[1] for part in parts]))
         centre = anchors.mean(0)
         centred = normalize(anchors - centre)
+        if multi_label:
+            bias = values.mean(0)
+            weight = torch.zeros(len(bias), len(centre))
+            residuals = values - bias
+            slope, *others = MULTI_LABEL_SIGMOID
+            calibration = [slope, *NO_DOMAIN_LIMIT, *others]
+        else:
+            bias = torch.where(values.sum(0) == 0, _NEVER, 0.0)
+            weight = normalize(values.T @ centred)
+            residuals = values
+            calibration = [INVERSE_TEMPERATURE, *NO_DOMAIN_LIMIT]
         kernel = _kernel(centred, centred) + _RIDGE * torch.eye(len(anchors))
-        arrays = {"centre": centre, "anchors": anchors, "votes": torch.linalg.solve(kernel, wanted)}
-        arrays |= {"weight": normalize(wanted.T @ centred), "bias": -100.0 * (wanted.sum(0) == 0)}
-        arrays |= {"directions": normalize(wanted.T @ anchors)}
-        return cls(labels, arrays | {"calibration": torch.tensor([8, -100, 1])})
+        arrays = {
+            "centre": centre,
+            "anchors": anchors,
+            "votes": torch.cholesky_solve(residuals, torch.linalg.cholesky(kernel)),
+            "weight": weight,
+            "bias": bias,
+            "directions": normalize(values.T[: len(labels)] @ anchors),
+            "calibration": torch.tensor(calibration),
+        }
+        classifier = cls(labels, arrays, multi_label=multi_label)
+        classifier.num_pseudo_labelled = len(anchors) - len(parts[0][0])
+        return classifier
 
-    def evidence(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's logits, and its nearness: the plain cosine to the nearest class."""
-        vectors = normalize(vectors)
-        centred, anchors = normalize(vectors - self.centre), normalize(self.anchors - self.centre)
-        logits = centred @ self.weight.T + self.bias + _kernel(centred, anchors) @ self.votes
-        return logits, (vectors @ self.directions.T).amax(1)
+    def labelled_vectors(self) -> Floats:
+        """The anchors that stand for the user's labelled rows, without those from a corpus."""
+        return self.anchors[: len(self.anchors) - self.num_pseudo_labelled].numpy()
 
-    def chances(self, logits: Tensor, nearness: Tensor) -> Tensor:
-        """Which class, if any, times whether any. What a row lacks of 1 is "none of these"."""
-        sharpness, edge, width = self.calibration.unbind()
-        return (sharpness * logits).softmax(1) * ((nearness - edge) / width).sigmoid()[:, None]
+    def logits(self, vectors: Tensor) -> Tensor:
+        """(rows, size) to (rows, outputs), before any calibration."""
+        centred = normalize(normalize(vectors) - self.centre)
+        anchors = normalize(self.anchors - self.centre)
+        return centred @ self.weight.T + self.bias + _kernel(centred, anchors) @ self.votes
+
+    def similarity(self, vectors: Tensor) -> Tensor:
+        """(rows,): the plain cosine to the nearest class. It is low out of domain."""
+        return (normalize(vectors) @ self.directions.T).amax(1)
+
+    def probabilities(self, logits: Tensor, similarity: Tensor) -> Tensor:
+        """(rows, labels): P(label | in domain) times P(in domain)."""
+        slope, edge, width = self.calibration[:3].unbind()
+        in_domain = ((similarity - edge) / width).sigmoid()[:, None]
+        if self.multi_label:
+            gap_slope, intercept = self.calibration[3:].unbind()
+            gaps = logits - logits.amax(1, keepdim=True)
+            return (slope * logits + gap_slope * gaps + intercept).sigmoid() * in_domain
+        return (slope * logits).softmax(1)[:, : len(self.labels)] * in_domain
 
     def forward(self, vectors: Tensor) -> Tensor:
-        return self.chances(*self.evidence(vectors))
+        """(rows, size) to the scores (rows, labels)."""
+        return self.probabilities(self.logits(vectors), self.similarity(vectors))
 
-    def scores(self, vectors: Any) -> Floats:
+    def scores(self, vectors: ArrayLike) -> Floats:
         """`forward` for numpy, in bounded memory."""
-        blocks = torch.tensor(np.asarray(vectors), dtype=torch.float32).split(4096)
-        return torch.cat([self(block) for block in blocks]).numpy()
+        rows = np.asarray(vectors, np.float32)
+        scores = np.empty((len(rows), len(self.labels)), np.float32)
+        for start in range(0, len(rows), _BLOCK_ROWS):
+            block = slice(start, start + _BLOCK_ROWS)
+            scores[block] = self(torch.tensor(rows[block])).numpy()
+        return scores
+
+    def decide(self, scores: Floats, threshold: float | None = None) -> Mask:
+        """(rows, labels): which labels are given, by the classifier's threshold or by this one."""
+        is_given = scores >= (self.threshold if threshold is None else threshold)
+        if self.multi_label:
+            return is_given
+        return is_given & (scores.argmax(1)[:, None] == np.arange(scores.shape[1]))
 
     @classmethod
-    def load(cls, path: Path) -> "Classifier":
-        try:
-            with safe_open(path, "numpy") as file:
-                about, arrays = file.metadata(), {n: file.get_tensor(n) for n in list(file.keys())}
-            version = int(about["format_version"])
-            if version > _FORMAT_VERSION:
-                raise UserError(f"--classifier: {path} has a newer format. Upgrade byolkit.")
-            arrays = migrate_classifier(arrays) if version == 1 else arrays
-            loaded = cls(json.loads(about["labels"]), arrays)
-            loaded.version, loaded.encoder = version, about["encoder"]
-            loaded.threshold = float(about.get("threshold", 0))
-        except (OSError, SafetensorError, KeyError, TypeError, ValueError):
-            raise UserError(
-                f"--classifier: {path} is not one that --save_classifier wrote, or is damaged. "
-                "Give --labels_file to fit it again."
-            ) from None
-        return loaded
+    def load(cls, path: Path) -> Self:
+        stored = read_classifier(path)
+        classifier = cls(stored.labels, stored.arrays, multi_label=stored.multi_label)
+        classifier.version = stored.version
+        classifier.encoder = stored.encoder
+        classifier.threshold = stored.threshold
+        classifier.num_pseudo_labelled = stored.num_pseudo_labelled
+        return classifier
 
     def save(self, path: Path) -> None:
         arrays = {name: array.contiguous().numpy() for name, array in self.state_dict().items()}
-        about = {"format_version": str(self.version), "labels": json.dumps(self.labels)}
-        about |= {"encoder": self.encoder, "threshold": str(self.threshold)}
-        with whole_file(path) as staging:
-            staging.write_bytes(save(arrays, about))
+        stored = StoredClassifier(
+            version=self.version,
+            labels=self.labels,
+            arrays=arrays,
+            encoder=self.encoder,
+            threshold=self.threshold,
+            multi_label=self.multi_label,
+            num_pseudo_labelled=self.num_pseudo_labelled,
+        )
+        write_classifier(path, stored)
 
 
 def one_hot(classes: Rows, count: int) -> Floats:
-    return np.eye(count, dtype=np.float32)[classes]
+    """(rows,) class numbers to the targets (rows, count)."""
+    return (classes[:, None] == np.arange(count)).astype(np.float32)
 
 
 def _kernel(first: Tensor, second: Tensor) -> Tensor:
-    return torch.exp(2 * (first @ second.T - 1))
+    """A Gaussian kernel on unit vectors."""
+    return torch.exp(_KERNEL_SCALE * (first @ second.T - 1))
