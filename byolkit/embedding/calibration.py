@@ -112,7 +112,7 @@ def _calibrate_softmax(
 def _calibrate_sigmoid(
     classifier: Classifier, logits: Tensor, similarity: Tensor, truth: Mask
 ) -> None:
-    """Platt scaling, with one sigmoid for all labels, since most have too few rows for their own."""
+    """Platt scaling, with one sigmoid for all labels: most have too few rows for their own."""
     usual = np.array(MULTI_LABEL_SIGMOID)
     places = [0, 3, 4]
 

@@ -35,10 +35,7 @@ class LabelledVectors:
         multi_label: bool = False,
     ) -> Self:
         """`cells` are labels as `read_labels` gives them: a class, `a|b`, or NO_CLASS."""
-        if multi_label:
-            rows = [split_labels(cell) for cell in cells]
-        else:
-            rows = [[cell] for cell in cells]
+        rows = [split_labels(cell) if multi_label else [cell] for cell in cells]
         outputs = sorted({name for row in rows for name in row}, key=lambda n: (n == NO_CLASS, n))
         column_of = {name: column for column, name in enumerate(outputs)}
         targets = np.zeros((len(rows), len(outputs)), np.float32)

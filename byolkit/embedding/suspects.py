@@ -1,4 +1,4 @@
-"""Labels that are probably mistakes: the classifier, not having seen the row, strongly disagrees."""
+"""Labels that are probably mistakes: a classifier that has not seen the row disagrees."""
 
 from typing import NamedTuple
 
