@@ -1,29 +1,49 @@
-"""The columns that scripts want, and the one rule that finds them.
+"""The columns that scripts read, and the one rule that finds them.
 
-A flag's name or number wins, and then a usual name. Failing both, the text is the only column
-that can be one, and so is the label; if there are several, the user is asked for the flag.
+A name or number that the user gave wins, and then a usual name. Failing both, the text is the
+only column that can be a text, and likewise the label. If several can, the user is asked.
 """
 
-import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 from byolkit.core.errors import UserError, suggestion
-from byolkit.tokens.words import split_words
+from byolkit.readers.cells import (
+    UncomputedFormula,
+    are_classes,
+    are_prose,
+    are_texts,
+    are_words,
+    distinct_fraction,
+    filled_cells,
+)
 
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|no|nr|number|key|uuid|guid)\.?)|.*[a-z]I[dD]|#")
-# As T-1001, a path, an address, or a date in words.
-_CODE = re.compile(r"[!-~]*?([\d/@]|\.\w)[!-~]*|(?=.{,32}$).*\b\d\d?\b.*\b(19|20)\d\d\b.*")
-_WORDS_OF_PROSE = 3
+ColumnNames = str | Sequence[str] | None  # a flag's value: names, or numbers counted from 1
+
+# Any name of an identifier. Such a column is never a text or a label.
+_CODE_NAME = re.compile(r"(?i:(.*[\W_])?(id|no|nr|number|key|uuid|guid)\.?)|.*[a-z]I[dD]|#")
+# Ids are copied into reports that get passed on. So a column is taken for the id only if it
+# names the row itself, and never a customer, a card or anything else that we do not know.
+_ROW_NOUNS = (
+    "row|line|item|entry|record|sample|example|text|sentence|passage|chunk|doc|document|article"
+    "|faq|question|query|message|msg|comment|post|tweet|review|feedback|response|request"
+    "|(support)?ticket|case|issue|incident|complaint|image|product"
+)
+_ROW_ID_NAME = re.compile(
+    rf"no|nr|uuid|({_ROW_NOUNS})(id|uuid|no|nr|num|number|nummer|key)|id({_ROW_NOUNS})"
+)
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
+_LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column to read from a table: how to find it, and what its cells hold."""
+
     usual: tuple[str, ...]  # names that find it when the user gave none, the likeliest first
     flag: str | None = None  # the option that names it, for messages
     given: str | None = None  # that option's value: a name, or a number counted from 1
@@ -31,9 +51,11 @@ class Column:
     required: bool = True
     role: Literal["text", "pair", "label", "id"] | None = None  # to find it without a name
     likely: tuple[str, ...] = ()  # names that count unless another column has as good a claim
+    joined_with: tuple[str, ...] = ()  # the option's further values, whose cells are appended
 
     @property
-    def label(self) -> str:
+    def name(self) -> str:
+        """What messages call it."""
         return self.given or self.usual[0]
 
     @property
@@ -42,22 +64,32 @@ class Column:
         given = self.given or ""
         return int(given) - 1 if given.isdecimal() and int(given) > 0 else None
 
-    def named(self, given: str | None) -> "Column":
-        """With the value of its flag."""
-        return replace(self, given=given or None)
+    def named(self, given: ColumnNames) -> "Column":
+        """This column with the value of its flag. Several names are read as one joined text."""
+        names = [given] if isinstance(given, str) else given or []
+        first, *others = dict.fromkeys(filter(None, names)) or [None]
+        return replace(self, given=first, joined_with=tuple(filter(None, others)))
+
+    def parts(self) -> list["Column"]:
+        """One column for each of the given names."""
+        if not self.joined_with:
+            return [self]
+        if self.kind != "text":
+            raise UserError(f"{self.flag} names several columns, but only texts can be joined.")
+        return [self.named(name) for name in (self.given, *self.joined_with)]
 
     def find(self, names: Sequence[str]) -> int | None:
         """Its index among `names`. Case, spaces and punctuation count only to break a tie."""
-        plain = [plain_name(name) for name in names]
-        for wanted in [self.given] if self.given else self.usual:
-            if wanted in names:
-                return names.index(wanted)
-            if plain_name(wanted) and plain_name(wanted) in plain:
-                return plain.index(plain_name(wanted))
+        plain_names = [plain_name(name) for name in names]
+        for name in [self.given] if self.given else self.usual:
+            if name in names:
+                return names.index(name)
+            if plain_name(name) and plain_name(name) in plain_names:
+                return plain_names.index(plain_name(name))
         return None
 
     def index(self, names: Sequence[str], place: str) -> int | None:
-        """By its flag, which must fit, or by a usual name."""
+        """Its index by its flag, which must fit, or by a usual name."""
         found = self.find(names)
         if found is not None and (self.required or self.given) and names.count(names[found]) > 1:
             raise UserError(f"{place}: two columns are called {names[found]!r}. Rename one.")
@@ -67,29 +99,33 @@ class Column:
         return index
 
     def missing(self, place: str, names: Sequence[str]) -> UserError:
+        """The error for a table that has only these columns."""
         if not any(names):
             cure = f"Give its number with {self.flag}." if self.flag else "Add a header."
-            return UserError(
-                f"{place}: no column {self.label!r} among {len(names)} unnamed. {cure}"
-            )
+            return UserError(f"{place}: no column {self.name!r} among {len(names)} unnamed. {cure}")
         shown = ", ".join(repr(name[:30]) for name in names[:12])
-        cure = f"Choose one with {self.flag}." if self.flag else f"Name one {self.label!r}."
+        cure = f"Choose one with {self.flag}." if self.flag else f"Name one {self.name!r}."
         hint = suggestion(self.given, names) if self.given else ""
-        return UserError(f"{place}: no column {self.label!r}; there are {shown}.{hint} {cure}")
+        return UserError(f"{place}: no column {self.name!r}; there are {shown}.{hint} {cure}")
 
-    def convert(self, cell: Any, place: str) -> Any:
-        """Text is stripped and otherwise kept as it is, `NA` and `007` included."""
+    def convert(self, cell: object, place: str) -> object:
+        """The cell as this column's kind. A text is only stripped: `NA` and `007` stay."""
+        if isinstance(cell, UncomputedFormula):
+            raise UserError(
+                f"{place}: the workbook stores no value for the formula {cell[:40]!r}. Open it in "
+                "a spreadsheet and save it again, or write the value in place of the formula."
+            )
         if self.kind == "any":
             return cell
         if self.kind == "number":
-            return parse_number(cell, f"{place}, column {self.label!r}")
+            return parse_number(cell, f"{place}, column {self.name!r}")
         if isinstance(cell, bytes):
             cell = cell.decode("utf-8", "replace")
         if self.role == "label" and isinstance(cell, list):  # as labelling tools export it
-            cell = str(cell) if len(cell) > 1 else next(iter(cell), None)
+            cell = cell[0] if len(cell) == 1 else str(cell)
         if isinstance(cell, dict | list):
             raise UserError(
-                f"{place}: {self.label!r} holds a {type(cell).__name__}, not a text. "
+                f"{place}: {self.name!r} holds a {type(cell).__name__}, not a text. "
                 "Write one example a row, or choose another column."
             )
         if cell is None or (isinstance(cell, float) and math.isnan(cell)):
@@ -110,8 +146,15 @@ TEXT = Column(
         *("query", "tweet", "passage", "document", "abstract", "subject", "title"),
     ),
 )
-_PAIRS = ("sentence2", "#2 String", "hypothesis", "question2", "text2", "text_b", "text_pair")
-PAIR = Column((*_PAIRS, "question"), "--pair_column", required=False, role="pair")
+PAIR = Column(
+    (
+        *("sentence2", "#2 String", "hypothesis", "question2", "text2", "text_b", "text_pair"),
+        "question",
+    ),
+    "--pair_column",
+    required=False,
+    role="pair",
+)
 LABEL = Column(
     ("label", "labels", "gold_label"),
     "--label_column",
@@ -121,143 +164,162 @@ LABEL = Column(
         *("Quality", "is_duplicate"),
     ),
 )
-ID = Column(("id", "idx", "index", "uid", "guid"), "--id_column", None, "any", False, "id")
+ID = Column(
+    ("id", "idx", "index", "uid", "guid"), "--id_column", kind="any", required=False, role="id"
+)
 PURPOSE = Column(("purpose",), required=False)
 
 
 def find_columns(
     columns: Sequence[Column],
     names: Sequence[str],
-    rows: Sequence[Sequence[Any]],
+    rows: Sequence[Sequence[object]],
     place: str,
     *,
     by_position: bool = False,
 ) -> list[int | None]:
-    """Each column's index, from a table's names (blank, without a header) and its first rows."""
+    """The index of each column, or None for an optional one that the table lacks.
+
+    `names` is the table's header, or blanks if it has none, and `rows` are its first rows.
+    """
     cells = filled_cells(rows, len(names))
     indices = [column.index(names, place) for column in columns]
-    used = [i for i, name in enumerate(names) if name or cells[i]]
-    customary = _customary_places(columns, names, used, by_position)
-    for n, column in enumerate(columns):
-        free = {i: cells[i] for i in used if i not in indices}
-        if (own := indices[n]) is not None:
-            # Such a column may hold a review's state, or the question that all were asked.
-            may_be_other = column.role == "text" and _is_among(names[own], ("review", "question"))
-            if may_be_other and not (column.given or _are_texts(cells[own])):
-                rivals = [i for i in free if _are_texts(free[i])]
-                _refuse_rivals(column, names, [own, *rivals], place)
+    used = [index for index, name in enumerate(names) if name or cells[index]]
+    by_order = _indices_by_order(columns, names, used, by_position)
+    for number, column in enumerate(columns):
+        free = {index: cells[index] for index in used if index not in indices}
+        if (named := indices[number]) is not None:
+            _check_usual_name(column, names, named, cells[named], free, place)
             continue
-        claims = _claims(column, names, free, len(rows))
-        may_be_any = column.role != "text" or len(used) == 1  # else the order must fit the cells
-        fitting = claims or [
-            i for i in free if may_be_any and not (column.role and _is_id(names[i]))
-        ]
+        candidates = _candidates(column, names, free, len(rows))
         # Without a header, a word beside a number may as well be a label beside an id.
-        is_doubtful = column.role == "text" and not (any(names) or any(map(_is_prose, cells)))
-        if len(claims) == 1 and not is_doubtful:
-            indices[n] = claims[0]
-        elif customary.get(n) in fitting:
-            indices[n] = customary[n]
-        elif claims and any(names):
-            _refuse_rivals(column, names, claims, place)
+        is_doubtful = column.role == "text" and not (any(names) or any(map(are_prose, cells)))
+        possible = candidates
+        if not possible and (column.role != "text" or len(used) == 1):
+            possible = [i for i in free if not (column.role and _names_a_code(names[i]))]
+
+        if len(candidates) == 1 and not is_doubtful:
+            indices[number] = candidates[0]
+        elif by_order.get(number) in possible:
+            indices[number] = by_order[number]
+        elif len(candidates) > 1 and any(names):
+            raise _ambiguous(column, names, candidates, place)
         elif column.required:
             raise column.missing(place, names)
     return indices
 
 
-def _refuse_rivals(column: Column, names: Sequence[str], claims: list[int], place: str) -> None:
-    if len(claims) > 1:
-        choices = " or ".join(repr(names[i][:30]) for i in claims[:6])
-        raise UserError(
-            f"{place}: the {column.role} could be in {choices}. Choose with {column.flag}."
-        )
+def _check_usual_name(
+    column: Column,
+    names: Sequence[str],
+    index: int,
+    cells: list[str],
+    free: Mapping[int, list[str]],
+    place: str,
+) -> None:
+    """`review` may hold a review's state, and `question` the one question that all were asked."""
+    is_weak = column.role == "text" and _is_among(names[index], ("review", "question"))
+    if not is_weak or column.given or are_texts(cells):
+        return
+    if rivals := [other for other in free if are_texts(free[other])]:
+        raise _ambiguous(column, names, [index, *rivals], place)
 
 
-def _customary_places(
+def _ambiguous(column: Column, names: Sequence[str], indices: list[int], place: str) -> UserError:
+    choices = " or ".join(repr(names[index][:30]) for index in indices[:6])
+    several = ", which also takes several" if column.flag == TEXT.flag else ""
+    return UserError(
+        f"{place}: the {column.role} could be in {choices}. Choose with {column.flag}{several}."
+    )
+
+
+def _indices_by_order(
     columns: Sequence[Column], names: Sequence[str], used: list[int], by_position: bool
 ) -> dict[int, int]:
-    """Where each column would be by its order, if the table has just as many as are wanted."""
-    wanted = [n for n, column in enumerate(columns) if column.required]
+    """Where each of `columns` would be by its order, if the table has no others."""
+    expected = [number for number, column in enumerate(columns) if column.required]
     if any(column.position is not None for column in columns):
-        return dict(zip(wanted, used, strict=False))
+        return dict(zip(expected, used, strict=False))
     if by_position and not any(is_known_name(name, columns) for name in names):
         # With no name to go by, one more column is a label, and the next a second text.
-        spare = [
-            n for n, c in enumerate(columns) if c.role in ("pair", "label") and n not in wanted
+        optional = [
+            number
+            for number, column in reversed(list(enumerate(columns)))
+            if column.role in ("pair", "label") and not column.required
         ]
-        wanted = sorted(wanted + spare[::-1][: max(0, len(used) - len(wanted))])
-    fits = len(used) == len(wanted) and (by_position or len(used) == 1)
-    return dict(zip(wanted, used, strict=True)) if fits else {}
+        spare_columns = max(0, len(used) - len(expected))
+        expected = sorted(expected + optional[:spare_columns])
+    if len(used) == len(expected) and (by_position or len(used) == 1):
+        return dict(zip(expected, used, strict=True))
+    return {}
 
 
-def _claims(
-    column: Column, names: Sequence[str], free: dict[int, list[str]], count: int
+def _candidates(
+    column: Column, names: Sequence[str], free: Mapping[int, list[str]], row_count: int
 ) -> list[int]:
-    """Those of the `free` columns, given by their filled cells, that can best be this one."""
-    if column.role == "id":  # never in doubt, since row numbers will do
-        return [i for i, cells in free.items() if _is_id(names[i]) and _variety(cells) == 1][:1]
-    taken = (*LABEL.usual, *LABEL.likely) if column.role == "text" else TEXT.usual
-    own = [i for i in free if not (_is_id(names[i]) or _is_among(names[i], (*taken, "purpose")))]
-    likely = [i for i in own if _is_among(names[i], column.likely)]
+    """Those of the `free` columns, given by their filled cells, that fit the column's role best."""
+    if column.role == "id":  # never ambiguous, since row numbers will do
+        unique = [index for index, cells in free.items() if distinct_fraction(cells) == 1]
+        return [index for index in unique if _names_the_row(names[index])][:1]
     if column.role == "label":
-        named = [i for i in likely if plain_name(names[i]) != "score"]
-        classes = [i for i in own if column.required and _are_classes(free[i])]
-        # A score is the label of a pair. Beside a class, it says how sure somebody was.
-        is_of_a_pair = likely and PAIR.find(names) is not None
-        return named or (likely if is_of_a_pair else sorted({*likely, *classes}))
-    if column.role != "text":
-        return []
-    full = [i for i in own if 2 * len(free[i]) >= count]  # or it holds a note here and there
-    worded = [i for i in full if _is_worded(free[i])]
-    prose = [i for i in worded if _is_prose(free[i])]
-    varied = [i for i in worded if _variety(free[i]) > 0.5]
-    # Single words in the first column name their rows, whatever its header says.
-    plain = [i for i in varied if i or not names[0] or any(" " in cell for cell in free[0])]
-    best = [i for i in full if i in likely or (i in prose and i in varied)] or prose or plain
-    if best and not any(_are_texts(free[i]) for i in best):  # a survey's comments are often blank
-        best += [i for i in own if i not in full and _are_texts(free[i])]
+        return _label_candidates(column, names, _without(free, names, TEXT.usual))
+    if column.role == "text":
+        possible = _without(free, names, LABEL.usual + LABEL.likely)
+        return _text_candidates(column, names, possible, row_count)
+    return []
+
+
+def _without(
+    free: Mapping[int, list[str]], names: Sequence[str], taken: tuple[str, ...]
+) -> dict[int, list[str]]:
+    """Leave out the columns whose names say that they hold something else."""
+    return {
+        index: cells
+        for index, cells in free.items()
+        if not (_names_a_code(names[index]) or _is_among(names[index], taken + PURPOSE.usual))
+    }
+
+
+def _label_candidates(
+    column: Column, names: Sequence[str], free: Mapping[int, list[str]]
+) -> list[int]:
+    likely = [index for index in free if _is_among(names[index], column.likely)]
+    if named := [index for index in likely if plain_name(names[index]) != "score"]:
+        return named
+    # A score is the label of a pair. Beside a class, it says how sure somebody was.
+    if likely and PAIR.find(names) is not None:
+        return likely
+    classes = [index for index in free if column.required and are_classes(free[index])]
+    return sorted({*likely, *classes})
+
+
+def _text_candidates(
+    column: Column, names: Sequence[str], free: Mapping[int, list[str]], row_count: int
+) -> list[int]:
+    full = [i for i in free if 2 * len(free[i]) >= row_count]  # the others hold a note or two
+    worded = [i for i in full if are_words(free[i])]
+    best = [i for i in full if _is_among(names[i], column.likely) or are_texts(free[i])]
+    best = best or [i for i in worded if are_prose(free[i])]
+    if not best:
+        best = [i for i in worded if distinct_fraction(free[i]) > 0.5]
+        # Single words in the first column name their rows, whatever its header says.
+        if 0 in best and names[0] and not any(" " in cell for cell in free[0]):
+            best.remove(0)
+    if best and not any(are_texts(free[i]) for i in best):  # a survey's comments are often blank
+        best += [i for i in free if i not in full and are_texts(free[i])]
     return best
 
 
-def filled_cells(rows: Sequence[Sequence[Any]], width: int) -> list[list[str]]:
-    """Each column's cells as texts, but for the blank and the nested ones."""
-    columns = itertools.islice(itertools.zip_longest([None] * width, *rows), width)
-    texts = (
-        (str(c).strip() for c in own if not isinstance(c, dict | list | None)) for own in columns
-    )
-    return [list(filter(None, own)) for own in texts]
+def _names_a_code(name: str) -> bool:
+    return _is_among(name, ID.usual) or _names_the_row(name) or bool(_CODE_NAME.fullmatch(name))
 
 
-def _variety(cells: list[str]) -> float:
-    return len(set(cells)) / max(len(cells), 1)
-
-
-def _is_worded(cells: list[str]) -> bool:
-    """Not mostly numbers, dates or codes."""
-    return 2 * sum(has_letters(c) and not _CODE.fullmatch(c[:200]) for c in cells) > len(cells)
-
-
-def _is_prose(cells: list[str]) -> bool:
-    words = sum(has_letters(word) for cell in cells for word in split_words(cell[:200], 2))
-    return words >= _WORDS_OF_PROSE * max(len(cells), 1)
-
-
-def _are_texts(cells: list[str]) -> bool:
-    return _is_worded(cells) and _is_prose(cells) and _variety(cells) > 0.5
-
-
-def _are_classes(cells: list[str]) -> bool:
-    if _is_worded(cells):
-        return _variety(cells) <= 0.5 or not _is_prose(cells)
-    return 0 < _variety(cells) < 1 and max(map(len, cells)) < len("2024-1-1")
-
-
-def _is_id(name: str) -> bool:
-    return _is_among(name, ID.usual) or bool(_ID_NAME.fullmatch(name))
+def _names_the_row(name: str) -> bool:
+    return bool(_ROW_ID_NAME.fullmatch(plain_name(name.replace("#", "no"))))
 
 
 def _is_among(name: str, names: tuple[str, ...]) -> bool:
-    return len(name) < 100 and plain_name(name) in _plain_names(names)
+    return len(name) < _LONGEST_NAME and plain_name(name) in _plain_names(names)
 
 
 @cache
@@ -267,20 +329,22 @@ def _plain_names(names: tuple[str, ...]) -> set[str]:
 
 def is_known_name(cell: str, columns: Sequence[Column]) -> bool:
     """Whether a header would hold it: the name of one of `columns`, or of a text, label or id."""
-    given = tuple(column.label for column in columns if column.position is None)
-    known = sum((c.usual + c.likely for c in (*columns, TEXT, LABEL, ID)), given)
+    known = tuple(column.name for column in columns if column.position is None)
+    for column in (*columns, TEXT, LABEL, ID):
+        known += column.usual + column.likely
     return _is_among(cell, known) or cell.strip().lower().endswith("_id")
 
 
-def has_letters(text: str) -> bool:
-    return any(map(str.isalpha, text))
-
-
 def plain_name(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def as_number(cell: Any) -> float | None:
+def as_number(cell: object) -> float | None:
+    """The finite number that a cell spells, or None.
+
+    A comma is a decimal mark: the numbers that we read are scores, never thousands.
+    """
     written = str(cell).strip().replace("\N{MINUS SIGN}", "-")
     if _DECIMAL_COMMA.fullmatch(written):
         written = written.replace(",", ".")
@@ -291,8 +355,8 @@ def as_number(cell: Any) -> float | None:
     return number if math.isfinite(number) and "_" not in written else None
 
 
-def parse_number(cell: Any, place: str) -> float:
-    """A comma is a decimal mark: the numbers that we read are scores, never thousands."""
+def parse_number(cell: object, place: str) -> float:
+    """As `as_number`, but anything else is the user's error."""
     number = as_number(cell)
     if number is None:
         shown = "an empty cell" if cell in (None, "") else repr(str(cell)[:40])

@@ -3,22 +3,32 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from byolkit.core.errors import UserError
 from byolkit.core.lines import MAX_LINE_CHARACTERS, read_lines
 from byolkit.core.paths import data_suffix
 from byolkit.readers.columns import Column, is_known_name
-from byolkit.readers.layout import Located, Record, grid_rows, usual_width, without_titles
-
-T = TypeVar("T")
+from byolkit.readers.layout import (
+    GridRow,
+    RawRow,
+    Request,
+    find_layout,
+    first_few,
+    grid_rows,
+    usual_width,
+    without_titles,
+)
 
 _TSV_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
 _QUOTED_TSV_ROW = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+")
 _ROWS_THAT_PROVE_QUOTING = 100
+# The fraction of rows that must have the same number of cells. A single column of prose often
+# has one comma a line, so it takes more to split a file from which one column is read.
+_REGULAR_ROWS = 0.6
+_REGULAR_ROWS_FOR_ONE_COLUMN = 0.95
 
 
 class Dialect(NamedTuple):
@@ -26,86 +36,105 @@ class Dialect(NamedTuple):
     is_quoted: bool
 
 
-def delimited_rows(
-    path: Path, columns: Sequence[Column], by_position: bool, quiet: bool
-) -> Iterator[Located]:
-    """By the separator that gives the plainest header, or else the most regular rows."""
-    separators = ",;\t|" if data_suffix(path) == ".csv" else "\t,;|"
-    # Only tabs are written both with and without quoting. Spare a CSV the search for quotes.
-    may_be_tsv = separators[0] == "\t" or any(
-        "\t" in line for _, line in first_few(read_lines(path))
-    )
-    dialects = [Dialect(s, s != "\t" or not may_be_tsv or _uses_quoting(path)) for s in separators]
-    samples = {own: list(first_few(_records(path, own, strict=False))) for own in dialects}
-    if not all(samples.values()):  # nothing but separators
+class Fit(NamedTuple):
+    """How well a dialect fits a file. The fields are compared in this order."""
+
+    header_size: int  # its cells and its known names; 0 if it has no known name
+    is_table: bool
+    has_just_the_columns: bool
+    is_regular: bool
+
+
+def delimited_rows(path: Path, request: Request) -> Iterator[RawRow]:
+    """Read by the separator that gives the plainest header, or else the most regular rows."""
+    samples = {
+        dialect: list(first_few(_grid(path, dialect, strict=False))) for dialect in _dialects(path)
+    }
+    if not all(samples.values()):  # the file holds nothing but separators
         return
-    wanted = sum(column.required for column in columns)
-
-    def fitness(dialect: Dialect) -> tuple[int, ...]:
-        rows = [cells for _, cells in without_titles(samples[dialect], columns)]
-        width, share = usual_width(rows)
-        known = sum(is_known_name(cell, columns) for cell in rows[0])
-        is_named = known > 0 and (width > 1 or len(rows[0]) > 1 or share == 1)
-        width, share = usual_width([cells for _, cells in samples[dialect]])
-        is_table = width > 1 and share >= (0.95 if wanted == 1 else 0.6)
-        size = known + len(rows[0]) if is_named else 0
-        return size, is_table, is_table and width == wanted, share == 1
-
-    best = max(samples, key=fitness)
-    records = partial(_records, path, best)
-    yield from grid_rows(f"{path}, line", samples[best], records, columns, by_position, quiet)
+    dialect = max(samples, key=lambda dialect: _fit(samples[dialect], request.columns))
+    where = f"{path}, line"
+    layout = find_layout(where, samples[dialect], request)
+    yield from grid_rows(where, layout, _grid(path, dialect, layout.start, layout.width), request)
 
 
-def first_few(rows: Iterable[T]) -> Iterator[T]:
-    """A hundred lines or records to judge a file by; fewer if they are very long."""
-    size = 0
-    for row in itertools.islice(rows, 100):
-        yield row
-        size += len(str(row))
-        if size > MAX_LINE_CHARACTERS:
-            return
+def _dialects(path: Path) -> list[Dialect]:
+    """The likeliest first. Only tabs are written both with and without quoting."""
+    comma, semicolon, bar = (Dialect(separator, is_quoted=True) for separator in ",;|")
+    if data_suffix(path) != ".csv":
+        return [Dialect("\t", _uses_quoting(path)), comma, semicolon, bar]
+    has_tabs = any("\t" in line for _, line in first_few(read_lines(path)))
+    return [comma, semicolon, Dialect("\t", not has_tabs or _uses_quoting(path)), bar]
 
 
-def _records(
+def _fit(sample: list[GridRow], columns: Sequence[Column]) -> Fit:
+    table = [row.cells for row in without_titles(sample, columns)]
+    header = table[0]
+    known = sum(is_known_name(cell, columns) for cell in header)
+    width, regular = usual_width(table)
+    has_header = known > 0 and (width > 1 or len(header) > 1 or regular == 1)
+
+    required = sum(column.required for column in columns)
+    width, regular = usual_width([row.cells for row in sample])
+    enough = _REGULAR_ROWS_FOR_ONE_COLUMN if required == 1 else _REGULAR_ROWS
+    is_table = width > 1 and regular >= enough
+    header_size = known + len(header) if has_header else 0
+    return Fit(header_size, is_table, is_table and width == required, regular == 1)
+
+
+def _grid(
     path: Path, dialect: Dialect, start: int = 1, width: int = 0, *, strict: bool = True
-) -> Iterator[Record]:
-    """All rows that are not blank. Unless `strict`, broken quoting is read as well as it can be."""
+) -> Iterator[GridRow]:
+    """The filled rows from line `start` on. Only if `strict` is broken quoting refused."""
     numbered = itertools.islice(read_lines(path), start - 1, None)
     if not dialect.is_quoted:
-        yield from ((number, line.split("\t")) for number, line in numbered if line.strip())
+        yield from (GridRow(number, line.split("\t")) for number, line in numbered if line.strip())
         return
+
+    latest_line = ""
+
+    def lines() -> Iterator[str]:
+        nonlocal latest_line
+        for _, line in numbered:
+            latest_line = line
+            yield f"{line}\n"
+
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    last = ""
-    lines = (f"{(last := line)}\n" for _, line in numbered)
-    reader = csv.reader(lines, delimiter=dialect.separator, strict=strict, skipinitialspace=True)
-    first_line, has_rows = start, False
+    reader = csv.reader(lines(), delimiter=dialect.separator, strict=strict, skipinitialspace=True)
+    row_start = start
+    has_rows = False
     try:
         for cells in reader:
             # In a table of one column, a writer quotes an empty cell to keep its row.
-            if "".join(cells).strip() or (width == 1 and last == '""'):
+            if "".join(cells).strip() or (width == 1 and latest_line == '""'):
                 has_rows = True
-                yield start, cells
-            start = first_line + reader.line_num
+                yield GridRow(row_start, cells)
+            row_start = start + reader.line_num
     except csv.Error as error:
         if strict or not has_rows:  # or the file would pass for an empty one
-            limit = f" within {MAX_LINE_CHARACTERS:,} characters" * ("field limit" in str(error))
+            is_too_long = "field limit" in str(error)
+            limit = f" within {MAX_LINE_CHARACTERS:,} characters" if is_too_long else ""
             raise UserError(
-                f"{path}, line {start}: a cell opens with a quote and does not end with one"
+                f"{path}, line {row_start}: a cell opens with a quote and does not end with one"
                 f'{limit}. Put the whole cell in quotes, and double those inside it ("").'
             ) from None
 
 
 def _uses_quoting(path: Path) -> bool:
-    """Spreadsheets quote a TSV's cells; corpora leave quotes bare, and so outside quoted cells."""
-    row, quotes, quoted_rows = "", 0, 0
+    """Spreadsheets quote a TSV's cells. Corpora do not, and have quotes outside quoted cells."""
+    row = ""
+    quotes = quoted_rows = 0
     for _, line in read_lines(path):
         row += line
         quotes += line.count('"')
-        if quotes % 2 and len(row) < MAX_LINE_CHARACTERS:  # the row goes on
+        if quotes % 2 and len(row) < MAX_LINE_CHARACTERS:  # the row goes on in the next line
             continue
-        if quotes and not _QUOTED_TSV_ROW.fullmatch(row):
-            return False
-        row, quotes, quoted_rows = "", 0, quoted_rows + bool(quotes)
+        if quotes:
+            if not _QUOTED_TSV_ROW.fullmatch(row):
+                return False
+            quoted_rows += 1
+        row = ""
+        quotes = 0
         if quoted_rows == _ROWS_THAT_PROVE_QUOTING:
             break
     return quoted_rows > 0 and not quotes

@@ -1,4 +1,4 @@
-"""JSON Lines, a line at a time, and JSON, a file at a time."""
+"""JSON Lines, read a line at a time, and JSON, read a file at a time."""
 
 import itertools
 import json
@@ -13,35 +13,53 @@ from byolkit.core.paths import data_suffix
 
 MAX_DOCUMENT_CHARACTERS = 200_000_000
 
-_SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder()
+Json = Any  # whatever the file holds, which its reader has yet to check
+
+_NOT_SPACE = re.compile(r"\S")
+_ONE_LINE_VALUE = re.compile(r'\s*([{"].*[}"])?\s*')
 
 
-def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
+class WrittenNumber(float):
+    """A number that prints as the file spelled it, so that the labels 1.1 and 1.10 stay apart."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __repr__(self) -> str:
+        return self._spelling
+
+
+_DECODER = json.JSONDecoder(parse_float=WrittenNumber)
+
+
+def read_json_values(path: Path) -> Iterator[tuple[str, Json]]:
     """Each top-level value or item of a top-level list, with its line: `3`, or `1, item 3`."""
     limit = MAX_DOCUMENT_CHARACTERS if data_suffix(path) == ".json" else MAX_LINE_CHARACTERS
     lines = itertools.dropwhile(lambda line: not line[1].strip(), read_lines(path, limit))
-    start, first = next(lines, (1, ""))
-    if re.fullmatch(r'\s*([{"].*[}"])?\s*', first):
-        for number, line in itertools.chain([(start, first)], lines):
+    first_number, first_line = next(lines, (1, ""))
+    if _ONE_LINE_VALUE.fullmatch(first_line):
+        for number, line in itertools.chain([(first_number, first_line)], lines):
             yield from _values(path, line, number)
         return
-    parts, size = [first], 0
+    document = [first_line]
+    size = 0
     for _, line in lines:
-        parts.append(line)
-        if (size := size + len(line) + 1) > MAX_DOCUMENT_CHARACTERS:
+        document.append(line)
+        size += len(line) + 1
+        if size > MAX_DOCUMENT_CHARACTERS:
             raise UserError(
                 f"{path} is longer than JSON may be ({MAX_DOCUMENT_CHARACTERS:,} characters). "
                 "Save it as JSON Lines, one example a line."
             )
-    yield from _values(path, "\n".join(parts), start)
+    yield from _values(path, "\n".join(document), first_number)
 
 
-def _values(path: Path, text: str, line: int) -> Iterator[tuple[str, Any]]:
-    """Several may follow each other, as jq writes them."""
+def _values(path: Path, text: str, line: int) -> Iterator[tuple[str, Json]]:
+    """The values of a text that begins at `line`. Several may follow each other, as jq writes."""
     start = end = 0
-    while (after := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, after), after
+    while opening := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, opening.start())
+        start = opening.start()
         try:
             value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:

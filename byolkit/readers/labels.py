@@ -1,145 +1,158 @@
-"""Tables of labelled texts: their columns, and how their labels are spelled."""
+"""Tables of labelled rows: the user's own, and the sheets that explore.py offers for labelling."""
 
+import itertools
 import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from byolkit.core.console import listing, warn
+from byolkit.core.console import listing, remark, say, warn
 from byolkit.core.data.examples import ExampleList, at_most, iterate
-from byolkit.core.errors import UserError
-from byolkit.core.paths import find_data_files
-from byolkit.readers.columns import ID, LABEL, PURPOSE, TEXT, Column, as_number, has_letters
+from byolkit.core.errors import UserError, suggestion
+from byolkit.core.paths import WORKBOOK_SUFFIXES, data_suffix, find_data_files
+from byolkit.readers.cells import has_letters
+from byolkit.readers.classes import NO_CLASS as NO_CLASS
+from byolkit.readers.classes import folded, unify_labels
+from byolkit.readers.classes import join_labels as join_labels
+from byolkit.readers.classes import split_labels as split_labels
+from byolkit.readers.columns import ID, LABEL, PURPOSE, TEXT, Column, ColumnNames, as_number
 from byolkit.readers.inputs import Input
-from byolkit.readers.tables import read_rows, sample_rows
+from byolkit.readers.tables import column_names, read_rows, sample_rows
 
 MAX_ROWS = 20_000  # to score, since every row is compared with every other
 
+# Why a row is in a sheet.
+FIT = "fit"  # it was chosen to teach a classifier most
+CHECK = "check"  # it was drawn at random, to measure the classifier
+BULK = "bulk"  # it was labelled together with its cluster or selection, so it trains only
+_PURPOSES = (FIT, CHECK, BULK)
+
 Rows = list[tuple[str, str]]  # a text or an image's path, and its label
 
-_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
-_WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]00?")
-_LISTED = re.compile(r"""\[\s*(['"]).*\1\s*,\s*(['"]).*\2\s*\]|\[\s*\d+(\s*,\s*\d+)+\s*\]""")
+_HARMLESS_ID = re.compile(r"[-+@][\w-]*")  # without brackets, bars or operators, nothing can run
+_WORDS_OF_A_CLASS = 2
+_TOO_UNLIKELY = 0.01  # for blank rows to end a sheet by chance
+
+# The file unless it is a sheet; the id and the text; and which of the file's such rows it is.
+_RowKey = tuple[Path | None, tuple[str | None, str], int]
+
+
+class _Entry(NamedTuple):
+    row: Input  # with its label as it is written
+    was_checked: bool  # it is a check row that the user has looked at
 
 
 def read_labels(
     pattern: str,
     *,
-    text_column: str | None = None,
+    text_column: ColumnNames = None,
     label_column: str | None = None,
     id_column: str | None = None,
     exact: bool = False,
     known: Sequence[str] = (),
     content: Column = TEXT,
+    multi_label: bool = False,
+    has_corpus: bool = True,
 ) -> list[Input]:
-    """Every row of `--labels_file`. One that is not filled in has an empty label.
+    """Every row of `--labels_file`, with its label as `unify_labels` gives it.
 
-    The text's and the id's flags are also those of the unlabelled file, so here they count only
-    where they fit. `content` is for a table of other things than texts, such as paths.
+    The label is empty if the row is not filled in. It is NO_CLASS if the row belongs to no class,
+    which a blank check row among labelled ones also says. A row that stands in several sheets
+    comes once, with the label that was saved last.
+
+    - `content`: the column of a table that holds other things than texts, such as paths.
+    - `has_corpus`: the command reads another table too, to which the column flags may refer.
     """
-    label, ids = LABEL.named(label_column), replace(ID, kind="text")
+    label = LABEL.named(label_column)
+    ids = replace(ID, kind="text")
     if id_column and not id_column.isdecimal():
         ids = replace(ids, usual=(id_column, *ids.usual))
-    rows = []
-    for file in find_data_files(pattern, "--labels_file"):
-        text = _text_column(file, content.named(text_column), label, ids)
-        for place, cells in read_rows([file], (text, label, ids, PURPOSE), by_position=True):
-            own, name, key, purpose = (unguarded(cell or "") for cell in cells)
-            name = "" if name == "[]" and not exact else name
-            rows.append(Input(place, own or None, "blank", key or None, name, _plain(purpose)))
-    classes = unify_labels([(row.name, row.label) for row in rows], exact=exact, known=known)
-    return [row._replace(label=own) for row, own in zip(rows, classes, strict=True)]
+    tables = {}
+    for file in label_files(pattern):
+        text = text_column_in(file, content.named(text_column), label, has_corpus=has_corpus)
+        rows = _read_table(file, (text, label, ids, PURPOSE))
+        tables[file] = rows if exact else _without_notes(rows)
 
-
-def _text_column(file: Path, flagged: Column, label: Column, ids: Column) -> Column:
-    """The flag's, unless it names no texts here. In explore.py's sheet it may name anything."""
-    if not flagged.given or None not in (flagged.position, label.position):
-        return flagged
-    own, usual = (
-        [row.values for row in sample_rows(file, (text, label, ids), by_position=True)]
-        for text in (flagged, flagged.named(None))
+    entries = _merged(tables)
+    classes = unify_labels(
+        [(row.name, row.label) for row, _ in entries],
+        exact=exact,
+        known=known,
+        multi_label=multi_label,
+        texts=[row.content or "" for row, _ in entries],
     )
-    if not usual or own == usual:
+    return [
+        row._replace(label=name or (NO_CLASS if was_checked else ""))
+        for (row, was_checked), name in zip(entries, classes, strict=True)
+    ]
+
+
+def label_files(pattern: str) -> list[Path]:
+    """The files that `--labels_file` names. A folder of explore.py stands for its sheets."""
+    return sheets_in(Path(pattern)) or find_data_files(pattern, "--labels_file")
+
+
+def sheets_in(folder: Path) -> list[Path]:
+    """The sheets of all rounds, if explore.py wrote this folder."""
+    if not (folder / "report.html").is_file():
+        return []
+    suffixes = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
+    sheets = [file for file in folder.glob("to_label*") if data_suffix(file) in suffixes]
+    return sorted(sorted(sheets), key=_round_number)
+
+
+def text_column_in(file: Path, flagged: Column, label: Column, *, has_corpus: bool) -> Column:
+    """The text column of a labels file, given `--text_column`, which may be meant for the corpus.
+
+    A name that the file lacks is refused when the file is read, unless it plainly is the corpus's.
+    """
+    if not flagged.given:
         return flagged
-    texts = [text or "" for text, *others in own if text not in (*others, "fit", "check")]
-    if not any(map(has_letters, texts)):
-        return flagged.named(None)
-    if flagged.position is not None:
-        raise UserError(
-            f"{file}: {flagged.flag} {flagged.given} also counts here, where another column looks "
-            "like the text. Give the column's name instead."
-        )
-    return flagged
+    usual = flagged.named(None)
+    parts = flagged.parts()
+    names = column_names(file, (usual, label), by_position=True)
+    if _is_sheet(file, usual):
+        sheet_columns = {column.find(names) for column in (ID, LABEL, PURPOSE)}
+        is_present = all(part.find(names) not in {None, *sheet_columns} for part in parts)
+        return flagged if is_present else usual
+    if any(part.position is not None and part.find(names) is None for part in parts):
+        return _numbered_text_column(file, flagged, label)
+
+    absent = [part.name for part in parts if part.find(names) is None]
+    rivals = [name for name in names if name.casefold() != usual.name]
+    is_for_this_file = any(suggestion(part.name, rivals) for part in parts)
+    if not absent or not has_corpus or is_for_this_file:
+        return flagged
+    if not sample_rows(file, (usual, label), by_position=True):
+        return flagged
+    remark(f"{file} has no column {absent[0]!r}, so its own column of texts is read.")
+    return usual
 
 
 def guarded(cell: str) -> str:
-    """For a table that we write. A spreadsheet would run `=1+1`; an apostrophe stops that."""
-    is_formula = cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula and as_number(cell) is None else cell
+    """A cell for a table that we write. A spreadsheet would run `=1+1`; an apostrophe stops that.
+
+    A cell that only looks guarded gets one too, so that `unguarded` restores every cell.
+    """
+    rest = cell.lstrip("'")
+    is_formula = rest.lstrip().startswith(tuple("=+-@")) or rest.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula and as_number(rest) is None else cell
+
+
+def guarded_id(cell: str) -> str:
+    """As `guarded`, for an id that the user joins on. A harmless one, such as `-kX9a`, stays."""
+    return cell if _HARMLESS_ID.fullmatch(cell) else guarded(cell)
 
 
 def unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and guarded(cell[1:]) == cell else cell
 
 
-def unify_labels(
-    cells: Sequence[tuple[str, str]], *, exact: bool = False, known: Sequence[str] = ()
-) -> list[str]:
-    """The class of each place's label, spelled as in `known`, or else as its writer mostly did.
-
-    Letter case, spaces and a final full stop make no other class, nor does `1.0` beside `1`.
-    """
-    if exact:
-        return [label for _, label in cells]
-    counts = Counter(label for _, label in cells if label)
-    keys = {label: _plain(label) for label in (*known, *counts)}
-    plain = set(keys.values())
-    groups = defaultdict(list)
-    for label, key in keys.items():
-        whole = _WHOLE.fullmatch(key)  # 250.0 and 250.00 may be two codes, unless there is 250
-        groups[whole[1] if whole and whole[1] in plain else key].append(label)
-
-    names: dict[str, str] = {}
-    for group in groups.values():
-        best = max(group, key=lambda own: (own in known, counts[own], own == " ".join(own.split())))
-        names |= {label: label if label in known else best for label in group}
-    if merged := [f"{own!r} as {name!r}" for own, name in names.items() if own != name]:
-        shown = ", ".join(merged[:5]) + f" and {len(merged) - 5:,} more" * (len(merged) > 5)
-        warn(f"read the label {shown}. If they are other classes, give --exact_labels.")
-
-    several = _with_several(set(groups))
-    for place, label in cells if several else ():
-        if label and names[label] not in known and keys[names[label]] in several:
-            raise UserError(
-                f"{place}: {label[:60]!r} holds several labels, and a row can have only one. Keep "
-                "one, or give --exact_labels if it is a class of its own."
-            )
-    return [names.get(label, "") for _, label in cells]
-
-
-def _plain(label: str) -> str:
-    folded = _INVISIBLE.sub("", unicodedata.normalize("NFKC", label)).casefold()
-    spaced = "\n".join(" ".join(line.split()) for line in folded.strip().splitlines())
-    return re.sub(r"(?<=[^\W\d])\.$", "", spaced).replace("\N{MINUS SIGN}", "-")
-
-
-def _with_several(classes: set[str]) -> set[str]:
-    """Those that list others. `Sci/Tech` and `Paris, France` do not, unless a part is a class."""
-    parts = {name: re.split(r"\s*[,;|\n\u3001]\s*", name) for name in classes}
-    lists = {name: own for name, own in parts.items() if len(own) > 1 and all(own)}
-    # In `a;b` beside `b;c`, b is no level of a hierarchy.
-    firsts = classes | {own[0] for own in lists.values()}
-    found = {n for n, own in lists.items() if own[0] in classes or firsts & {*own[1:]} - {own[0]}}
-    joined = {name: re.split(r"\s*[/+&]\s*| and | or ", name) for name in classes}
-    found |= {name for name, own in joined.items() if len(own) > 1 and classes.issuperset(own)}
-    return found | set(filter(_LISTED.fullmatch, classes))
-
-
 def rows_to_score(inputs: Sequence[Input], name: str, noun: str = "texts") -> tuple[Rows, str]:
-    """The rows that a run is scored on, and what its summary says of them."""
-    usable = [(row.content, row.label) for row in inputs if row.content and row.label]
+    """The rows of a labels file that a run is scored on, and what its summary says of them."""
+    usable = [(row.content, row.label) for row in inputs if row.content and split_labels(row.label)]
     rows = list(iterate(at_most(ExampleList(usable, ""), MAX_ROWS)))
     classes = Counter(label for _, label in rows)
     if len(classes) < 2 or max(classes.values()) < 2:
@@ -148,10 +161,135 @@ def rows_to_score(inputs: Sequence[Input], name: str, noun: str = "texts") -> tu
             f"({listing(sorted(classes))}). Scoring needs two classes, and one with two rows. "
             "Add rows, or check --label_column."
         )
-    count = f"{len(rows):,}" + f" of {len(usable):,}" * (len(rows) < len(usable))
+    count = f"{len(rows):,} of {len(usable):,}" if len(rows) < len(usable) else f"{len(rows):,}"
     notes = [f"{name}: {count} rows in {len(classes):,} classes ({listing(sorted(classes))})"]
+    singular = noun.removesuffix("s")
     if skipped := len(inputs) - len(usable):
-        notes.append(f"{skipped:,} without a {noun[:-1]} or a label skipped")
+        notes.append(f"{skipped:,} without a {singular} or a label skipped")
     if repeats := len(rows) - len({example for example, _ in rows}):
-        notes.append(f"{repeats:,} repeat another row's {noun[:-1]}, and count once")
+        notes.append(f"{repeats:,} repeat another row's {singular}, and count once")
     return rows, "; ".join(notes)
+
+
+def _read_table(file: Path, columns: Sequence[Column]) -> list[Input]:
+    rows = []
+    for place, cells in read_rows([file], columns, by_position=True):
+        content, label, row_id, purpose = (unguarded(cell or "") for cell in cells)
+        purpose = folded(purpose) if folded(purpose) in _PURPOSES else ""
+        rows.append(Input(place, content or None, "blank", row_id or None, label, purpose))
+    return rows
+
+
+def _is_sheet(file: Path, content: Column) -> bool:
+    rows = sample_rows(file, (content, LABEL, PURPOSE))
+    return any(folded(row.values[-1] or "") in _PURPOSES for row in rows)
+
+
+def _numbered_text_column(file: Path, flagged: Column, label: Column) -> Column:
+    """A column's number says nothing about another table, so here it must fit the cells."""
+    if label.position is not None:
+        return flagged
+    usual = flagged.named(None)
+    by_number, by_rule = (
+        [row.values for row in sample_rows(file, (text, label, ID), by_position=True)]
+        for text in (flagged, usual)
+    )
+    if not by_rule or by_number == by_rule:
+        return flagged
+    if not any(has_letters(text) for text, *others in by_number if text not in others):
+        return usual
+    if flagged.joined_with:
+        return flagged
+    raise UserError(
+        f"{file}: {flagged.flag} {flagged.given} also counts here, where another column looks "
+        "like the text. Give the column's name instead."
+    )
+
+
+def _without_notes(rows: list[Input]) -> list[Input]:
+    """Leave out remarks such as "done up to here", which would otherwise name a class.
+
+    A note has a label that no example has, and nothing else. That alone may be the name of a class
+    without examples, so the table must also have ids, or the note more words than any class.
+    """
+    examples = [row for row in rows if row.content]
+    classes = {folded(row.label) for row in examples}
+    has_ids = any(row.id or row.purpose for row in examples)
+    most_words = max(map(_word_count, classes), default=0)
+
+    def is_note(row: Input) -> bool:
+        if row.content or row.id or not row.label or folded(row.label) in classes or not examples:
+            return False
+        return has_ids or _word_count(row.label) > max(most_words, _WORDS_OF_A_CLASS)
+
+    notes = [row for row in rows if is_note(row)]
+    if notes:
+        warn(
+            f"{notes[0].name}: took {listing([row.label for row in notes])} for a note, since it "
+            "has no text. If it is a class, give it an example."
+        )
+    return [row for row in rows if not is_note(row)]
+
+
+def _word_count(label: str) -> int:
+    return len(label.split())
+
+
+def _merged(tables: Mapping[Path, list[Input]]) -> list[_Entry]:
+    """All rows in the files' order. Of a row in several sheets, the newest label counts."""
+    keys = {file: _row_keys(file, rows) for file, rows in tables.items()}
+    newest: dict[_RowKey, _Entry] = {}
+    # Files that were copied together have one time, and then their order by name decides.
+    for file in sorted(tables, key=lambda file: round(file.stat().st_mtime)):
+        checked = _checked_rows(tables[file])
+        for key, row in zip(keys[file], tables[file], strict=True):
+            was_checked = row.name in checked
+            earlier = newest.get(key)
+            # The report writes a label that the user took back as a blank bulk row.
+            is_decided = row.label or row.purpose == BULK
+            if earlier is None or is_decided or (was_checked and not earlier.row.label):
+                newest[key] = _Entry(row, was_checked)
+    return [newest[key] for key in dict.fromkeys(itertools.chain(*keys.values()))]
+
+
+def _row_keys(file: Path, rows: list[Input]) -> list[_RowKey]:
+    """Rows of different sheets have the same key if they are the same row."""
+    scope = None if any(row.purpose for row in rows) else file
+    seen = Counter[tuple[str | None, str]]()
+    keys = []
+    for row in rows:
+        identity = row.id, " ".join((row.content or "").split())
+        seen[identity] += 1
+        keys.append((scope, identity, seen[identity]))
+    return keys
+
+
+def _checked_rows(rows: list[Input]) -> set[str]:
+    """The places of the check rows that the user has looked at, whether labelled or left blank.
+
+    Those are all of them, or none if none is labelled. Only if the sheet ends in more blank check
+    rows than chance explains has the user stopped there.
+    """
+    checks = [row for row in rows if row.purpose == CHECK and row.content]
+    labels = [folded(row.label) for row in checks if row.label]
+    if not labels:
+        return set()
+    reached = max(number for number, row in enumerate(checks, 1) if row.label)
+    blank_rate = (reached - len(labels) + 1) / (reached + 2)  # Laplace's rule of succession
+    has_stopped = blank_rate ** (len(checks) - reached) < _TOO_UNLIKELY
+    # Sorting by label also moves the blanks to the end.
+    is_sorted = len(set(labels)) > 1 and len(list(itertools.groupby(labels))) == len(set(labels))
+    if has_stopped and not (is_sorted and len(labels) >= 2 * len(set(labels))):
+        say(
+            f"The {len(checks) - reached:,} check rows from {checks[reached].name} on are blank, "
+            f"and are left out. Write {NO_CLASS} for a row that belongs to no class."
+        )
+        checks = checks[:reached]
+    return {row.name for row in checks}
+
+
+def _round_number(sheet: Path) -> list[int]:
+    """`to_label.csv` comes before `to_label (1).csv`, `to_label-2.csv` and `to_label-10.csv`."""
+    number = re.match(r"to_label-(\d+)", sheet.name)
+    copy = re.search(r"\((\d+)\)", sheet.name)
+    return [int(number[1]) if number else 1, int(copy[1]) if copy else 0]

@@ -1,86 +1,110 @@
-"""Excel's workbooks, with each cell as its user sees it."""
+"""Which sheets of an Excel workbook hold the table."""
 
-import datetime
-import re
-import warnings
-import zipfile
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from byolkit.core.console import listing, warn
-from byolkit.core.errors import refusing
-from byolkit.readers.columns import Column, is_known_name, plain_name
-from byolkit.readers.layout import Located, Record, grid_rows, without_titles
+from byolkit.core.errors import UserError
+from byolkit.readers.cells import distinct_fraction, filled_cells
+from byolkit.readers.columns import LABEL, Column, is_known_name, plain_name
+from byolkit.readers.layout import (
+    SAMPLE_ROWS,
+    GridRow,
+    Layout,
+    RawRow,
+    Request,
+    find_layout,
+    grid_rows,
+    without_titles,
+)
+from byolkit.readers.xlsx import load_sheets
 
-MAX_UNPACKED_BYTES = 200_000_000
+_ROWS_OF_DATA = 10  # a smaller sheet under other names is taken for notes
+_CLASS_COLUMN = Column(LABEL.usual + LABEL.likely)
 
-_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000.0
+
+class _Sheet(NamedTuple):
+    name: str
+    where: str
+    rows: list[GridRow]
+
+    def layout(self, request: Request) -> Layout:
+        return find_layout(self.where, self.rows[:SAMPLE_ROWS], request)
 
 
-def workbook_rows(
-    path: Path, columns: Sequence[Column], by_position: bool, quiet: bool
-) -> Iterator[Located]:
-    """The largest sheet with the most usual names, and all that have a header like it."""
-    sheets, wanted = _sheets(path), [column for column in columns if column.required]
-    tops = {name: without_titles(rows[:100], columns)[0][1] for name, rows in sheets.items()}
-    usual = {name: sum(c.find(top) is not None for c in wanted) for name, top in tops.items()}
-    known = {
-        n: {plain_name(c) for c in top if is_known_name(c, columns)} for n, top in tops.items()
+def workbook_rows(path: Path, request: Request) -> Iterator[RawRow]:
+    """The rows of the main sheet, and of every other that has its columns, in the sheets' order."""
+    sheets = [
+        _Sheet(name, f"{path}, sheet {name}, row", rows) for name, rows in load_sheets(path).items()
+    ]
+    if not sheets:
+        return
+    main = max(sheets, key=lambda sheet: _rank(sheet, request.columns))
+    main_layout = main.layout(request)
+    layouts = {
+        sheet.name: main_layout if sheet is main else _like_main(sheet, main, main_layout, request)
+        for sheet in sheets
     }
-    best = max(sheets, key=lambda n: (usual[n], bool(known[n]), len(sheets[n])), default="")
-    chosen = [name for name in sheets if name == best or known[name] == known[best] != set()]
-    if len(sheets) > 1 and not quiet:
-        warn(f"{path}: of its {len(sheets)} sheets, read {listing(chosen)}.")
-
-    def below(name: str, start: int, width: int) -> Iterator[Record]:
-        return (record for record in sheets[name] if record[0] >= start)
-
-    for name in chosen:
-        where, head = f"{path}, sheet {name}, row", sheets[name][:100]
-        yield from grid_rows(where, head, partial(below, name), columns, by_position, quiet)
+    left_out = [name for name, layout in layouts.items() if layout is None]
+    if left_out and not request.quiet:
+        warn(f"{path}: left out the sheets {listing(left_out)}, which lack {main.name}'s columns.")
+    for sheet in sheets:
+        if layout := layouts[sheet.name]:
+            rows = (row for row in sheet.rows if row.line >= layout.start)
+            yield from grid_rows(sheet.where, layout, rows, request)
 
 
-def _sheets(path: Path) -> dict[str, list[Record]]:
-    """The rows that are not blank, of each visible sheet that has any."""
-    import openpyxl
-
-    cure = "Save it again as .xlsx without a password, or as CSV."
-    with refusing(f"{path} cannot be read as a workbook", cure), zipfile.ZipFile(path) as archive:
-        if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise ValueError(f"over {MAX_UNPACKED_BYTES // 10**6} MB when unpacked")
-        with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(path, data_only=True, keep_links=False)
-    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-    return {sheet.title: records for sheet in visible if (records := _records(sheet))}
+def _rank(sheet: _Sheet, columns: Sequence[Column]) -> tuple[int, bool, int]:
+    """The main sheet has the most usual names, or else any known name, and then the most rows."""
+    header, *body = (row.cells for row in without_titles(sheet.rows[:SAMPLE_ROWS], columns))
+    usual = [column for column in columns if column.required and column.find(header) is not None]
+    if _is_legend(header, body) and len(usual) < sum(column.required for column in columns):
+        return 0, False, len(sheet.rows)
+    return len(usual), any(is_known_name(cell, columns) for cell in header), len(sheet.rows)
 
 
-def _records(sheet: Any) -> list[Record]:
-    # `iter_rows` would make every cell up to the last coloured one, which may be a million down.
-    shown = {place: text for place, cell in sheet._cells.items() if (text := _shown(cell)).strip()}
-    for block in sheet.merged_cells.ranges:  # one label beside several rows
-        if text := shown.get((block.min_row, block.min_col), ""):
-            shown |= dict.fromkeys(block.left, text)
-    used = {column for _, column in shown}
-    every = sorted(used | {*range(1, min(100, max(used, default=0)))})  # empty ones count too
-    rows = sorted({row for row, _ in shown})
-    return [(row, [shown.get((row, column), "") for column in every]) for row in rows]
+def _is_legend(header: list[str], body: list[list[str]]) -> bool:
+    """Whether it lists each class once, as a sheet that explains them does."""
+    index = _CLASS_COLUMN.find(header)
+    return index is not None and distinct_fraction(filled_cells(body, len(header))[index]) == 1
 
 
-def _shown(cell: Any) -> str:
-    from openpyxl.utils.escape import unescape
+def _like_main(sheet: _Sheet, main: _Sheet, main_layout: Layout, request: Request) -> Layout | None:
+    """The layout of a sheet that continues the main one. None for notes, legends and summaries."""
+    quiet = request._replace(quiet=True)
+    if main_layout.header:
+        located = zip(request.columns, main_layout.indices, strict=True)
+        by_name = [
+            column.named(main_layout.header[index])
+            if column.required and index is not None
+            else column
+            for column, index in located
+        ]
+        named = _layout_or_none(sheet, quiet._replace(columns=by_name))
+        if named and named.header:
+            return named
 
-    value = None if cell.data_type == "e" else cell.value  # as #N/A, where a look-up failed
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    if not isinstance(value, int | float):
-        return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
-    if digits := _DIGITS.fullmatch(cell.number_format):
-        places, number = len(digits[2] or ""), value * (100 if digits[3] else 1)
-        if abs(round(number, places) - number) < 1e-9:  # a score keeps what its format hides
-            width = len(digits[0]) - len(digits[3]) + (number < 0)
-            return f"{number:0{width}.{places}f}{digits[3]}"
-    return str(int(value)) if value == int(value) else f"{value:.15g}"
+    layout = _layout_or_none(sheet, quiet)
+    if layout and not layout.header and layout.width == main_layout.width:
+        pairs = zip(request.columns, layout.indices, main_layout.indices, strict=True)
+        is_aligned = all(index == main_index for c, index, main_index in pairs if c.required)
+        if is_aligned and (layout.width > 1 or not main_layout.header):
+            return main_layout._replace(start=layout.start, sample=layout.sample)
+
+    if not layout or len(sheet.rows) < _ROWS_OF_DATA or layout.width == 1 < main_layout.width:
+        return None
+    if _is_legend(layout.header, layout.sample):
+        return None
+    names = listing([name for name in main_layout.header if plain_name(name)])
+    raise UserError(
+        f"{sheet.where} {layout.start}: this sheet holds data too, but lacks the header of the "
+        f"sheet {main.name} ({names}). Give both the same header, or hide one of them."
+    )
+
+
+def _layout_or_none(sheet: _Sheet, request: Request) -> Layout | None:
+    try:
+        return sheet.layout(request)
+    except UserError:
+        return None

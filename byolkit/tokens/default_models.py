@@ -1,3 +1,4 @@
 """The models that byolkit takes where the user names none."""
 
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

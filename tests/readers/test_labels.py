@@ -130,7 +130,7 @@ def test_no_header_follows_a_numbered_row_and_texts_may_repeat():
 
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
 def test_a_partly_filled_table_of_rows_to_label_reads_back(name):
-    rows = [["=x", "-A text", "+1 card", "fit"], ["007", A, "", "check"], ["9", B, "b", "check"]]
+    rows = [["=x", "-A text", "+1 card", "fit"], ["007", A, "", "fit"], ["9", B, "b", "check"]]
     save(name, [["id", "text", "label", "purpose"], *([*map(guarded, row)] for row in rows)])
     found = read_labels(name, text_column="3", id_column="ticket")
     assert [[row.id, row.content, row.label, row.purpose] for row in found] == rows
