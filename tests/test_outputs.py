@@ -12,7 +12,6 @@ from support.scripts import EMBED, SEARCH, refusal, run_here, started, wait_for
 from byolkit.core.atomic import whole_file, whole_folder, write_whole
 from byolkit.core.console import say, warn
 from byolkit.core.errors import UserError, plain_errors
-from byolkit.core.runs.hardware import threads_per_process
 
 
 @pytest.mark.parametrize(
@@ -92,10 +91,3 @@ def test_work_goes_on_when_the_reader_of_its_output_has_ended():
     assert subprocess.run([sys.executable, "-c", code], stdout=writing).returncode == 0
     os.close(writing)
     assert Path("saved").exists()
-
-
-def test_one_thread_is_the_users_wish_unless_a_launcher_exported_it(monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS")
-    cores = threads_per_process()
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert (threads_per_process(launched=False), threads_per_process(launched=True)) == (1, cores)

@@ -16,6 +16,7 @@ def process_rank(*, local: bool = False) -> int:
 
 
 def say(message: str) -> None:
+    """Print to stdout."""
     if process_rank() == 0:
         write_lines(message.split("\n"), sys.stdout)
 
@@ -64,7 +65,12 @@ def muted_stderr() -> Iterator[None]:
 def listing(names: Sequence[str], most: int = 8) -> str:
     """The first few of a user's names, each cut short."""
     shown = ", ".join(escaped(name[:30]) for name in names[:most]) or "none"
-    return shown + f" and {len(names) - most:,} more" * (len(names) > most)
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """The count with its noun, as in "1 row" and "2,000 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"
 
 
 def format_number(value: float | None) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from byolkit.core.console import process_rank, write_lines
+from byolkit.core.launcher import dismiss_launcher
 
 MEMORY_ADVICE = (
     "Halve --per_device_train_batch_size and double --gradient_accumulation_steps, which a resume "
@@ -27,9 +28,16 @@ class UserError(Exception):
     """A fault in options, data or environment. The message names the place, cause and cure."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal to stop, which may be another than Ctrl-C's."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """End the program on a UserError (status 2) or on Ctrl-C (130), without a traceback."""
+    """End the program without a traceback: status 2 for a UserError, 128 + N for signal N."""
     try:
         yield
     except UserError as error:
@@ -38,14 +46,19 @@ def plain_errors() -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(_SECONDS_FOR_MAIN_TO_REPORT)
         write_lines([f"error: {error}"], sys.stderr)
+        dismiss_launcher()
         raise SystemExit(2) from None
-    except KeyboardInterrupt as stop:
-        raise SystemExit(getattr(stop, "status", 130)) from None
+    except Interrupted as stop:
+        if stop.signal_number == signal.SIGUSR1:  # any other has reached the launcher too
+            dismiss_launcher()
+        raise SystemExit(128 + stop.signal_number) from None
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
 
 
 @contextmanager
 def refusing(fault: str, cure: str, *kinds: type[Exception]) -> Iterator[None]:
-    """Turn another library's error into ours. Without `kinds` any, since most share no class."""
+    """Turn another library's error of these `kinds`, by default of any kind, into a UserError."""
     caught = kinds or (Exception,)
     try:
         yield
@@ -57,7 +70,7 @@ def refusing(fault: str, cure: str, *kinds: type[Exception]) -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """' Did you mean x?' for a near miss, else nothing."""
+    """The sentence " Did you mean x?" if one of `known` is close to `word`, else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{close[0]}?" if close else ""
 

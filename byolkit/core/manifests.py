@@ -1,6 +1,7 @@
 """`byolkit.json`: what a stored folder is, and in which version of its format."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,34 +9,53 @@ from byolkit.core.atomic import write_whole
 from byolkit.core.errors import UserError
 
 MANIFEST = "byolkit.json"
-FORMAT_VERSION = 1  # of checkpoints, and of every kind that is not named below
-VERSIONS = {"index": 3, "coil": 2, "image": 2}
+CHECKPOINT_MANIFEST = "checkpoint.json"
+FORMAT_VERSION = 1  # of checkpoints, and of every kind of folder that has not changed since
+
+Manifest = dict[str, Any]  # parsed JSON, whose keys depend on the kind
 
 
 class DamagedError(UserError):
     """A stored folder is not as it was written."""
 
 
-def write_manifest(folder: Path, kind: str, **facts: Any) -> None:
-    manifest = {"format_version": VERSIONS.get(kind, FORMAT_VERSION), "kind": kind, **facts}
+def save_manifest(folder: Path, manifest: Mapping[str, object]) -> None:
     write_whole(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """The folder's manifest; empty if it has none."""
-    return read_versioned(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
+def read_any_manifest(folder: Path) -> Manifest:
+    """The folder's manifest, of whatever kind and version; empty if it has none."""
+    return read_manifest_file(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_manifest_file(path: Path) -> Manifest:
     try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
-        known = VERSIONS.get(stored.get("kind"), FORMAT_VERSION)
-        newer = stored["format_version"] > known
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise DamagedError(f"{path} is missing or damaged. Copy the folder again.") from None
-    if newer:
+        manifest = json.loads(path.read_text(encoding="utf-8"))
+        is_whole = isinstance(manifest["format_version"], int)
+    except (OSError, ValueError, KeyError, TypeError):
+        is_whole = False
+    if not is_whole:
+        raise DamagedError(f"{path} is missing or damaged. Copy the folder again.")
+    return manifest
+
+
+def refuse_newer(folder: Path, manifest: Manifest, known_version: int) -> None:
+    if manifest["format_version"] > known_version:
         raise UserError(
-            f"{path.parent} has format version {stored['format_version']}, and this byolkit reads "
-            f"up to {known}. Upgrade byolkit."
+            f"{folder} has format version {manifest['format_version']}, and this byolkit reads "
+            f"up to {known_version}. Upgrade byolkit."
         )
-    return stored
+
+
+# TRANSITIONAL: these have moved to formats/manifests.py.
+_VERSIONS = {"index": 3, "coil": 2, "image": 2}
+
+
+def write_manifest(folder: Path, kind: str, **facts: object) -> None:
+    save_manifest(folder, {"format_version": _VERSIONS.get(kind, 1), "kind": kind, **facts})
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if manifest := read_any_manifest(folder):
+        refuse_newer(folder, manifest, _VERSIONS.get(manifest.get("kind", ""), 1))
+    return manifest

@@ -8,7 +8,6 @@ from support.scripts import SEARCH, TEXT, import_script
 from byolkit.core.atomic import write_whole
 from byolkit.core.options import AdamOptions, fill, option, parse_options
 from byolkit.core.options.config_file import dump_config, read_config
-from byolkit.core.options.fields import specs_of
 from byolkit.jobs.tf.options import LabelledDataOptions
 
 
@@ -113,7 +112,7 @@ def test_a_mistake_gives_one_message_and_status_2(words, config, expected, capsy
 def test_help_shows_an_inherited_text_with_the_scripts_own_default(capsys):
     with pytest.raises(SystemExit):
         parse("--help")
-    assert "The peak rate. Default: 0.001." in " ".join(capsys.readouterr().out.split())
+    assert "The peak learning rate. Default: 0.001." in " ".join(capsys.readouterr().out.split())
 
 
 @dataclass(frozen=True)
@@ -143,8 +142,8 @@ def test_layers_merge_in_order_and_a_recipe_fills_only_what_is_open():
 
 def test_only_a_runs_own_config_is_taken_for_an_earlier_releases():
     old = "mlm_probability: 0.15\nbyol_weight: 1\nadam_epsilon: 1e-8\nsave_minutes: 15\n"
-    specs = specs_of(import_script(TEXT).Options)
+    options = import_script(TEXT).Options
     for name in ("config.yaml", "run/config.yaml", "run/environment.json"):
         write_whole(Path(name), old)
-    assert "num_neighbors" not in read_config(Path("config.yaml"), specs)
-    assert read_config(Path("run/config.yaml"), specs)["num_neighbors"] == 0
+    assert "num_neighbors" not in read_config(Path("config.yaml"), options)
+    assert read_config(Path("run/config.yaml"), options)["num_neighbors"] == 0

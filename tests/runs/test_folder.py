@@ -32,11 +32,11 @@ def scoring(*scores, may_be_best="True"):
 @pytest.mark.parametrize(
     ("scores", "may_be_best", "taken", "step", "words"),
     [
-        ((0.7, 0.6, 0.5), "True", "best", 0, "the starting model"),
+        ((0.7, 0.6, 0.5), "True", "best", 0, "the base model"),
         ((0.5, 0.7, 0.6), "True", "best", 1, "step 1"),
         ((0.5, 0.6, 0.7), "True", "model", 2, "the final model"),
         ((0.5, 0.7, 0.7), "True", "model", 2, "the final model"),
-        ((0.5, 0.6, 0.7), "step == 0", "best", 0, "the starting model"),
+        ((0.5, 0.6, 0.7), "step == 0", "best", 0, "the base model"),
     ],
 )
 def test_a_folder_is_its_best_model_and_the_run_said_so(

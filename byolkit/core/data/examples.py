@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,18 @@ from byolkit.core.console import warn
 from byolkit.core.data.randomness import Purpose, permute
 
 MAX_HELD_OUT = 2000
-_HELD_OUT_SHARE = 0.05
+_HELD_OUT_FRACTION = 0.05
+_TAKEN_AT_ONCE = 1000
+
+Example = TypeVar("Example")
+Taken = TypeVar("Taken", covariant=True)
 
 
-class Examples(Protocol):
-    """Examples that can be fetched by index, many at a time."""
+class Examples(Protocol[Taken]):
+    """Examples that can be fetched by index, many at a time.
+
+    The type's parameter is what `take` returns: a list of examples, or a batch that holds them all.
+    """
 
     @property
     def fingerprint(self) -> str:
@@ -24,40 +31,37 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def take(self, indices: Sequence[int]) -> Any: ...
-
-
-Data = TypeVar("Data", Examples, list[Any])
+    def take(self, indices: Sequence[int]) -> Taken: ...
 
 
 @dataclass
-class Stream:
+class Stream(Generic[Example]):
     """Examples that can only be read from the start. Each call of `read` gives the same order."""
 
-    read: Callable[[], Iterator[Any]]
+    read: Callable[[], Iterator[Example]]
     fingerprint: str  # of its first examples
-    details: str = ""  # of all its files
+    details: str = ""  # a fingerprint of a sample of its files
 
 
 @dataclass
-class ExampleList:
+class ExampleList(Generic[Example]):
     """Examples in memory."""
 
-    items: Sequence[Any]
+    items: Sequence[Example]
     fingerprint: str
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def take(self, indices: Sequence[int]) -> list[Any]:
+    def take(self, indices: Sequence[int]) -> list[Example]:
         return [self.items[index] for index in indices]
 
 
 @dataclass
-class Part:
+class Part(Generic[Taken]):
     """Positions `start` to `stop` of a fixed shuffle. It depends on no seed, so runs compare."""
 
-    whole: Examples
+    whole: Examples[Taken]
     start: int
     stop: int
 
@@ -68,19 +72,20 @@ class Part:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def take(self, indices: Sequence[int]) -> Any:
+    def take(self, indices: Sequence[int]) -> Taken:
         return self.whole.take(self.rows(indices).tolist())
 
     def rows(self, indices: Sequence[int]) -> NDArray[np.int64]:
+        """Where these examples stand in the whole."""
         positions = self.start + np.asarray(indices, dtype=np.int64)
         return permute(positions, len(self.whole), Purpose.HOLD_OUT)
 
 
 @dataclass
-class Selection:
+class Selection(Generic[Taken]):
     """Chosen rows of other examples."""
 
-    whole: Examples
+    whole: Examples[Taken]
     rows: NDArray[np.int64]
 
     @property
@@ -90,65 +95,91 @@ class Selection:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, indices: Sequence[int]) -> Any:
+    def take(self, indices: Sequence[int]) -> Taken:
         return self.whole.take(self.rows[list(indices)].tolist())
 
 
-def indices_in_whole(examples: Examples) -> NDArray[np.int64]:
+def indices_in_whole(examples: Examples[object]) -> NDArray[np.int64]:
     """Where the examples that `at_most` or `hold_out` returned stand in what it was given."""
     everything = range(len(examples))
     return examples.rows(everything) if isinstance(examples, Part) else np.array(everything)
 
 
-def _innermost(examples: Examples | Stream) -> Examples | Stream:
-    return _innermost(examples.whole) if hasattr(examples, "whole") else examples
+def innermost(examples: object) -> object:
+    """The data set of which `examples` are a part, or a part of a part."""
+    return innermost(examples.whole) if hasattr(examples, "whole") else examples
 
 
-def is_on_device(examples: Examples | Stream) -> bool:
-    return getattr(_innermost(examples), "is_on_device", False)
+def is_on_device(examples: object) -> bool:
+    """Whether `take` gives tensors that are on the device already, so that no worker is needed."""
+    return getattr(innermost(examples), "is_on_device", False)
 
 
-def fingerprints(training: Examples | Stream) -> dict[str, str]:
-    """What a resume checks. `details` stands for what the fingerprint of format 1 leaves out."""
-    details = getattr(_innermost(training), "details", "")
-    return {"training": training.fingerprint} | ({"whole training": details} if details else {})
+def training_fingerprints(training: Examples[object] | Stream[Example]) -> dict[str, str]:
+    """What a resume checks.
+
+    Stored fingerprints cannot change, so what a data set has come to check since then stands in
+    further attributes. A checkpoint that predates one is not checked against it.
+    """
+    fingerprints = {"training": training.fingerprint}
+    if details := getattr(innermost(training), "details", ""):
+        fingerprints["whole training"] = details
+    return fingerprints
 
 
-def held_out_size(total: int, wanted: int | None = None) -> int:
+def held_out_size(total: int, requested: int | None = None) -> int:
     """A twentieth of the data, or up to a fifth if `--max_eval_samples` asks; 2,000 at most."""
-    size = round(total * _HELD_OUT_SHARE) if wanted is None else min(wanted, total // 5)
-    return min(max(size, 2), MAX_HELD_OUT, wanted or MAX_HELD_OUT, total // 2)
+    size = round(total * _HELD_OUT_FRACTION) if requested is None else min(requested, total // 5)
+    return min(max(size, 2), MAX_HELD_OUT, requested or MAX_HELD_OUT, total // 2)
 
 
-def at_most(examples: Examples, limit: int | None) -> Examples:
+def at_most(examples: Examples[Taken], limit: int | None) -> Examples[Taken]:
     """All the examples, or a fixed sample of `limit`."""
     return examples if limit is None or limit >= len(examples) else Part(examples, 0, limit)
 
 
-def shuffled(examples: Examples) -> Examples:
+def shuffled(examples: Examples[Taken]) -> Examples[Taken]:
     return Part(examples, 0, len(examples))
 
 
-def iterate(examples: Examples | Stream) -> Iterator[Any]:
+def iterate(examples: Examples[Sequence[Example]] | Stream[Example]) -> Iterator[Example]:
+    """Each example in turn."""
     if isinstance(examples, Stream):
         yield from examples.read()
         return
-    for start in range(0, len(examples), 1000):
-        yield from examples.take(range(start, min(start + 1000, len(examples))))
+    for start in range(0, len(examples), _TAKEN_AT_ONCE):
+        yield from examples.take(range(start, min(start + _TAKEN_AT_ONCE, len(examples))))
 
 
+@overload
 def hold_out(
-    training: Data,
-    evaluation: Data | None = None,
+    training: list[Example],
+    evaluation: list[Example] | None = None,
     *,
     max_train: int | None = None,
     max_eval: int | None = None,
-) -> tuple[Data, Data]:
-    """What is trained and evaluated on. Without evaluation data, a small part is held out."""
+) -> tuple[list[Example], list[Example]]: ...
+
+
+@overload
+def hold_out(
+    training: Examples[Taken],
+    evaluation: Examples[Taken] | None = None,
+    *,
+    max_train: int | None = None,
+    max_eval: int | None = None,
+) -> tuple[Examples[Taken], Examples[Taken]]: ...
+
+
+def hold_out(training, evaluation=None, *, max_train=None, max_eval=None):  # type: ignore[no-untyped-def]
+    """What is trained on, and what is evaluated on. Lists give lists.
+
+    Without evaluation data, a small part is held out. It is the same whatever the run's seed.
+    """
     if isinstance(training, list):
-        given = None if evaluation is None else ExampleList(evaluation, "")  # type: ignore[arg-type]
+        given = None if evaluation is None else ExampleList(evaluation, "")
         parts = hold_out(ExampleList(training, ""), given, max_train=max_train, max_eval=max_eval)
-        return tuple(list(iterate(part)) for part in parts)  # type: ignore[return-value]
+        return tuple(list(iterate(part)) for part in parts)
     if evaluation is not None:
         return at_most(training, max_train), at_most(evaluation, max_eval)
     total = len(training)

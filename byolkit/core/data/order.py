@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,21 +22,26 @@ from byolkit.core.options import RunOptions
 SHUFFLE_BUFFER = 10_000
 _BATCHES_SORTED_TOGETHER = 50
 
+Example = TypeVar("Example")
+Items = list[Any]  # indices, or a stream's examples themselves
+
 
 @dataclass
 class StepPlan:
-    """One process's share of one step."""
+    """One process's part of one step."""
 
     step: int
     epoch: float  # passes over the data once this step is done
-    items: list[list[Any]]  # for each micro-batch: indices, or a stream's examples themselves
+    items: list[Items]  # for each micro-batch
     seeds: list[Seeds]  # one for each item, for its masks or crops
 
 
 class DataOrder:
+    """The examples of every step, for the process with this `rank`."""
+
     def __init__(
         self,
-        examples: Examples | Stream,
+        examples: Examples[object] | Stream[Example],
         options: RunOptions,
         rank: int,
         num_processes: int,
@@ -45,7 +50,7 @@ class DataOrder:
     ) -> None:
         """With the examples' `lengths`, each batch holds examples of like length."""
         self._lengths = lengths
-        self.examples = examples
+        self.examples: Examples | Stream = examples
         self.seed = options.seed
         self.rank = rank
         self.layout = (
@@ -63,7 +68,7 @@ class DataOrder:
             by_epochs = math.ceil(round(options.num_train_epochs * self.steps_per_epoch, 6))
             self.total_steps = options.max_steps or max(1, by_epochs)
 
-    def global_batches(self, steps_done: int) -> Iterator[tuple[int, float, list[Any]]]:
+    def global_batches(self, steps_done: int) -> Iterator[tuple[int, float, Items]]:
         """For each later step: the step, its epoch, and the items of all processes."""
         if isinstance(self.examples, Stream):
             batches = self._stream_batches(self.examples, steps_done)
@@ -73,7 +78,7 @@ class DataOrder:
         return ((step, *batch) for step, batch in zip(steps, batches, strict=False))
 
     def plans(self, steps_done: int) -> Iterator[StepPlan]:
-        """This process's share of each later step."""
+        """This process's part of each later step."""
         slots = np.arange(self.global_batch).reshape(self.layout)[:, self.rank]
         for step, epoch, batch in self.global_batches(steps_done):
             items = [[batch[slot] for slot in micro_batch] for micro_batch in slots]
@@ -84,10 +89,9 @@ class DataOrder:
         pool_size = 1 if self._lengths is None else _BATCHES_SORTED_TOGETHER
         for done in itertools.count(steps_done):
             epoch, batch = divmod(done, self.steps_per_epoch)
-            if self._lengths is not None:
-                batch = int(
-                    permute(batch, self.steps_per_epoch, Purpose.GROUPING, self.seed, epoch)[0]
-                )
+            if self._lengths is not None:  # or else the batches would go from short to long
+                keys = (Purpose.GROUPING, self.seed, epoch)
+                batch = int(permute(batch, self.steps_per_epoch, *keys)[0])
             first = batch - batch % pool_size
             stop = min(first + pool_size, self.steps_per_epoch)
             positions = np.arange(first * self.global_batch, stop * self.global_batch) % size
@@ -97,7 +101,9 @@ class DataOrder:
             indices = pool.reshape(-1, self.global_batch)[batch - first]
             yield (done + 1) / self.steps_per_epoch, indices.tolist()
 
-    def _stream_batches(self, stream: Stream, steps_done: int) -> Iterator[tuple[float, list[Any]]]:
+    def _stream_batches(
+        self, stream: Stream[Example], steps_done: int
+    ) -> Iterator[tuple[float, Items]]:
         """Each process reads the whole stream, so all meet its end at the same example."""
         endless = (
             (epoch, example)
@@ -109,7 +115,7 @@ class DataOrder:
             epochs, examples = zip(*itertools.islice(remaining, self.global_batch), strict=True)
             yield float(epochs[-1]), list(examples)
 
-    def _shuffled(self, stream: Stream, epoch: int) -> Iterator[Any]:
+    def _shuffled(self, stream: Stream[Example], epoch: int) -> Iterator[Example]:
         source = stream.read()
         for block_number in itertools.count():
             block = list(itertools.islice(source, SHUFFLE_BUFFER))

@@ -4,6 +4,7 @@ Stored runs depend on these exact values, so they are plain integer arithmetic a
 generator, whose stream may change between versions.
 """
 
+import random
 from enum import IntEnum
 
 import numpy as np
@@ -23,6 +24,7 @@ class Purpose(IntEnum):
     GROUPING = 6
     SHOTS = 7
     BOOTSTRAP = 8
+    STEP = 100  # the numbers below are left to the jobs
 
 
 def mix(*keys: ArrayLike) -> Seeds:
@@ -39,6 +41,12 @@ def mix(*keys: ArrayLike) -> Seeds:
 def uniform(*keys: ArrayLike) -> NDArray[np.float64]:
     """Numbers in [0, 1), one for each element of the broadcast keys."""
     return (mix(*keys) >> np.uint64(11)) * 2.0**-53
+
+
+def seed_global_generators(seed: int) -> None:
+    """Seed Python's and NumPy's, for a user's code that draws from them."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def permute(positions: ArrayLike, size: int, *keys: int) -> NDArray[np.int64]:

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 from byolkit.core.errors import UserError
 from byolkit.core.options.fields import adjustable
 from byolkit.core.options.groups import OptionGroup, SampleOptions
-from byolkit.core.paths import check_exists, check_output
+from byolkit.core.paths import check_exists
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,7 @@ class CacheOptions(OptionGroup):
     """The cache."""
 
     cache_dir: str | None = adjustable(
-        None, "Where prepared data is kept. Default: ~/.cache/byolkit."
+        None, "The folder in which prepared data is kept. Default: ~/.cache/byolkit."
     )
 
 
@@ -25,9 +24,9 @@ class DatasetOptions(SampleOptions):
     """Hugging Face datasets."""
 
     dataset_name: str | None = adjustable(
-        None, "A dataset on the Hub or in a folder, in place of training files."
+        None, "Train on this dataset, from the Hub or from a folder, in place of files."
     )
-    dataset_config_name: str | None = adjustable(None, "Its configuration.")
+    dataset_config_name: str | None = adjustable(None, "The configuration of that dataset.")
 
     sources: ClassVar[tuple[str, ...]] = ()  # the options that name data; the first is trained on
 
@@ -49,17 +48,7 @@ class DatasetOptions(SampleOptions):
 
 
 def check_files(options: object, *names: str, outputs: Sequence[str] = ()) -> None:
-    """Before any framework loads: report a missing file, or an `output` that would replace one."""
+    """Raise UserError if one of these options is set, and names no file."""
     for name in names:
         if pattern := getattr(options, name):
             check_exists(pattern, f"--{name}")
-    inputs = {f"--{name}": getattr(options, name) for name in names}
-    written = {
-        name: Path(p) for name in ("output", *outputs) if (p := getattr(options, name, None))
-    }
-    if len({path.resolve() for path in written.values()}) < len(written):
-        raise UserError(f"--{' and --'.join(written)} name the same file. Give each its own.")
-    for name, path in written.items():
-        check_output(path, inputs, f"--{name}")
-        if path.suffix.lower() == ".npy":
-            check_output(path.with_suffix(".names.txt"), inputs, f"--{name}")

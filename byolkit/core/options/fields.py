@@ -11,11 +11,17 @@ import typing
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from byolkit.core.errors import UserError
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Options = TypeVar("Options", bound="DataclassInstance")
+
+Written = str | list[str] | None  # a value as it stands in a flag or in a config
+OptionValues = dict[str, Any]  # by name; each value has its own option's type
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -23,8 +29,8 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
 # No shell expands the ~ of --flag=~/x, or of a config.
 _NAMES_A_PATH = re.compile(
     r"(file|dir|_path|_name|model|input|output|checkpoint|init_from|teacher|classifier)$"
@@ -32,7 +38,7 @@ _NAMES_A_PATH = re.compile(
 
 
 def option(
-    default: Any,
+    default: object,
     help: str = "",
     *,
     at_least: float | None = None,
@@ -41,7 +47,7 @@ def option(
     below: float | None = None,
     may_change: bool = False,
     verbatim: bool = False,
-) -> Any:
+) -> Any:  # as `dataclasses.field`, it must pass for a value of the field's type
     """A field of an options dataclass. A default of `...` makes the flag required.
 
     A default of None under a type without None leaves the option open, until `fill` gives it the
@@ -53,37 +59,45 @@ def option(
 
     A subclass that gives no help, as in `learning_rate: float = 1e-3`, keeps its parent's settings.
     """
+    if not help:
+        return dataclasses.field(default=default)
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    bounds = {name: bound for name, bound in bounds.items() if bound is not None}
-    said = {"help": help, "may_change": may_change, "verbatim": verbatim, "bounds": bounds}
-    return dataclasses.field(default=default, metadata=said if help else {})
+    metadata = {
+        "help": help,
+        "may_change": may_change,
+        "verbatim": verbatim,
+        "bounds": {name: bound for name, bound in bounds.items() if bound is not None},
+    }
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 adjustable = partial(option, may_change=True)
 
 
-def fill(options: T, **defaults: Any) -> T:
-    """A copy in which those of these options that are None have these values."""
-    open_ones = {name: value for name, value in defaults.items() if getattr(options, name) is None}
-    return dataclasses.replace(options, **open_ones)  # type: ignore[type-var]
+def fill(options: Options, **defaults: object) -> Options:
+    """A copy of `options` in which each of these that is still None has the given value."""
+    missing = {name: value for name, value in defaults.items() if getattr(options, name) is None}
+    return dataclasses.replace(options, **missing)
 
 
 def refuse_changed(options: object, group: type, cure: str) -> None:
-    """For the options of a method that is not in use: another value would do nothing."""
+    """Raise UserError if an option of `group` was set, for a method that is not in use."""
     specs = specs_of(type(options))
     for name in inspect.get_annotations(group):
-        if getattr(options, name) != specs[name].default:
+        if name in specs and getattr(options, name) != specs[name].default:
             raise UserError(f"--{name} {cure}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """All that is declared about one option."""
+
     name: str
-    kind: Any  # of the value, or of each item if `many`
+    kind: type  # of the value, or of each item if `many`
     many: bool
     optional: bool
-    default: Any
-    group: type
+    default: object
+    group: type  # the class under whose title --help lists it
     help: str = ""
     bounds: dict[str, float] = dataclasses.field(default_factory=dict)
     may_change: bool = False
@@ -91,49 +105,63 @@ class Spec:
 
     @property
     def is_open(self) -> bool:
+        """Whether the script must `fill` it."""
         return self.default is None and not self.optional
 
     @property
     def choices(self) -> tuple[str, ...]:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
-    def convert(self, written: str | Sequence[str] | None) -> Any:
+    def convert(self, written: Written) -> object:
         """The typed value, or a ValueError that says what is expected."""
         if written is None:
-            if self.many or self.optional or self.is_open:
-                return () if self.many and not self.is_open else None
-            raise ValueError("it needs a value")
+            return self._empty_value()
         if self.many:
-            items = [written] if isinstance(written, str) else written
-            if self.verbatim:
-                return tuple(map(self._convert_one, items))
-            words = [word for item in items for word in item.replace(",", " ").split()]
-            return tuple(self._convert_one(word) for word in words if word.lower() != "none")
+            return self._convert_many([written] if isinstance(written, str) else written)
         if not isinstance(written, str):
             raise ValueError("it takes one value, not a list")
         if self.optional and not self.verbatim and written.lower() in ("none", "null", ""):
             return None
         return self._convert_one(written)
 
-    def _convert_one(self, word: str) -> Any:
+    def _empty_value(self) -> tuple[()] | None:
+        if self.many and not self.is_open and self.default is not None:
+            return ()
+        if self.optional or self.is_open:
+            return None
+        raise ValueError("it needs a value")
+
+    def _convert_many(self, items: Sequence[str]) -> tuple[object, ...]:
+        if self.verbatim:
+            return tuple(map(self._convert_one, items))
+        words = []
+        for item in items:
+            is_path = self._names_a_path and os.path.exists(os.path.expanduser(item))
+            words += [item] if is_path else item.replace(",", " ").split()
+        return tuple(self._convert_one(word) for word in words if word.lower() != "none")
+
+    @property
+    def _names_a_path(self) -> bool:
+        return self.kind is Path or bool(_NAMES_A_PATH.search(self.name))
+
+    def _convert_one(self, word: str) -> object:
         if self.choices:
             for choice in self.choices:
                 if choice.lower() == word.lower():
                     return choice
             raise ValueError(f"{word!r} is not one of {', '.join(self.choices)}")
         if self.kind is bool:
-            if word.strip().lower() not in _BOOLEANS:
+            if word.strip().lower() not in _TRUE + _FALSE:
                 raise ValueError(f"{word!r} is neither true nor false")
-            return _BOOLEANS[word.strip().lower()]
+            return word.strip().lower() in _TRUE
         if self.kind in (int, float):
             return self._bounded(_number(word, self.kind))
-        is_path = self.kind is Path or _NAMES_A_PATH.search(self.name)
-        return self.kind(os.path.expanduser(word) if is_path else word)
+        return self.kind(os.path.expanduser(word) if self._names_a_path else word)
 
     def _bounded(self, number: float) -> float:
         if not all(_BOUNDS[name](number, bound) for name, bound in self.bounds.items()):
-            wanted = [f"{name.replace('_', ' ')} {bound}" for name, bound in self.bounds.items()]
-            raise ValueError(f"{number} is impossible: it must be {' and '.join(wanted)}")
+            limits = [f"{name.replace('_', ' ')} {bound}" for name, bound in self.bounds.items()]
+            raise ValueError(f"{number} is impossible: it must be {' and '.join(limits)}")
         return number
 
 
@@ -174,10 +202,11 @@ def specs_of(options_class: type) -> dict[str, Spec]:
     return specs
 
 
-def _declaration(options_class: type, name: str) -> tuple[type, dict[str, Any]]:
-    """The nearest class that gives the option a help text, and what it says."""
+def _declaration(options_class: type, name: str) -> tuple[type, OptionValues]:
+    """The nearest class that gives the option a help text, and what it declares."""
     for owner in options_class.__mro__:
-        is_own = name in inspect.get_annotations(owner)
-        if is_own and (said := vars(owner)["__dataclass_fields__"][name].metadata):
-            return owner, dict(said)
+        if name in inspect.get_annotations(owner):
+            metadata = vars(owner)["__dataclass_fields__"][name].metadata
+            if metadata:
+                return owner, dict(metadata)
     return options_class, {}

@@ -5,7 +5,7 @@ from byolkit.core.pt.devices import full_precision, to_device
 from byolkit.core.pt.gradient_cache import GradientCache
 from byolkit.core.pt.heads import mlp_head, sync_batch_norm
 from byolkit.core.pt.launching import launch, launch_job
-from byolkit.core.pt.loaders import StepLoader, accumulate, evaluation_loader
+from byolkit.core.pt.loaders import MicroBatches, StepLoader, accumulate, collate, evaluation_loader
 from byolkit.core.pt.optimizers import (
     LARS,
     adamw,
@@ -13,5 +13,5 @@ from byolkit.core.pt.optimizers import (
     parameter_groups,
     set_learning_rate,
 )
-from byolkit.core.pt.state import TrainingState
+from byolkit.core.pt.state import Stateful, TrainingState
 from byolkit.evaluator import evaluation_mode

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import SupportsFloat, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor
 
+from byolkit.core.console import counted
 from byolkit.core.errors import UserError, first_line
 from byolkit.core.gathering import PATIENT_GROUP, gather_objects
 from byolkit.core.pt.devices import to_device
+from byolkit.core.pt.seeding import seed_everything
 from byolkit.core.runs.hardware import describe_precision, faster_precision
 from byolkit.core.runs.processes import Processes
 
-_LAST_BARRIERS: list[Any] = []
+T = TypeVar("T")
+
+_KEPT_UNTIL_EXIT: list[object] = []
 
 
 def world_size() -> int:
@@ -50,12 +54,14 @@ def leave_process_group() -> None:
         return
     for group in (*PATIENT_GROUP, None):
         if dist.get_backend(group) == "gloo":
-            _LAST_BARRIERS.append(dist.barrier(group, async_op=True))
-            _LAST_BARRIERS[-1].wait()
+            barrier = dist.barrier(group, async_op=True)
+            assert barrier is not None
+            barrier.wait()
+            _KEPT_UNTIL_EXIT.append(barrier)
         else:
             dist.barrier(group)
     dist.destroy_process_group()
-    _LAST_BARRIERS.extend(PATIENT_GROUP)
+    _KEPT_UNTIL_EXIT.extend(PATIENT_GROUP)
     PATIENT_GROUP.clear()
 
 
@@ -75,40 +81,46 @@ def gather_with_gradients(tensor: Tensor) -> Tensor:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: object, tensor: Tensor) -> Tensor:
         parts = [tensor.new_empty(tensor.shape) for _ in range(dist.get_world_size())]
         dist.all_gather(parts, tensor.contiguous())
         return torch.cat(parts)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+    def backward(ctx: object, *gradients: Tensor) -> Tensor:
         total = gradients[0].clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total.chunk(dist.get_world_size())[dist.get_rank()]
 
 
 class TorchProcesses(Processes):
+    """The processes of an Accelerator."""
+
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
-        self.rank, self.count = accelerator.process_index, accelerator.num_processes
+        self.rank = accelerator.process_index
+        self.count = accelerator.num_processes
         self.scales_loss = accelerator.scaler is not None
 
     def describe(self) -> dict[str, str]:
-        accelerator, threads = self._accelerator, torch.get_num_threads()
+        accelerator = self._accelerator
         device = accelerator.device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
         precision = accelerator.mixed_precision if accelerator.native_amp else "fp32"
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
         return {
-            "devices": f"{self.count} x {name}, {threads} thread{'s' * (threads > 1)} each",
+            "devices": f"{self.count} x {name}, {counted(torch.get_num_threads(), 'thread')} each",
             "precision": describe_precision(precision, faster_precision(device.type, capability)),
         }
 
-    def gather(self, value: Any) -> list[Any]:
+    def seed(self, seed: int) -> None:
+        seed_everything(seed)
+
+    def gather(self, value: T) -> list[T]:
         return gather_objects(value) if self.count > 1 else [value]
 
-    def mean(self, values: Sequence[Any]) -> list[float]:
+    def mean(self, values: Sequence[SupportsFloat]) -> list[float]:
         device = self._accelerator.device
-        tensors = [torch.as_tensor(value).detach().float().reshape(()) for value in values]
+        tensors = [torch.as_tensor(value).detach().float().mean() for value in values]
         stacked = torch.stack([to_device(tensor, device) for tensor in tensors])
         return mean_over_processes(self._accelerator, stacked).tolist()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from accelerate.utils import send_to_device
@@ -21,7 +21,7 @@ def to_device(tensors: T, device: torch.device) -> T:
     return send_to_device(tensors, device, non_blocking=device.type == "cuda")
 
 
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Turns mixed precision off for a block."""
     can_autocast = torch.amp.is_autocast_available(device.type)
     return torch.autocast(device.type, enabled=False) if can_autocast else nullcontext()
@@ -29,6 +29,7 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 @contextmanager
 def device_errors(memory_advice: str) -> Iterator[None]:
+    """Turn a lack of memory, or the loss of another process, into a UserError."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from byolkit.core.pt.loaders import MicroBatches, accumulate
 from byolkit.core.pt.state import running_statistics
 
-Outputs = Any  # a tensor, or a sequence of them
+Batch = TypeVar("Batch")
+Outputs = TypeVar("Outputs", bound=Tensor | Sequence[Tensor])
 
 
-class GradientCache:
+class GradientCache(Generic[Outputs]):
     """`loss` takes a list with what `forward` gives for each micro-batch.
 
     Make it before the `accumulate` loop. Inside, add `cache.surrogate_loss(outputs)` to each
@@ -25,12 +26,13 @@ class GradientCache:
 
     def __init__(
         self,
-        batches: MicroBatches[Any],
+        batches: MicroBatches[Batch],
         model: nn.Module,
-        forward: Callable[[Any], Outputs],
+        forward: Callable[[Batch], Outputs],
         loss: Callable[[list[Outputs]], Tensor],
     ) -> None:
-        self._loss, self._number = loss, 0
+        self._loss = loss
+        self._number = 0  # of the next micro-batch
         self._earlier: list[Outputs] = []  # of all micro-batches but the last
         self._gradients: list[Sequence[Tensor]] = []
         if len(batches) == 1:
@@ -47,19 +49,23 @@ class GradientCache:
         self._gradients = [[next(gradients) for _ in _tensors(o)] for o in self._earlier]
 
     def surrogate_loss(self, outputs: Outputs) -> Tensor:
-        """The last share is the loss itself, which also trains any weights of its own."""
-        number, self._number = self._number, self._number + 1
+        """Zero, with the loss's gradient for these outputs.
+
+        The last micro-batch gets the loss itself, which also trains any weights that it has.
+        """
+        number = self._number
+        self._number += 1
         if number == len(self._earlier):
             return self._loss([*self._earlier, outputs])
         pairs = zip(_tensors(outputs), self._gradients[number], strict=True)
-        pull = torch.stack([(output * gradient).sum() for output, gradient in pairs]).sum()
-        return pull - pull.detach()  # a gradient without a value
+        surrogate = torch.stack([(output * gradient).sum() for output, gradient in pairs]).sum()
+        return surrogate - surrogate.detach()
 
 
-def _tensors(outputs: Outputs) -> Sequence[Tensor]:
-    return [outputs] if torch.is_tensor(outputs) else outputs
+def _tensors(outputs: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else outputs
 
 
 def _leaves(outputs: Outputs) -> Outputs:
     leaves = [tensor.detach().requires_grad_() for tensor in _tensors(outputs)]
-    return leaves[0] if torch.is_tensor(outputs) else leaves
+    return leaves[0] if isinstance(outputs, Tensor) else leaves  # type: ignore[return-value]

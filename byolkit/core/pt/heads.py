@@ -37,15 +37,17 @@ def sync_batch_norm(model: nn.Module, accelerator: Accelerator, per_device_batch
         return
     for norm in norms:
         if type(norm) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
-            norm.__class__ = _SharedBatchNorm
+            norm.__class__ = _SyncBatchNorm
     training = {type(norm) for norm in norms if norm.training}
-    for kind in training - {_SharedBatchNorm, nn.SyncBatchNorm}:
+    for kind in training - {_SyncBatchNorm, nn.SyncBatchNorm}:
         warn(f"{kind.__name__} takes its statistics from each process's own batch.")
 
 
-class _SharedBatchNorm(_BatchNorm):
-    """For batches of one size on every process. Unlike SyncBatchNorm it runs on any device, and
-    never waits for it."""
+class _SyncBatchNorm(_BatchNorm):
+    """As torch's SyncBatchNorm, but it runs on any device and never waits for it.
+
+    Every process's batch must have the same size.
+    """
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Any number of dimensions will do."""

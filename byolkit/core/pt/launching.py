@@ -16,20 +16,35 @@ from byolkit.core.errors import MEMORY_ADVICE, UserError, plain_errors
 from byolkit.core.options import RunOptions
 from byolkit.core.pt.collectives import TorchProcesses, join_patient_group, leave_process_group
 from byolkit.core.pt.devices import device_errors
+from byolkit.core.pt.seeding import seed_everything
 from byolkit.core.runs import Run
-from byolkit.core.runs.hardware import keep_freed_memory, threads_per_process, warn_of_unused_gpu
-from byolkit.core.runs.lifetime import EarlyExit, Stopped, end_with_launcher, launcher_command
+from byolkit.core.runs.hardware import (
+    faster_precision,
+    is_cpu_requested,
+    keep_freed_memory,
+    threads_per_process,
+    warn_of_unused_gpu,
+)
+from byolkit.core.runs.lifetime import EarlyExit, Stopped, end_with_launcher
+from byolkit.core.runs.precision import choose_precision, requested_precision
+
+_PROFILED_OPERATIONS = 40
 
 
 @contextmanager
 def launch(options: RunOptions, script: str) -> Iterator[tuple[Accelerator, Run]]:
-    """Join the processes, claim the run folder, and turn the block's faults into plain messages."""
+    """Start a training script: join the processes, claim the run's folder, and seed.
+
+    A UserError in the block ends the program with its message. `script` is the caller's
+    `__file__`, of which the run keeps a copy.
+    """
     with plain_errors(), device_errors(MEMORY_ADVICE):
-        accelerator = start_accelerator(options.num_threads)
+        precision = choose_precision(options, has_native_bf16=_has_native_bf16())
+        accelerator = start_accelerator(options.num_threads, precision)
         processes = TorchProcesses(accelerator)
         try:
             with closing(Run(options, Path(script), processes, _record_trace)) as run:
-                torch.manual_seed(options.seed)
+                seed_everything(options.seed)
                 yield accelerator, run
         except (EarlyExit, Stopped):
             leave_process_group()
@@ -37,18 +52,30 @@ def launch(options: RunOptions, script: str) -> Iterator[tuple[Accelerator, Run]
         leave_process_group()
 
 
-def start_accelerator(num_threads: int | None) -> Accelerator:
+@contextmanager
+def launch_job(
+    *, several_processes: bool = False, num_threads: int | None = None
+) -> Iterator[Accelerator]:
+    """As `launch`, for a script that trains nothing. It has no run, and uses fp32 unless asked."""
+    with plain_errors(), device_errors("Lower --batch_size."):
+        accelerator = start_accelerator(num_threads)
+        if accelerator.num_processes > 1 and not several_processes:
+            raise UserError("this command runs as one process. Start it with plain `python`.")
+        yield accelerator
+        leave_process_group()
+
+
+def start_accelerator(num_threads: int | None, precision: str | None = None) -> Accelerator:
+    """An Accelerator whose processes have connected, on a device that is set up for speed."""
     end_with_launcher()
-    _refuse_unsupported()
+    _refuse_sharding()
     # Unless told to use the CPU, several processes without a GPU would each train on their own.
     on_cpu = not (torch.accelerator.is_available() or is_torch_xla_available())
-    accelerator = Accelerator(cpu=on_cpu)
+    accelerator = Accelerator(cpu=on_cpu, mixed_precision=precision or requested_precision())
     accelerator.ddp_handler = _Replication()
     _check_launch(accelerator)
     join_patient_group()
-    torch.set_num_threads(
-        num_threads or threads_per_process(launched=launcher_command() is not None)
-    )
+    torch.set_num_threads(num_threads or threads_per_process())
     if accelerator.device.type == "cpu":
         keep_freed_memory()
         warn_of_unused_gpu(
@@ -69,7 +96,16 @@ class _Replication(DistributedDataParallelKwargs):
         return {name: False, "gradient_as_bucket_view": True}
 
 
-def _refuse_unsupported() -> None:
+def _has_native_bf16() -> bool:
+    """Of the device that the Accelerator is going to choose."""
+    if is_cpu_requested() or not (torch.accelerator.is_available() or is_torch_xla_available()):
+        return faster_precision("cpu") == "bf16"
+    if torch.cuda.is_available():
+        return faster_precision("cuda", torch.cuda.get_device_capability(0)) == "bf16"
+    return False
+
+
+def _refuse_sharding() -> None:
     """From the launcher's variables, since Accelerator fails on them in its own words."""
     for name in ("DEEPSPEED", "MEGATRON_LM", "FSDP"):
         if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("1", "true"):
@@ -77,21 +113,6 @@ def _refuse_unsupported() -> None:
                 f"{name} shards the model, and these scripts replicate it. Launch with "
                 "distributed_type NO or MULTI_GPU."
             )
-    if os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower() == "fp8":
-        raise UserError("these scripts have no --mixed_precision fp8. Choose bf16, fp16 or no.")
-
-
-@contextmanager
-def launch_job(
-    *, several_processes: bool = False, num_threads: int | None = None
-) -> Iterator[Accelerator]:
-    """As `launch`, for a script that trains nothing and so has no run folder."""
-    with plain_errors(), device_errors("Lower --batch_size."):
-        accelerator = start_accelerator(num_threads)
-        if accelerator.num_processes > 1 and not several_processes:
-            raise UserError("this command runs as one process. Start it with plain `python`.")
-        yield accelerator
-        leave_process_group()
 
 
 def _check_launch(accelerator: Accelerator) -> None:
@@ -114,4 +135,5 @@ def _record_trace(folder: Path) -> Iterator[None]:
         yield
     profile.export_chrome_trace(str(folder / "trace.json"))
     cost = "self_device_time_total" if torch.cuda.is_initialized() else "self_cpu_time_total"
-    write_whole(folder / "operations.txt", profile.key_averages().table(cost, row_limit=40))
+    table = profile.key_averages().table(cost, row_limit=_PROFILED_OPERATIONS)
+    write_whole(folder / "operations.txt", table)

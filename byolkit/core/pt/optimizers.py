@@ -2,30 +2,34 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from byolkit.core.console import warn
 from byolkit.core.options import AdamOptions
 from byolkit.core.pt.collectives import world_size
+from byolkit.core.pt.state import StateDict
 from byolkit.evaluator import evaluation_mode
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def parameter_groups(
     model: nn.Module,
     learning_rate: float,
     weight_decay: float,
-    module_rates: Mapping[Any, float] | None = None,
-) -> list[dict[str, Any]]:
+    module_rates: Mapping[Module, float] | None = None,
+) -> list[StateDict]:
     """Groups by rate and by decay. Biases and norms, which have one dimension, get no decay.
 
-    `own_rates` gives submodules another peak rate, which follows the same schedule.
+    `module_rates` gives submodules another peak rate, which follows the same schedule.
     """
-    rates = {
-        id(p): rate for module, rate in (module_rates or {}).items() for p in module.parameters()
-    }
+    rates = {}
+    for module, rate in (module_rates or {}).items():
+        rates |= {id(parameter): rate for parameter in module.parameters()}
     groups: dict[tuple[float, bool], list[Tensor]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad or getattr(parameter, "is_unused", False):
@@ -35,7 +39,7 @@ def parameter_groups(
         {
             "params": parameters,
             "lr": rate,
-            "rate_factor": rate / learning_rate,
+            "base_rate": learning_rate,  # TRANSITIONAL
             "weight_decay": weight_decay if is_weight else 0.0,
             "is_weight": is_weight,
         }
@@ -58,11 +62,12 @@ def freeze_unused(pretrained: nn.Module, trial: Callable[[], Tensor]) -> None:
 
 
 def adamw(
-    model: nn.Module, options: AdamOptions, *, module_rates: Mapping[Any, float] | None = None
+    model: nn.Module, options: AdamOptions, *, module_rates: Mapping[Module, float] | None = None
 ) -> torch.optim.AdamW:
     """Fused AdamW. Move the model to its device first."""
     return torch.optim.AdamW(
         parameter_groups(model, options.learning_rate, options.weight_decay, module_rates),
+        lr=options.learning_rate,
         betas=(options.adam_beta1, options.adam_beta2),
         eps=options.adam_epsilon,
         fused=next(model.parameters()).device.type in ("cpu", "cuda", "mps", "xpu"),
@@ -76,7 +81,7 @@ class LARS(torch.optim.Optimizer):
     (You, Gitman and Ginsburg 2017, arXiv 1708.03888.)
     """
 
-    def __init__(self, groups: list[dict[str, Any]], *, momentum: float, trust: float) -> None:
+    def __init__(self, groups: list[StateDict], *, momentum: float, trust: float) -> None:
         super().__init__(groups, {"momentum": momentum, "trust": trust})
 
     @torch.no_grad()
@@ -88,10 +93,10 @@ class LARS(torch.optim.Optimizer):
             gradients = [weight.grad for weight in weights]
             updates = torch._foreach_add(gradients, weights, alpha=group["weight_decay"])
             if group["is_weight"]:
-                sizes, lengths = (torch.stack(torch._foreach_norm(t)) for t in (weights, updates))
-                ratios = torch.where(
-                    (sizes > 0) & (lengths > 0), group["trust"] * sizes / lengths, 1
-                )
+                weight_norms = torch.stack(torch._foreach_norm(weights))
+                update_norms = torch.stack(torch._foreach_norm(updates))
+                is_adapted = (weight_norms > 0) & (update_norms > 0)
+                ratios = torch.where(is_adapted, group["trust"] * weight_norms / update_norms, 1)
                 torch._foreach_mul_(updates, ratios.unbind())
             for weight in weights:
                 if not self.state[weight]:
@@ -102,9 +107,20 @@ class LARS(torch.optim.Optimizer):
             torch._foreach_add_(weights, velocities, alpha=-group["lr"])
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def set_learning_rate(
+    optimizer: torch.optim.Optimizer, rate: float, base_rate: float | None = None
+) -> None:
+    """Give each group `rate`, times the ratio of the rate that it was built with to `base_rate`.
+
+    `base_rate` is `--learning_rate`. So a group with a rate of its own follows the same schedule.
+    """
     for group in optimizer.param_groups:
-        group["lr"] = rate * group.get("rate_factor", 1.0)
+        if "rate_factor" not in group:
+            base_rate = base_rate or group.get("base_rate") or group["lr"]  # TRANSITIONAL
+            group["rate_factor"] = group["lr"] / base_rate
+            if "initial_lr" in group and group is optimizer.param_groups[0]:
+                warn("set_learning_rate overrides the script's scheduler. Remove one of the two.")
+        group["lr"] = rate * group["rate_factor"]
 
 
 def clip_gradients(accelerator: Accelerator, model: nn.Module, max_norm: float) -> Tensor:

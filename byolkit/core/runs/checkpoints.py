@@ -8,12 +8,17 @@ from pathlib import Path
 
 from byolkit.core.atomic import checksum, whole_folder
 from byolkit.core.errors import UserError
-from byolkit.core.manifests import FORMAT_VERSION, DamagedError, read_versioned
-from byolkit.formats.models import CHECKPOINT_MANIFEST
+from byolkit.core.manifests import (
+    CHECKPOINT_MANIFEST,
+    FORMAT_VERSION,
+    DamagedError,
+    read_manifest_file,
+    refuse_newer,
+)
 
 Writer = Callable[[Path], object]  # fills the folder that it is given
 
-_TEXT_SUFFIXES = (".md", ".json", ".yaml")
+_EDITABLE_SUFFIXES = (".md", ".json", ".yaml")
 
 
 @dataclass
@@ -51,10 +56,14 @@ def write_checkpoint(
 
 def read_progress(path: Path) -> Progress:
     """Verify the checkpoint and return its counters. DamagedError says what is wrong with it."""
-    manifest = read_versioned(path / CHECKPOINT_MANIFEST)
-    if manifest.get("progress_crc32") != _checksum_of_counters(manifest.get("progress")):
+    manifest = read_manifest_file(path / CHECKPOINT_MANIFEST)
+    refuse_newer(path, manifest, FORMAT_VERSION)
+    counters_crc = _checksum_of_counters(manifest.get("progress"))
+    if manifest.get("progress_crc32") != counters_crc or "files" not in manifest:
         raise DamagedError(f"{path / CHECKPOINT_MANIFEST} is damaged. Use an earlier checkpoint.")
-    for name, expected in manifest.get("files", {CHECKPOINT_MANIFEST: None}).items():
+    for name, expected in manifest["files"].items():
+        if name.endswith(".md"):  # a resume does not read the model card, so it may be edited
+            continue
         if not (path / name).is_file() or checksum(path / name) != expected:
             raise DamagedError(
                 f"{path / name} is missing, cut short or changed. Use an earlier checkpoint."
@@ -65,19 +74,17 @@ def read_progress(path: Path) -> Progress:
 def is_only_ours(path: Path) -> bool:
     """False for somebody else's checkpoint, and for one into which the user has written."""
     try:
-        written = read_versioned(path / CHECKPOINT_MANIFEST)["files"]
+        written = read_manifest_file(path / CHECKPOINT_MANIFEST).get("files", {})
     except UserError:
         return False
-    return (
-        files_in(path) <= {CHECKPOINT_MANIFEST, *written}
-        and texts_in(path).items() <= written.items()
-    )
+    has_additions = bool(files_in(path) - {CHECKPOINT_MANIFEST, *written})
+    return not has_additions and editable_checksums(path).items() <= written.items()
 
 
-def texts_in(folder: Path) -> dict[str, str]:
+def editable_checksums(folder: Path) -> dict[str, str]:
     """The checksums of what a person may edit. Reading the weights too would slow every save."""
     names = sorted(files_in(folder) - {CHECKPOINT_MANIFEST})
-    return {name: checksum(folder / name) for name in names if name.endswith(_TEXT_SUFFIXES)}
+    return {name: checksum(folder / name) for name in names if name.endswith(_EDITABLE_SUFFIXES)}
 
 
 def files_in(folder: Path) -> set[str]:

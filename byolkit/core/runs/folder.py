@@ -10,84 +10,111 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from byolkit.checkpoints import checkpoint_step, list_checkpoints, rotate_checkpoints
 from byolkit.core.atomic import disk_errors, recover, unused_path, whole_folder, write_whole
 from byolkit.core.console import warn
 from byolkit.core.errors import UserError
 from byolkit.core.lock import LOCK, FolderLock
-from byolkit.core.manifests import MANIFEST, DamagedError, read_manifest, write_manifest
-from byolkit.core.runs import checkpoints
-from byolkit.core.runs.checkpoints import Progress, Writer, files_in, read_progress, texts_in
-from byolkit.core.runs.hardware import describe_environment
-from byolkit.core.runs.log import strict_json
-from byolkit.core.runs.resuming import Request
-from byolkit.formats.models import (
-    BASE_MODEL_FOLDER,
+from byolkit.core.manifests import (
     CHECKPOINT_MANIFEST,
-    best_manifest,
-    best_model,
-    named_checkpoint,
+    FORMAT_VERSION,
+    MANIFEST,
+    DamagedError,
+    Manifest,
+    read_any_manifest,
+    save_manifest,
 )
+from byolkit.core.options import RunOptions
+from byolkit.core.options.stored import named_checkpoint
+from byolkit.core.outcome import (
+    BASE_MODEL_FOLDER,
+    ENVIRONMENT,
+    RESULTS,
+    best_manifest,
+    decide_outcome,
+    read_outcome,
+)
+from byolkit.core.runs import resuming
+from byolkit.core.runs.checkpoints import (
+    Progress,
+    Writer,
+    editable_checksums,
+    files_in,
+    is_only_ours,
+    read_progress,
+    write_checkpoint,
+)
+from byolkit.core.runs.hardware import describe_environment
+from byolkit.core.runs.log import METRICS, strict_json
 
-_ENVIRONMENT = "environment.json"
-_REWOUND_TO = ".byolkit-rewound-to"
-_WRITTEN_BY_A_RUN = ("config.yaml", _ENVIRONMENT, "metrics.jsonl", "results.json", "best", "model")
+_REWOUND_TO = ".byolkit-rewound-to"  # so that repeating a command does not rewind again
+_WRITTEN_BY_A_RUN = ("config.yaml", ENVIRONMENT, METRICS, RESULTS, "best", "model")
+
+
+def choose_folder(output_dir: str | None, script: Path) -> Path:
+    """`output_dir`, or else a new folder, even if two runs start in the same second."""
+    if output_dir:
+        return Path(output_dir).expanduser()
+    while True:
+        path = Path("runs", script.stem, time.strftime("%Y%m%d-%H%M%S"))
+        with disk_errors(path), suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path
+        time.sleep(0.5)
 
 
 class RunFolder:
-    """Held by the main process. Nothing that is in the folder changes before `begin`."""
+    """Only the main process uses it. Nothing that is in the folder changes before `begin`."""
 
-    def __init__(self, script: Path, request: Request) -> None:
-        self._script, self.request, self._progress = script, request, Progress()
+    def __init__(self, path: Path, script: Path, options: RunOptions) -> None:
+        self.path = path
+        self.options = options  # the script may replace them, once it has filled the open ones
+        self._script = script
+        self._is_new = not (options.output_dir and path.exists())
+        self._progress = Progress()
         self._checkpoint: Path | None = None
         self._lock: FolderLock | None = None
-        self._outdated: list[Path] = []
+        self._outdated: list[Path] = []  # what `begin` sets aside
         self._rewinding_to: str | None = None
 
-    def open(
-        self, output_dir: str | None, named: str | None, *, trains: bool
-    ) -> tuple[Path, Path | None, Progress]:
-        """The folder, the checkpoint to go on from if there is one, and its counters."""
-        self.path = Path(output_dir or _default_folder(self._script)).expanduser()
-        self._is_new = not (output_dir and self.path.exists())
-        if trains:
+    def open(self) -> tuple[Path | None, Progress]:
+        """The checkpoint to go on from, if there is one, and its counters."""
+        named = self.options.resume_from_checkpoint
+        if self.options.do_train:
             self._refuse_foreign_files()
             self._lock = FolderLock(self.path)
             try:
                 self._find_checkpoint(named)
                 if self._checkpoint:
-                    self.request.check_resumes(self._checkpoint)
+                    resuming.check_options(self._checkpoint, self.options)
             except UserError:
                 self.close()
                 raise
         elif named:
             self._take(named_checkpoint(named))
-        return self.path, self._checkpoint, self._progress
+        return self._checkpoint, self._progress
 
     def has_finished(self, total_steps: int) -> bool:
-        """Raises if it has, and is asked for other work."""
+        """Raises UserError if it has, and either failed or is asked for other work."""
         resumable = self._checkpoint is not None
         has_steps_left = self._rewinding_to or (resumable and self._progress.step < total_steps)
-        if has_steps_left or not (self.path / "results.json").exists():
+        if has_steps_left or not (self.path / RESULTS).exists():
             return False
-        self.request.check_finished(self.path, self._progress.data, resumable=resumable)
+        resuming.check_finished(self.path, self.options, self._progress.data, resumable=resumable)
+        if failure := read_outcome(self.path).failure:
+            raise UserError(f"the run in {self.path} has finished, and failed. {failure}")
         return True
 
-    def begin(self, hardware: Mapping[str, str], leading: str | None) -> dict[str, Any]:
+    def begin(self, hardware: Mapping[str, str], *, keeps_best: bool) -> Manifest:
         """Make the folder describe the run that starts or goes on. Returns `best/`'s manifest."""
-        path, best, environment = self.path, best_manifest(self.path), self.path / _ENVIRONMENT
+        path = self.path
         # First, because this file is what marks the folder as a run's.
-        write_whole(environment, strict_json(describe_environment(self._script, hardware), 2))
-        if not self._checkpoint:  # an earlier start may have had other options
-            is_replaced_at_once = leading and best.get("step") == 0
-            self._outdated += [path / "model"] + [path / "best"] * (not is_replaced_at_once)
-        elif not best:
-            self._outdated.append(path / "best")
-        if read_manifest(path / BASE_MODEL_FOLDER).get("beats"):  # a model that is about to change
-            self._outdated.append(path / BASE_MODEL_FOLDER)
-        source, copy = self._script.read_text(encoding="utf-8"), path / self._script.name
+        environment = describe_environment(self._script, hardware)
+        write_whole(path / ENVIRONMENT, strict_json(environment, indent=2))
+        self._outdated += self._outdated_models(keeps_best)
+        source = self._script.read_text(encoding="utf-8")
+        copy = path / self._script.name
         if copy.exists() and copy.read_text(encoding="utf-8") != source:
             warn(f"{self._script} has changed since this run last started.")
             self._outdated.append(copy)
@@ -96,60 +123,76 @@ class RunFolder:
             if self._rewinding_to:
                 self._inherit_best()
                 write_whole(path / _REWOUND_TO, self._rewinding_to)
-            (path / "results.json").unlink(missing_ok=True)
-        write_whole(path / "config.yaml", self.request.config())
+            (path / RESULTS).unlink(missing_ok=True)
+        write_whole(path / "config.yaml", resuming.stored_config(self.options))
         if not copy.exists():
             write_whole(copy, source)
         return best_manifest(path) if self._checkpoint else {}
 
-    def save_checkpoint(self, step: int, writers: Sequence[Writer], keep: int) -> None:
+    def save_checkpoint(self, step: int, writers: Sequence[Writer]) -> None:
         path = self.path / f"checkpoint-{step}"
-        checkpoints.write_checkpoint(path, self._progress, self.request.config(), writers)
-        spared = [old for old in list_checkpoints(self.path) if not checkpoints.is_only_ours(old)]
-        rotate_checkpoints(self.path, keep=keep, protect=[path, *spared])
+        write_checkpoint(path, self._progress, resuming.stored_config(self.options), writers)
+        edited = [old for old in list_checkpoints(self.path) if not is_only_ours(old)]
+        rotate_checkpoints(self.path, keep=self.options.save_total_limit, protect=[path, *edited])
 
-    def save_model(self, name: str, writers: Sequence[Writer], **facts: Any) -> None:
+    def save_model(self, name: str, writers: Sequence[Writer], **facts: object) -> None:
+        """Write the folder `name` whole, and add `facts` to the manifest that its writers made."""
         path = self.path / name
         with whole_folder(path) as staging:
             for write in writers:
                 write(staging)
-            manifest = {"kind": "model", **read_manifest(staging), "step": self._progress.step}
-            texts = {name: own for name, own in texts_in(staging).items() if name != MANIFEST}
-            write_manifest(staging, **manifest, **facts, checksums=texts)
+            checksums = editable_checksums(staging)
+            checksums.pop(MANIFEST, None)
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "kind": "model",
+                **read_any_manifest(staging),
+                "step": self._progress.step,
+                **facts,
+                "checksums": checksums,
+            }
+            save_manifest(staging, manifest)
             if files_in(path) - files_in(staging) or _was_edited(path):
                 self._set_aside([path])
 
-    def finish(self, writers: Sequence[Writer], results: Mapping[str, Any]) -> None:
-        """The model notes what the run read, for a later launch that finds no checkpoint."""
-        inputs = self._progress.data | self.request.scored_files()
-        self.save_model("model", writers, inputs=inputs)
-        write_whole(self.path / "results.json", strict_json(results, 2))
+    def finish(self, writers: Sequence[Writer], results: Mapping[str, object]) -> str | None:
+        """Write `model/` and then the results. Returns the folder that the run stands for."""
+        # The model notes what the run read, for a later launch that finds no checkpoint.
+        facts: dict[str, object] = {
+            "inputs": self._progress.data | resuming.hash_scored_files(self.options)
+        }
+        if "failure" in results:
+            facts["failure"] = results["failure"]
+        self.save_model("model", writers, **facts)
+        stands_for = decide_outcome(self.path, results)
+        write_whole(self.path / RESULTS, strict_json({**results, "stands_for": stands_for}, 2))
+        return stands_for
 
-    def save_evaluation(self, results: Mapping[str, Any]) -> Path:
+    def save_evaluation(self, results: Mapping[str, object]) -> Path:
         """results.json marks a run as finished, so an evaluation beside other files avoids it."""
-        path = self.path / "results.json"
+        path = self.path / RESULTS
         if any(self.path.glob("*")):
             path = unused_path(self.path, "evaluation-{}.json")
-        write_whole(path, strict_json(results, 2))
+        write_whole(path, strict_json(results, indent=2))
         return path
 
-    def record_reevaluation(self, model: Path, start: Sequence[Writer]) -> None:
-        """If the run's own best model was scored, the run keeps a `start` that beat it."""
-        is_own = model.parent.resolve() == self.path.resolve()
-        step = (
-            checkpoint_step(model)
-            if (model / CHECKPOINT_MANIFEST).exists()
-            else read_manifest(model).get("step")
-        )
-        best, kept = best_model(self.path)[0], self.path / BASE_MODEL_FOLDER
-        if not (is_own and step == read_manifest(best).get("step")):
+    def record_reevaluation(self, model: Path, export_better_base: Writer | None) -> None:
+        """If `model` is the one that the run stands for, keep a base model that scored better."""
+        if model.parent.resolve() != self.path.resolve():
             return
-        if start:
-            without_card = [*start, lambda folder: (folder / "README.md").unlink()]  # of its rival
-            self._progress.step = 0
-            self.save_model(BASE_MODEL_FOLDER, without_card, beats=best.name)
-        elif read_manifest(kept).get("beats"):
-            self._set_aside([kept])
+        if (model / CHECKPOINT_MANIFEST).exists():
+            step = checkpoint_step(model)
+        else:
+            step = read_any_manifest(model).get("step", -1)
+        stands_for = read_outcome(self.path).folder or "model"
+        if step != read_any_manifest(self.path / stands_for).get("step"):
+            return
+        if export_better_base:
+            # The card would describe the trained model.
+            writers = [export_better_base, lambda folder: (folder / "README.md").unlink()]
+            self.save_model(BASE_MODEL_FOLDER, writers, step=0, beats=stands_for)
+        elif self._keeps_base_model():
+            self._set_aside([self.path / BASE_MODEL_FOLDER])
 
     def close(self) -> None:
         """Unlock. A new folder in which nothing was written is not left behind."""
@@ -163,19 +206,23 @@ class RunFolder:
         self._lock = None
 
     def _take(self, checkpoint: Path) -> None:
-        self._progress, self._checkpoint = read_progress(checkpoint), checkpoint
+        self._progress = read_progress(checkpoint)
+        self._checkpoint = checkpoint
 
     def _find_checkpoint(self, named: str | None) -> None:
         with disk_errors(self.path):
             recover(self.path)
-        own, marker = list_checkpoints(self.path), self.path / _REWOUND_TO
-        wanted = str(Path(named).expanduser().resolve()) if named else None
-        was_applied = own and marker.exists() and marker.read_text(encoding="utf-8") == wanted
-        if named and wanted != str(self.path.resolve()) and not was_applied:
-            self._rewinding_to = wanted
-            self._rewind(named_checkpoint(named))
-            return
-        for checkpoint in reversed(own):
+        checkpoints = list_checkpoints(self.path)
+        if named:
+            destination = str(Path(named).expanduser().resolve())
+            marker = self.path / _REWOUND_TO
+            last_rewind = marker.read_text(encoding="utf-8") if marker.exists() else None
+            was_applied = checkpoints and last_rewind == destination
+            if destination != str(self.path.resolve()) and not was_applied:
+                self._rewinding_to = destination
+                self._rewind(named_checkpoint(named))
+                return
+        for checkpoint in reversed(checkpoints):
             try:
                 self._take(checkpoint)
                 return
@@ -186,17 +233,34 @@ class RunFolder:
 
     def _rewind(self, checkpoint: Path) -> None:
         self._take(checkpoint)
-        is_own = checkpoint.resolve().parent == self.path.resolve()
-        kept_until = self._progress.step if is_own else -1
+        is_of_this_run = checkpoint.resolve().parent == self.path.resolve()
+        kept_until = self._progress.step if is_of_this_run else -1
         self._outdated = [c for c in list_checkpoints(self.path) if checkpoint_step(c) > kept_until]
         if best_manifest(self.path).get("step", -1) > kept_until:
             self._outdated.append(self.path / "best")
-        self._outdated += [self.path / "model", self.path / "results.json"]
-        if not is_own:
-            self._outdated += [self.path / "metrics.jsonl", self.path / "tensorboard"]
+        self._outdated += [self.path / "model", self.path / RESULTS]
+        if not is_of_this_run:
+            self._outdated += [self.path / METRICS, self.path / "tensorboard"]
+
+    def _outdated_models(self, keeps_best: bool) -> list[Path]:
+        best = best_manifest(self.path)
+        names = []
+        if not self._checkpoint:  # an earlier launch may have had other options
+            names.append("model")
+            is_replaced_at_once = keeps_best and best.get("step") == 0
+            if not is_replaced_at_once:
+                names.append("best")
+        elif not best:  # it may be damaged
+            names.append("best")
+        if self._keeps_base_model():  # the model that it beat is about to change
+            names.append(BASE_MODEL_FOLDER)
+        return [self.path / name for name in names]
+
+    def _keeps_base_model(self) -> bool:
+        return bool(read_any_manifest(self.path / BASE_MODEL_FOLDER).get("beats"))
 
     def _inherit_best(self) -> None:
-        """A run that goes on from another's checkpoint knows what that one knew by then."""
+        """A run that goes on from another's checkpoint takes the `best/` that it had by then."""
         source = (self._checkpoint or self.path).parent
         step = best_manifest(source).get("step", math.inf)
         if step <= self._progress.step and not (self.path / "best").exists():
@@ -204,13 +268,14 @@ class RunFolder:
                 shutil.copytree(source / "best", staging, dirs_exist_ok=True)
 
     def _set_aside(self, paths: list[Path]) -> None:
-        if not (paths := [path for path in paths if path.exists()]):
+        paths = [path for path in dict.fromkeys(paths) if path.exists()]
+        if not paths:
             return
         aside = unused_path(self.path, "set-aside-{}")
         aside.mkdir()
-        log = self.path / "metrics.jsonl"
+        log = self.path / METRICS
         if log.exists() and log not in paths:
-            (aside / log.name).write_bytes(log.read_bytes())
+            shutil.copyfile(log, aside / METRICS)
         for path in paths:
             path.rename(aside / path.name)
         warn(f"moved {', '.join(path.name for path in paths)} to {aside}.")
@@ -218,13 +283,7 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--output_dir: {self.path} is a file. Name a folder.")
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            json.loads((self.path / _ENVIRONMENT).read_text(encoding="utf-8"))["byolkit"]
-            return
-        if any(
-            (checkpoint / CHECKPOINT_MANIFEST).exists()
-            for checkpoint in list_checkpoints(self.path)
-        ):
+        if _is_a_run(self.path):
             return
         taken = [self.path / name for name in _WRITTEN_BY_A_RUN] + list_checkpoints(self.path)
         copy = self.path / self._script.name
@@ -237,21 +296,18 @@ class RunFolder:
             )
 
 
-def _default_folder(script: Path) -> Path:
-    """A new folder, even if two runs start in the same second."""
-    parent = Path("runs") / script.stem
-    while True:
-        path = parent / time.strftime("%Y%m%d-%H%M%S")
-        with disk_errors(path), suppress(FileExistsError):
-            path.mkdir(parents=True)
-            return path
-        time.sleep(0.5)
+def _is_a_run(folder: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        if "byolkit" in json.loads((folder / ENVIRONMENT).read_bytes()):
+            return True
+    return any((path / CHECKPOINT_MANIFEST).exists() for path in list_checkpoints(folder))
 
 
 def _was_edited(model: Path) -> bool:
     """The manifest is written last, so a newer file is the user's. A moved one keeps its time."""
     with suppress(DamagedError):
-        if not read_manifest(model).get("checksums", {}).items() <= texts_in(model).items():
+        recorded = read_any_manifest(model).get("checksums", {})
+        if not recorded.items() <= editable_checksums(model).items():
             return True
     changed = {name: (model / name).stat().st_mtime_ns for name in files_in(model)}
     return max(changed.values(), default=0) > changed.get(MANIFEST, 0)

@@ -14,47 +14,64 @@ import psutil
 
 import byolkit
 from byolkit.core.console import warn
+from byolkit.core.launcher import users_setting
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-_TORCH = ("torch", "torchvision", "accelerate", "transformers", "tokenizers", "datasets", "numpy")
-_TENSORFLOW = ("tensorflow", "tensorflow-cpu", "keras")
+_M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
+_M_MMAP_MAX = -4
+_RECORDED_PACKAGES = (
+    "torch",
+    "torchvision",
+    "accelerate",
+    "transformers",
+    "tokenizers",
+    "datasets",
+    "numpy",
+    "tensorflow",
+    "tensorflow-cpu",
+    "keras",
+)
+_VOLTA = (7, 0)  # the compute capability of the first NVIDIA GPUs with fp16 tensor cores
+_AMPERE = (8, 0)  # and with bf16
 
 
-def threads_per_process(*, launched: bool = True) -> int:
-    """This process's share of the cores.
-
-    The launchers export OMP_NUM_THREADS=1 unasked, so under one only a higher value is the user's.
-    """
+def threads_per_process() -> int:
+    """The number of threads that the user asked for, or else this process's part of the cores."""
+    asked = users_setting("OMP_NUM_THREADS", "num_cpu_threads_per_process") or ""
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):  # a container's quota; "max" means none
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
-    exported = os.environ.get("OMP_NUM_THREADS", "")
-    if exported.isdecimal() and int(exported) > launched:
-        return int(exported)
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 def faster_precision(device_type: str, capability: tuple[int, int] | None = None) -> str | None:
-    """What beats fp32 on this device, if anything. `capability` is an NVIDIA GPU's."""
-    if capability is not None and capability >= (7, 0):
-        return "bf16" if capability >= (8, 0) else "fp16"
+    """What this device has natively that beats fp32, if anything. `capability` is a GPU's."""
+    if capability is not None and capability >= _VOLTA:
+        return "bf16" if capability >= _AMPERE else "fp16"
     is_cpu = device_type.lower() == "cpu"
     return "bf16" if is_cpu and cpu_flags() & {"avx512_bf16", "amx_bf16"} else None
 
 
 def describe_precision(in_use: str, faster: str | None) -> str:
-    if in_use != "fp32" or faster is None:
-        return in_use
-    return f"fp32 (this hardware is faster with: accelerate launch --mixed_precision {faster})"
+    """The summary's line. A resume reads the precision back from its first word."""
+    if in_use == faster == "bf16":
+        return "bf16 (native on this hardware; for fp32: accelerate launch --mixed_precision no)"
+    if in_use == "fp32" and faster:
+        return f"fp32 (this hardware is faster with: accelerate launch --mixed_precision {faster})"
+    return in_use
+
+
+def is_cpu_requested() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
 
 
 def warn_of_unused_gpu(cause: str) -> None:
-    """For a job on the CPU. `cause` is the framework's, for when the user did not ask for that."""
-    was_asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    if was_asked or not _has_nvidia_gpu():
+    """Warn, giving the framework's `cause`, if a job on the CPU has an NVIDIA GPU beside it."""
+    if is_cpu_requested() or not _has_nvidia_gpu():
         return
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         cause = "CUDA_VISIBLE_DEVICES hides it. Unset that to use it."
@@ -81,7 +98,7 @@ def keep_freed_memory() -> None:
 
 def describe_environment(script: Path, hardware: Mapping[str, str]) -> dict[str, object]:
     versions = {}
-    for package in _TORCH + _TENSORFLOW:
+    for package in _RECORDED_PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {

@@ -4,11 +4,11 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -20,10 +20,21 @@ T = TypeVar("T")
 
 Tracer = Callable[[Path], AbstractContextManager[None]]  # traces its block into a folder
 
-_WARM_UP_STEPS, _TRACED_STEPS = 2, 3  # of --profile
+METRICS = "metrics.jsonl"
+
+_WARM_UP_STEPS = 2  # before the trace of --profile
+_TRACED_STEPS = 3
+_NOT_ON_THE_CONSOLE = (
+    "grad_norm",
+    "step_seconds",
+    "data_seconds",
+    "examples_per_second",
+    "tokens_per_second",
+    "skipped_steps",
+)
 
 
-def strict_json(values: Mapping[str, Any], indent: int | None = None) -> str:
+def strict_json(values: Mapping[str, object], indent: int | None = None) -> str:
     """JSON has no NaN, so it becomes null."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
@@ -36,13 +47,17 @@ class RunLog:
     """Kept by the main process."""
 
     def __init__(
-        self, folder: Path, steps_done: int, total_steps: int, values: Mapping[str, Any]
+        self,
+        folder: Path,
+        steps_done: int,
+        total_steps: int,
+        trackers: Collection[str],
+        options: Mapping[str, object],
     ) -> None:
-        """`values` are the run's options."""
-        self._path, self._total_steps = folder / "metrics.jsonl", total_steps
-        wanted = values["report_to"]
-        self.board = TensorBoard(folder, steps_done, values) if "tensorboard" in wanted else None
-        self._wandb = Wandb(folder, steps_done, values) if "wandb" in wanted else None
+        self._path = folder / METRICS
+        self._total_steps = total_steps
+        self.board = TensorBoard(folder, steps_done, options) if "tensorboard" in trackers else None
+        self._wandb = Wandb(folder, steps_done, options) if "wandb" in trackers else None
         self._cut_back(steps_done)
         # On stdout, because the launcher makes stderr a pipe. A file gets lines alone.
         self._bar = tqdm(
@@ -64,29 +79,35 @@ class RunLog:
                     record = json.loads(line)
                 except ValueError:  # the line that a kill cut short
                     continue
-                is_evaluation = any(name.startswith("eval_") for name in record)
-                if record["step"] + is_evaluation <= steps_done:
+                is_evaluation = "step_seconds" not in record
+                if record["step"] < steps_done or (
+                    record["step"] == steps_done and not is_evaluation
+                ):
                     kept.append(f"{line}\n")
         write_whole(self._path, "".join(kept))
 
     def advance(self) -> None:
         self._bar.update()
 
-    def step(self, step: int, values: Mapping[str, float]) -> None:
-        self._record(step, values)
-        losses = [name for name in values if name.endswith("loss")]
-        shown = [f"{name} {format_number(values[name])}" for name in losses]
-        seconds = values["step_seconds"]
+    def step(self, step: int, settings: Mapping[str, float], means: Mapping[str, float]) -> None:
+        """`settings` are the step's own, such as its rate. `means` are of what was measured."""
+        self._record(step, {**settings, **means})
+        measured = [
+            f"{name} {format_number(value)}"
+            for name, value in means.items()
+            if name not in _NOT_ON_THE_CONSOLE
+        ]
+        fields = [f"step {step}/{self._total_steps}", *(measured or ["skipped"])]
+        if "learning_rate" in settings:
+            fields.append(f"rate {settings['learning_rate']:.2g}")
+        seconds = means["step_seconds"]
         left = tqdm.format_interval(seconds * (self._total_steps - step))
-        say(
-            f"step {step}/{self._total_steps}  {'  '.join(shown) or 'skipped'}  "
-            f"rate {values.get('learning_rate', 0):.2g}  {seconds:.2f} s/step  {left} left"
-        )
+        say("  ".join([*fields, f"{seconds:.2f} s/step", f"{left} left"]))
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._record(step, metrics)
-        shown = [f"{name[5:]} {format_number(value)}" for name, value in metrics.items()]
-        say(f"evaluation at step {step}  {'  '.join(shown)}")
+        fields = [f"{name.removeprefix('eval_')} {format_number(v)}" for name, v in metrics.items()]
+        say("  ".join([f"evaluation at step {step}", *fields]))
 
     def sync(self, checkpoint: Path) -> None:
         """Before a checkpoint, so that a power cut cannot leave the log behind it."""
@@ -106,7 +127,7 @@ class RunLog:
 
 
 def traced(steps: Iterable[T], remaining: int, tracer: Tracer, run_folder: Path) -> Iterator[T]:
-    """Passes `steps` on. The trace covers whatever the loop does with them."""
+    """Yield `steps`, and trace whatever the loop does with a few of them."""
     rest = iter(steps)
     yield from islice(rest, min(_WARM_UP_STEPS, remaining - 1))
     folder = unused_path(run_folder, "profile-{}")

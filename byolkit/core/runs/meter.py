@@ -1,8 +1,9 @@
 """Each step's numbers, and their means for the log."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, SupportsFloat
 
 from byolkit.core.console import warn
 from byolkit.core.errors import UserError
@@ -10,29 +11,41 @@ from byolkit.core.runs.checkpoints import Progress
 from byolkit.core.runs.processes import Processes
 
 MAX_SKIPPED_IN_A_ROW = 25  # fp16's loss scale needs up to 16 halvings to come down
-VETOES = ("loss", "grad_norm")  # any other number is only logged
+MUST_BE_FINITE = ("loss", "grad_norm")  # any other number is only logged
+
+
+class _Measurement(NamedTuple):
+    name: str
+    value: SupportsFloat  # a tensor is still on its device
+    is_part: bool  # parts are added up over the step, and other values are averaged
 
 
 class Meter:
     """What must outlast a resume is kept in `progress`."""
 
     def __init__(self, progress: Progress, processes: Processes) -> None:
-        self._progress, self._processes = progress, processes
-        self.parts: list[tuple[str, Any]] = []  # of this step's numbers, still on their device
+        self._progress = progress
+        self._processes = processes
+        self._pending: list[_Measurement] = []
 
-    def exchange(self, extras: Sequence[float]) -> tuple[dict[str, float], list[float]]:
+    def record(self, name: str, value: SupportsFloat, *, is_part: bool) -> None:
+        self._pending.append(_Measurement(name, value, is_part))
+
+    def all_reduce(self, extras: Sequence[float]) -> tuple[dict[str, float], list[float]]:
         """The step's numbers and `extras`, averaged over the processes in one transfer."""
-        parts, self.parts = self.parts, []
-        means = self._processes.mean([*(part for _, part in parts), *extras])
-        values: dict[str, float] = {}
-        for (name, _), mean in zip(parts, means, strict=False):
-            values[name] = values.get(name, 0.0) + mean
-        return values, means[len(parts) :]
+        pending = self._pending
+        self._pending = []
+        means = self._processes.mean([*(item.value for item in pending), *map(float, extras)])
+        calls = Counter(item.name for item in pending)
+        values = dict.fromkeys(calls, 0.0)
+        for item, mean in zip(pending, means, strict=False):
+            values[item.name] += mean if item.is_part else mean / calls[item.name]
+        return values, means[len(pending) :]
 
     def count_step(self, values: Mapping[str, float], total_steps: int) -> bool:
         """False if the loss or the gradient is not finite, so that the step is skipped."""
         progress = self._progress
-        not_finite = [name for name in VETOES if not math.isfinite(values.get(name, 0))]
+        not_finite = [name for name in MUST_BE_FINITE if not math.isfinite(values.get(name, 0))]
         if not not_finite:
             self.add_to_means(values)
             progress.loss_sum += values.get("loss", 0.0)
@@ -61,7 +74,8 @@ class Meter:
         """What a logged step shows: the means since the last one, and the speeds."""
         progress = self._progress
         means = {name: total / count for name, (total, count) in progress.unlogged.items()}
-        progress.unlogged, seconds = {}, means["step_seconds"]
+        progress.unlogged = {}
+        seconds = means["step_seconds"]
         if "tokens" in means:
             means["tokens_per_second"] = means.pop("tokens") * self._processes.count / seconds
         means["examples_per_second"] = progress.global_batch / seconds

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from byolkit.core.errors import UserError, suggestion
+from byolkit.core.manifests import Manifest
 from byolkit.core.options.monitored import parse_monitored
 
 
 class Monitor:
+    """Follows the metrics of `--metric_for_best_model`. The first, `leading`, decides `best/`."""
+
     def __init__(self, specs: Sequence[str]) -> None:
         self._higher_is_better = parse_monitored(specs)
         self.leading = next(iter(self._higher_is_better), None)
         self.records: dict[str, list[float]] = {}  # metric: value and step
 
-    def resume(self, records: dict[str, list[float]], best: Mapping[str, Any]) -> None:
+    def resume(self, records: dict[str, list[float]], best: Manifest) -> None:
         """Keep the records in a checkpoint's dict. `best/` may be newer, so its manifest wins."""
         self.records = records
         if self.leading:
@@ -23,6 +25,7 @@ class Monitor:
                 records[self.leading] = [best["value"], best["step"]]
 
     def beats(self, name: str, value: float, other: float) -> bool:
+        """Whether `value` is the better of the two, for this metric."""
         return value > other if self._higher_is_better[name] else value < other
 
     def improved(self, metrics: Mapping[str, float], step: int, *, may_lead: bool = True) -> bool:

@@ -6,7 +6,9 @@ import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from byolkit.core.atomic import disk_errors, write_whole
 from byolkit.core.console import escaped
@@ -19,7 +21,7 @@ class TensorBoard:
     TensorBoard's own writer would import TensorFlow, where that is installed.
     """
 
-    def __init__(self, folder: Path, steps_done: int, values: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, steps_done: int, options: Mapping[str, object]) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
@@ -28,22 +30,27 @@ class TensorBoard:
         # This makes TensorBoard drop what an earlier launch logged after the checkpoint.
         first_to_redo = steps_done + 1 if steps_done else 0
         self._write(first_to_redo, session_log=SessionLog(status=SessionLog.START))
-        self._write(first_to_redo, summary=hparams_pb(_flat(values)))
+        self._write(first_to_redo, summary=hparams_pb(_flat(options)))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         entries = [{"tag": name, "simple_value": value} for name, value in values.items()]
         self._write(step, summary={"value": entries})
 
-    def image(self, step: int, name: str, pixels: Any) -> None:
-        """`pixels` is a uint8 array of shape (height, width, 3)."""
+    def image(self, step: int, name: str, pixels: NDArray[np.uint8]) -> None:
+        """`pixels` has shape (height, width, 3)."""
         from PIL import Image
 
-        Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
-        image = {"height": pixels.shape[0], "width": pixels.shape[1], "colorspace": 3}
-        image["encoded_image_string"] = png.getvalue()
+        png = io.BytesIO()
+        Image.fromarray(pixels).save(png, "PNG")
+        image = {
+            "height": pixels.shape[0],
+            "width": pixels.shape[1],
+            "colorspace": 3,  # RGB
+            "encoded_image_string": png.getvalue(),
+        }
         self._write(step, summary={"value": [{"tag": name, "image": image}]})
 
-    def _write(self, step: int, **content: Any) -> None:
+    def _write(self, step: int, **content: object) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -57,7 +64,7 @@ class TensorBoard:
 class Wandb:
     """A resumed run goes on in the same W&B run."""
 
-    def __init__(self, folder: Path, steps_done: int, values: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, steps_done: int, options: Mapping[str, object]) -> None:
         import wandb
 
         saved_id = folder / "wandb-id"
@@ -66,7 +73,7 @@ class Wandb:
         with refusing("--report_to: wandb did not start", "Log in, or leave it out.", wandb.Error):
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT") or "byolkit",
-                config=dict(values),
+                config=dict(options),
                 id=saved_id.read_text(),
                 resume="allow",
                 dir=str(folder),
@@ -79,10 +86,10 @@ class Wandb:
         self._run.finish()
 
 
-def _flat(values: Mapping[str, Any]) -> dict[str, bool | int | float | str]:
+def _flat(options: Mapping[str, object]) -> dict[str, bool | int | float | str]:
     """The options that are set, in the types that HParams take."""
     flat: dict[str, bool | int | float | str] = {}
-    for name, value in values.items():
+    for name, value in options.items():
         if isinstance(value, tuple | list):
             flat[name] = escaped(" ".join(map(str, value)))
         elif value is not None:
