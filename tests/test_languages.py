@@ -6,7 +6,13 @@ import transformers
 
 from byolkit.core.errors import UserError
 from byolkit.encoders import choose_model
-from byolkit.tokens.languages import MULTILINGUAL, check_reads, unread_script
+from byolkit.tokens.languages import (
+    MULTILINGUAL,
+    check_reads,
+    main_languages,
+    model_that_reads,
+    unread_script,
+)
 
 ENGLISH = ["The quick brown fox jumps over a lazy dog.", "My card has not arrived, what now?"]
 FOREIGN = {
@@ -55,8 +61,43 @@ def test_knowing_the_letters_is_not_reading():
         check_reads(tokenizer, texts, "mine", "--model")
 
 
-def test_our_own_choice_reads_the_texts():
+def test_our_choice_of_model_reads_the_texts():
     tokenizer = trained(tokenizers.BertWordPieceTokenizer, ENGLISH)
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("usual")
     assert choose_model("usual", READABLE) == "usual"
     assert choose_model("usual", FOREIGN["Thai"]) == MULTILINGUAL
+
+
+LATIN = {
+    "de": ["Meine Karte ist noch nicht angekommen", "Ich habe mein Passwort vergessen"],
+    "fr": ["Je voudrais annuler ma commande", "Je ne peux pas me connecter avec mon compte"],
+    "es": ["Mi tarjeta no ha llegado", "Quiero cancelar el pedido que hice ayer"],
+}
+JARGON = [
+    "NullPointerException in HibernateTemplate.saveOrUpdate",
+    "PPM1D suppresses p53 in glioblastoma xenografts",
+    "for (auto kv : hashmap) printf(fmt, kv.first);",
+    "w12 w7 w33 w4",
+]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("language", LATIN)
+def test_another_language_gets_the_multilingual_model_unless_one_is_named(kind, language):
+    english = trained(kind, ENGLISH)
+    texts = LATIN[language]
+    assert main_languages(texts) == [language]
+    assert model_that_reads(english, texts, "usual") == MULTILINGUAL
+    assert model_that_reads(english, (ENGLISH * 4 + texts) * 9, "usual") == MULTILINGUAL
+    assert model_that_reads(english, ENGLISH * 50 + texts, "usual") == "usual"
+    assert model_that_reads(english, JARGON * 9, "usual") == "usual"
+    assert model_that_reads(trained(kind, texts), texts, "usual") == "usual"
+    check_reads(english, [*texts, *["Thẻ của tôi bị mất ở đâu đó"] * 9], "mine", "--model")
+
+
+def test_one_text_in_five_is_noticed_however_the_file_is_ordered(capsys):
+    english = trained(tokenizers.BertWordPieceTokenizer, ENGLISH)
+    texts = [*ENGLISH, *ENGLISH, FOREIGN["Thai"][0]] * 500
+    assert model_that_reads(english, texts, "usual") == MULTILINGUAL
+    check_reads(english, texts, "mine", "--model")
+    assert "of the texts: their Thai writing" in capsys.readouterr().err

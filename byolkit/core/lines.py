@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import chardet
 from xopen import xopen
@@ -17,17 +17,23 @@ from byolkit.core.errors import UserError, first_line
 
 MAX_LINE_CHARACTERS = 10_000_000
 
-_SEARCHED_BYTES, _SAMPLE_BYTES = 100_000_000, 100_000
-_ERA = chardet.EncodingEra.MODERN_WEB
+_START_BYTES = 4096  # enough to tell UTF-16, and a file that is not text
+_SEARCHED_BYTES = 100_000_000  # for lines that show a code page
+_SAMPLE_BYTES = 100_000
+# A few different letters fit any code page: chardet takes "déjà vu" for Cyrillic. Unless it is
+# fairly sure of so few, they are read in the commonest code page.
+_FEW_LETTERS = 3
+_FAIRLY_SURE = 0.12
 # "surrogateescape" turns each byte that its encoding lacks into one of these code points.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def read_lines(path: Path, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[int, str]]:
-    """Each line with its number, without its line ending."""
+    """Each line with its number, without its line ending. A longer one than `limit` is refused."""
     with _open_bytes(path) as raw:
         status = path.stat()
-        if (encoding := _encoding(path.resolve(), status.st_mtime_ns, status.st_size)) is None:
+        encoding = _file_encoding(path.resolve(), status.st_mtime_ns, status.st_size)
+        if encoding is None:
             raise UserError(f"{path} is not a text file. Save it as text, CSV, JSON or .xlsx.")
         text = io.TextIOWrapper(raw, encoding, "surrogateescape")
         for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
@@ -40,7 +46,7 @@ def read_lines(path: Path, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[i
                 fault = "not UTF-8, nor is the file in one other encoding. Save it as UTF-8."
             if fault:
                 raise UserError(f"{path}, line {number}: {fault}")
-            # Files that were joined keep their marks, and DOS ends a file with Ctrl-Z.
+            # Joined files keep their byte-order marks, and DOS ends a file with Ctrl-Z.
             if line := line.lstrip("\ufeff").rstrip("\x1a"):
                 yield number, line.removesuffix("\n")
 
@@ -50,7 +56,8 @@ def is_binary(path: Path) -> bool:
 
 
 @contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
+def _open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """The file's bytes, decompressed."""
     try:
         # Without its name, the content decides: browsers unpack a download and leave it `.gz`.
         with open(os.open(path, os.O_RDONLY), "rb") as file, xopen(file, "rb", threads=0) as plain:
@@ -65,38 +72,58 @@ def _open_bytes(path: Path) -> Iterator[Any]:
         ) from None
 
 
+def _detect(sample: bytes) -> str | None:
+    """The encoding of some bytes, or None if they are not text."""
+    era = chardet.EncodingEra.MODERN_WEB
+    guess = chardet.detect(sample, encoding_era=era, prefer_superset=True)
+    has_only_control_codes = guess["mime_type"] == "application/octet-stream" and 0 not in sample
+    if has_only_control_codes:
+        return "utf-8"
+    letters = {byte for byte in set(sample) if byte > 127}
+    is_weak = len(letters) <= _FEW_LETTERS and guess["confidence"] < _FAIRLY_SURE
+    return "Windows-1252" if guess["encoding"] and is_weak else guess["encoding"]
+
+
 def _unicode_form(path: Path) -> str | None:
-    """None if the file is not text."""
+    """UTF-16 or UTF-32 if the file starts so, None if it is not text, and else UTF-8."""
     with _open_bytes(path) as raw:
-        start = raw.read(4096)
-    guess = chardet.detect(start, encoding_era=_ERA)
-    if name := guess["encoding"]:
-        return name if name.lower().startswith(("utf-16", "utf-32")) else "utf-8"
-    has_only_control_codes = guess["mime_type"] == "application/octet-stream" and 0 not in start
-    return "utf-8" if has_only_control_codes else None
+        encoding = _detect(raw.read(_START_BYTES))
+    if encoding is None or encoding.lower().startswith(("utf-16", "utf-32")):
+        return encoding
+    return "utf-8"
 
 
 @lru_cache  # a file is opened many times, and one warning will do
-def _encoding(path: Path, *version: int) -> str | None:
-    """A code page only shows in lines that are not ASCII, so those are the sample."""
-    if (form := _unicode_form(path)) != "utf-8":
+def _file_encoding(path: Path, *version: int) -> str | None:
+    form = _unicode_form(path)
+    if form != "utf-8":
         return form
+    lines = _lines_beyond_ascii(path)
+    if _is_mostly_utf8(lines):
+        return "utf-8"  # a line that is not is refused when it is read
+    encoding = _detect(b"\n".join(lines))
+    if encoding in (None, "utf-8"):
+        return "utf-8"
+    warn(f"{path.name} is not UTF-8, and is read as {encoding}. If wrongly, save it as UTF-8.")
+    return encoding
+
+
+def _lines_beyond_ascii(path: Path) -> list[bytes]:
+    """A sample of the only lines in which a code page shows."""
     lines: list[bytes] = []
     with _open_bytes(path) as raw:
         for _ in range(_SEARCHED_BYTES // _SAMPLE_BYTES):
             block = raw.read(_SAMPLE_BYTES) + raw.readline(_SAMPLE_BYTES)
-            lines += () if block.isascii() else (n for n in block.splitlines() if not n.isascii())
+            if not block.isascii():
+                lines += (line for line in block.splitlines() if not line.isascii())
             if not block or sum(map(len, lines)) > _SAMPLE_BYTES:
                 break
-    strays = [len(_STRAY_BYTE.findall(line.decode("utf-8", "surrogateescape"))) for line in lines]
-    sample = b"\n".join(lines)
-    well_formed = len(re.findall("[^\0-\x7f]", sample.decode("utf-8", "ignore")))
-    if 0 in strays or well_formed >= sum(strays):
-        return "utf-8"  # perhaps damaged or mixed, which is then refused at its line
-    guesses = chardet.detect_all(sample, True, encoding_era=_ERA, max_bytes=_SAMPLE_BYTES)
-    western = next((g["confidence"] for g in guesses if g["encoding"] == "Windows-1252"), 0)
-    # A few accented letters fit many code pages, and then the commonest is the likeliest.
-    is_western = sum(strays) < 3 or western >= 0.45 * guesses[0]["confidence"]
-    if encoding := "Windows-1252" if is_western else guesses[0]["encoding"]:
-        warn(f"{path.name} is not UTF-8, and is read as {encoding}. If wrongly, save it as UTF-8.")
-    return encoding or "utf-8"
+    return lines
+
+
+def _is_mostly_utf8(lines: list[bytes]) -> bool:
+    """Whether a whole line is valid, or most characters are. Other encodings are seldom so."""
+    texts = [line.decode("utf-8", "surrogateescape") for line in lines]
+    strays = [len(_STRAY_BYTE.findall(text)) for text in texts]
+    beyond_ascii = sum(len(re.findall("[^\0-\x7f]", text)) for text in texts)
+    return 0 in strays or 2 * sum(strays) <= beyond_ascii

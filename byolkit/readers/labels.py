@@ -190,16 +190,15 @@ def _numbered_text_column(file: Path, flagged: Column, label: Column) -> Column:
     if label.position is not None:
         return flagged
     usual = flagged.named(None)
-    by_number, by_rule = (
-        [row.values for row in sample_rows(file, (text, label, ID), by_position=True)]
-        for text in (flagged, usual)
-    )
-    if not by_rule or by_number == by_rule:
+
+    def sample(text: Column) -> list[tuple[str, ...]]:
+        return [row.values for row in sample_rows(file, (text, label, ID), by_position=True)]
+
+    if sample(usual) in ([], sample(flagged)):
         return flagged
-    if not any(has_letters(text) for text, *others in by_number if text not in others):
-        return usual
-    if flagged.joined_with:
-        return flagged
+    for part in flagged.parts():
+        if not any(has_letters(text) for text, *others in sample(part) if text not in others):
+            return usual  # here the number is that of the labels, the ids or nothing
     raise UserError(
         f"{file}: {flagged.flag} {flagged.given} also counts here, where another column looks "
         "like the text. Give the column's name instead."

@@ -22,7 +22,8 @@ _MAX_CLASSES = 1000  # every rare class is compared with every other
 _SURE = 1  # pla_music for play_music, sports for sport, crad for card
 _LIKELY = 3  # biling for billing
 _POSSIBLE = 8  # car for cat, mouse for house, neg for negative
-_RARE_ROWS = 3  # a label with more rows than this needs the next ratio
+_NEVER = float("inf")
+_RARE_ROWS = 3  # a label with more rows than this is suspect only at the next ratio
 _OVERWHELMING = 20
 _LONG_NAME = 8  # letters; real names this long seldom differ in just one
 
@@ -45,11 +46,12 @@ def likely_slips(
     """
     if len(sizes) > _MAX_CLASSES:
         return
-    ranked = sorted(sizes, key=lambda name: (name not in known, -sizes[name], -len(name)))
+    sizes = sizes + Counter({name: _POSSIBLE for name in known if not sizes[name]})
+    ranked = sorted(sizes, key=lambda name: (-sizes[name], name not in known, -len(name)))
     words = {name: re.findall(r"[^\W_]+|[+#]+", name.casefold()) for name in ranked}
     for rank, label in enumerate(ranked):
         for name in ranked[:rank] if label not in known else ():
-            ratio = _OVERWHELMING if name in known else sizes[name] / sizes[label]
+            ratio = sizes[name] / sizes[label]
             if sizes[label] > _RARE_ROWS and ratio < _OVERWHELMING:
                 break
             if _is_hedged(label, name) or (
@@ -72,33 +74,32 @@ def _are_acronyms(*names: str) -> bool:
 
 def _ratio_for_a_slip(typed: list[str], meant: list[str], texts: Sequence[str]) -> float:
     """How much commoner `meant` must be for `typed` to count as a slip. Both are lists of words."""
-    never = float("inf")
     if typed != meant and sorted(typed) == sorted(meant):
-        return _POSSIBLE if all(map(str.isalpha, typed)) else never
+        return _POSSIBLE if all(map(str.isalpha, typed)) else _NEVER
     # Only the words in which the two differ are compared.
     wrong = "".join(word for word in typed if word not in meant)
     right = "".join(word for word in meant if word not in typed)
     if not (_is_spelled(wrong) and _is_spelled(right)):
-        return never
+        return _NEVER
     if _CODE_WORD.fullmatch(wrong) and _CODE_WORD.fullmatch(right):
-        return never
+        return _NEVER
     if right in (f"{wrong}s", wrong.removesuffix("s")):
         return _SURE if min(len(wrong), len(right)) > 3 else _LIKELY
-    ratio = _ratio_for_a_typo(wrong, right, is_long=len("".join(meant)) >= _LONG_NAME)
-    if ratio < never and any(re.search(rf"\b{wrong}\b", text.casefold()) for text in texts):
-        return never  # a word of its own texts is a real word, as `timer` is beside `time`
+    if len(meant) == 1 and 3 <= len(wrong) < len(right) - 1 and right.startswith(wrong):
+        ratio: float = _POSSIBLE  # an abbreviation
+    else:
+        ratio = _ratio_for_a_typo(wrong, right, is_long=len("".join(meant)) >= _LONG_NAME)
+    if ratio < _NEVER and any(re.search(rf"\b{wrong}\b", text.casefold()) for text in texts):
+        return _NEVER  # a word of its own texts is a real word, as `timer` is beside `time`
     return ratio
 
 
 def _ratio_for_a_typo(wrong: str, right: str, *, is_long: bool) -> float:
-    never = float("inf")
-    if len(wrong) >= 3 and len(right) > len(wrong) + 1 and right.startswith(wrong):
-        return _POSSIBLE
     if abs(len(wrong) - len(right)) > 2 or len(set(wrong) ^ set(right)) > 4:
-        return never  # which spares most pairs the search
+        return _NEVER  # which spares most pairs the search
     match = regex.fullmatch(f"(?b)(?:{right}){{e<=2}}", wrong)
     if match is None:
-        return never
+        return _NEVER
     has_same_start = wrong[0] == right[0]
     if sum(match.fuzzy_counts) == 1:
         if len(right) <= 3 or not has_same_start:
@@ -107,7 +108,7 @@ def _ratio_for_a_typo(wrong: str, right: str, *, is_long: bool) -> float:
     if sorted(wrong) == sorted(right):  # two letters were swapped
         return _SURE
     is_alike = has_same_start and wrong[-1] == right[-1] and len(right) > 6
-    return _LIKELY if is_alike else never
+    return _LIKELY if is_alike else _NEVER
 
 
 def _is_spelled(word: str) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from byolkit.core.console import listing, warn
 from byolkit.core.errors import UserError
 from byolkit.readers.cells import distinct_fraction, filled_cells
-from byolkit.readers.columns import LABEL, Column, is_known_name, plain_name
+from byolkit.readers.columns import LABEL, Column, is_known_name
 from byolkit.readers.layout import (
     SAMPLE_ROWS,
     GridRow,
@@ -43,9 +43,13 @@ def workbook_rows(path: Path, request: Request) -> Iterator[RawRow]:
     main = max(sheets, key=lambda sheet: _rank(sheet, request.columns))
     main_layout = main.layout(request)
     layouts = {
-        sheet.name: main_layout if sheet is main else _like_main(sheet, main, main_layout, request)
+        sheet.name: main_layout if sheet is main else _layout_by_names(sheet, main_layout, request)
         for sheet in sheets
     }
+    named = [layout for layout in layouts.values() if layout]
+    for sheet in sheets:
+        layouts[sheet.name] = layouts[sheet.name] or _layout_by_shape(sheet, named, request)
+
     left_out = [name for name, layout in layouts.items() if layout is None]
     if left_out and not request.quiet:
         warn(f"{path}: left out the sheets {listing(left_out)}, which lack {main.name}'s columns.")
@@ -70,41 +74,42 @@ def _is_legend(header: list[str], body: list[list[str]]) -> bool:
     return index is not None and distinct_fraction(filled_cells(body, len(header))[index]) == 1
 
 
-def _like_main(sheet: _Sheet, main: _Sheet, main_layout: Layout, request: Request) -> Layout | None:
-    """The layout of a sheet that continues the main one. None for notes, legends and summaries."""
-    quiet = request._replace(quiet=True)
-    if main_layout.header:
-        located = zip(request.columns, main_layout.indices, strict=True)
-        by_name = [
-            column.named(main_layout.header[index])
-            if column.required and index is not None
-            else column
-            for column, index in located
-        ]
-        named = _layout_or_none(sheet, quiet._replace(columns=by_name))
-        if named and named.header:
-            return named
-
-    layout = _layout_or_none(sheet, quiet)
-    if layout and not layout.header and layout.width == main_layout.width:
-        pairs = zip(request.columns, layout.indices, main_layout.indices, strict=True)
-        is_aligned = all(index == main_index for c, index, main_index in pairs if c.required)
-        if is_aligned and (layout.width > 1 or not main_layout.header):
-            return main_layout._replace(start=layout.start, sample=layout.sample)
-
-    if not layout or len(sheet.rows) < _ROWS_OF_DATA or layout.width == 1 < main_layout.width:
+def _layout_by_names(sheet: _Sheet, main: Layout, request: Request) -> Layout | None:
+    """The layout of a sheet whose header has the names of the main sheet's required columns."""
+    if not main.header:
         return None
-    if _is_legend(layout.header, layout.sample):
+    columns = [
+        column.named(main.header[index]) if column.required and index is not None else column
+        for column, index in zip(request.columns, main.indices, strict=True)
+    ]
+    layout = _layout_or_none(sheet, request._replace(columns=columns))
+    return layout if layout and layout.header else None
+
+
+def _layout_by_shape(sheet: _Sheet, others: list[Layout], request: Request) -> Layout | None:
+    """The layout of a sheet that continues another, where one of the two has no header.
+
+    None for notes, legends and summaries. Any other sheet is refused, lest its rows be lost.
+    """
+    layout = _layout_or_none(sheet, request)
+    if layout is None or _is_legend(layout.header, layout.sample):
         return None
-    names = listing([name for name in main_layout.header if plain_name(name)])
+    for other in others:
+        pairs = zip(request.columns, layout.indices, other.indices, strict=True)
+        is_aligned = all(mine == theirs for column, mine, theirs in pairs if column.required)
+        if is_aligned and layout.width == other.width and not (layout.header and other.header):
+            is_note = layout.width == 1 and len(sheet.rows) < _ROWS_OF_DATA
+            return None if is_note else layout._replace(indices=other.indices)
+    if len(sheet.rows) < _ROWS_OF_DATA or layout.width == 1 < others[0].width:
+        return None
     raise UserError(
-        f"{sheet.where} {layout.start}: this sheet holds data too, but lacks the header of the "
-        f"sheet {main.name} ({names}). Give both the same header, or hide one of them."
+        f"{sheet.where} {layout.start}: this sheet holds data too, but lacks the others' header "
+        f"({listing(others[0].header)}). Give them the same header, or hide this sheet."
     )
 
 
 def _layout_or_none(sheet: _Sheet, request: Request) -> Layout | None:
     try:
-        return sheet.layout(request)
+        return sheet.layout(request._replace(quiet=True))
     except UserError:
         return None

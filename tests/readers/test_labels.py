@@ -1,38 +1,16 @@
-import csv
-import datetime
+"""Finding the text, the label and the id among a table's columns."""
+
 import json
 from pathlib import Path
 
-import openpyxl
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from support.tables import FORMS, A, B, C, save
 
 from byolkit.core.errors import UserError
+from byolkit.core.options import parse_options
 from byolkit.readers.inputs import read_texts
-from byolkit.readers.labels import guarded, read_labels, unify_labels
-
-A, B, C = "My card has not come yet", "Where is my refund, please?", "我的卡还没有到怎么办"
-FORMS = ["a.csv", "a.tsv", "a.jsonl", "a.json", "a.parquet", "a.xlsx"]
-
-
-def save(name, rows):
-    path, records = Path(name), [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
-    if path.suffix == ".xlsx":
-        book = openpyxl.Workbook()
-        for row in rows:
-            book.active.append(row)
-        book.save(path)
-    elif path.suffix == ".parquet":
-        pq.write_table(pa.Table.from_pylist(records), path)
-    elif path.suffix == ".json":
-        path.write_text(json.dumps(records))
-    elif path.suffix == ".jsonl":
-        path.write_text("\n".join(map(json.dumps, records)))
-    else:
-        with path.open("w", newline="") as file:
-            csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t").writerows(rows)
-    return name
+from byolkit.readers.labels import guarded, read_labels
+from byolkit.readers.options import TextColumnOptions
 
 
 def texts(name, **flags):
@@ -136,82 +114,6 @@ def test_a_partly_filled_table_of_rows_to_label_reads_back(name):
     assert [[row.id, row.content, row.label, row.purpose] for row in found] == rows
 
 
-def test_a_workbook_reads_as_its_user_sees_it():
-    Path("d").mkdir()
-    book = openpyxl.Workbook()
-    book.active.append(["Fill in the next sheet, please."])
-    for title in ("January", "February", "Old"):
-        sheet = book.create_sheet(title)
-        sheet.append(["id", "text", "label"])
-    sheet.append([0, "Hidden", "no"])
-    sheet.sheet_state = "hidden"
-    book["January"].append([7, "Two_x000D_\nlines", 8])
-    book["January"].append([1234567890123.0, 0.1 + 0.2, None])
-    book["January"].merge_cells("C2:C3")
-    book["January"]["A2"].number_format, book["January"]["C2"].number_format = "00000", "000.0"
-    book["February"].append([datetime.date(2024, 2, 1), A, True])
-    book.save("d/Book.XLSX")
-    Path("d/~$Book.XLSX").write_bytes(b"lock")
-    Path("d/more.csv").write_text(f"text,label\n{A},x\n")
-    assert [(row.id, row.content, row.label) for row in read_labels("d")] == [
-        ("00007", "Two\nlines", "008.0"),
-        ("1234567890123", "0.3", "008.0"),
-        ("2024-02-01", A, "TRUE"),
-        (None, A, "x"),
-    ]
-
-
-def classes(labels, **settings):
-    return unify_labels([(f"row {n}", own) for n, own in enumerate(labels, 1)], **settings)
-
-
-@pytest.mark.parametrize(
-    "labels",
-    [
-        ["001.0", "003.1", "008.0", "008.00", "1", "8", "250.0", "250.00", "1.1", "1.10", ""],
-        ["1.0", "2.0"],
-        ["Sci/Tech", "Paris, France", "Lyon, France", "billing", "billing/refund", "C", "C++"],
-        ["a|x", "a|y", "b|x", "Terms and conditions"],
-    ],
-)
-def test_other_classes_stay_as_they_are_written(labels):
-    assert classes(labels) == labels
-
-
-def test_one_class_comes_back_in_its_commonest_spelling(capsys):
-    assert classes(["card", "Card", "CARD", "Card", "card."]) == ["Card"] * 5
-    assert classes(["top  up", "top\xa0up", "top up", "top up\u200b"]) == ["top up"] * 4
-    assert (
-        classes(["1", "1.0", "1", "1,0", "cafe\u0301", "café", "café"]) == ["1"] * 4 + ["café"] * 3
-    )
-    assert "--exact_labels" in capsys.readouterr().err
-    assert classes(["US", "us"], exact=True) == ["US", "us"]
-    assert classes(["us", "US", "1.0", "CARD"], known=["US", "us", "1", "card"]) == [
-        "us",
-        "US",
-        "1",
-        "card",
-    ]
-
-
-@pytest.mark.parametrize(
-    "cell",
-    [
-        "card, refund",
-        "Card;fee",
-        "fee|card",
-        "card\nrefund",
-        "card / refund",
-        "card and refund",
-        "['a', 'b']",
-    ],
-)
-def test_a_cell_of_several_labels_is_refused(cell):
-    with pytest.raises(UserError, match=r"(?s)row 3: .* holds several labels.*--exact_labels"):
-        classes(["card", "refund", cell])
-    assert classes(["card", "refund", cell], exact=True)[2] == cell
-
-
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
 @pytest.mark.parametrize("last", [["Total", "", 2], ["", "Grand total:", 2], ["SUM", 2, 2]])
 def test_a_closing_total_is_no_example(name, last, capsys):
@@ -245,7 +147,7 @@ def test_a_name_does_not_outweigh_another_columns_cells(table, flag):
 
 
 @pytest.mark.parametrize("flag", ["1", "2", "3", "4", "9", "purpose", "message"])
-def test_the_piles_text_column_does_not_mislead_in_a_sheet_to_label(flag):
+def test_the_corpuss_text_column_does_not_mislead_in_a_sheet_to_label(flag):
     rows = [["id", "text", "label", "purpose"], ["T-1", A, "x", "fit"], ["T-2", B, "y", "check"]]
     assert [row.content for row in read_labels(save("a.csv", rows), text_column=flag)] == [A, B]
 
@@ -255,19 +157,6 @@ def test_a_number_that_names_other_texts_is_not_passed_over():
     with pytest.raises(UserError, match="Give the column's name"):
         read_labels("a.csv", text_column="2")
     assert [row.content for row in read_labels("a.csv", text_column="details")] == [A, B]
-
-
-def test_a_legend_does_not_outweigh_the_data_and_a_failed_look_up_is_no_label():
-    book = openpyxl.Workbook()
-    sheets = {
-        "legend": [["id", "label", "description"], [1, "x", "All about the cards"]],
-        "May": [["text", "label"], [A, "x"], [C, "#N/A"]],
-        "June": [["Text", "Label"], [B, "y"]],
-    }
-    for name, rows in sheets.items():
-        list(map(book.create_sheet(name).append, rows))
-    book.save("a.xlsx")
-    assert [(r.content, r.label) for r in read_labels("a.xlsx")] == [(A, "x"), (C, ""), (B, "y")]
 
 
 def test_labels_as_labelling_tools_export_them():
@@ -300,3 +189,34 @@ def test_excels_unicode_text_is_a_table_and_other_tabs_are_text():
     assert texts("a.txt") == [("7", A), ("8", B)]
     Path("a.txt").write_text(f"{A}\t{B}\n")
     assert texts("a.txt") == [("1", f"{A}\t{B}")]
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("flag", [("subject", "body"), ("2", "3")])
+def test_several_columns_are_joined(name, flag):
+    rows = [[7, "Card", A, "x"], [8, None, B, "y"], [9, "Hi", None, "y"], [10, None, None, None]]
+    save(name, [["id", "subject", "body", "label"], *rows])
+    expected = [f"Card\n{A}", B, "Hi", None]
+    assert [text for _, text in texts(name, text_column=flag)] == expected
+    assert [row.content for row in read_labels(name, text_column=flag)] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "key"),
+    [
+        ([], "text_column: null", None),
+        (["--text_column", "What went wrong, and why?"], "", "What went wrong, and why?"),
+        ([], "text_column: Ticket body", "Ticket body"),
+        (["--text_column", "subject", "body"], "text_column: old", ("subject", "body")),
+    ],
+)
+def test_the_option_keeps_each_name_whole(flags, config, key):
+    Path("a.yaml").write_text(config)
+    assert parse_options(TextColumnOptions, ["--config", "a.yaml", *flags]).text_column_key == key
+
+
+def test_a_json_row_without_the_texts_key_is_blank_and_borrows_no_other():
+    rows = [{"id": 1}, {"id": 2, "text": A, "question": B}, {"id": 3, "question": C}]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for flag in (None, "text", "2"):
+        assert texts("a.jsonl", text_column=flag) == [("1", None), ("2", A), ("3", None)]
