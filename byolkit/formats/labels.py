@@ -2,7 +2,14 @@
 
 import re
 
+# A whole number with zeros for decimals, or with a typographic minus sign.
+_WHOLE_NUMBER = re.compile(r"([-\N{MINUS SIGN}]?\d+)[.,]0+|(\N{MINUS SIGN}\d+)")
+
 
 def as_fingerprinted(label: str) -> str:
-    whole = re.fullmatch(r"([-\N{MINUS SIGN}]?\d+)[.,]0+|(\N{MINUS SIGN}\d+)", label)
-    return str(int((whole[1] or whole[2]).replace("\N{MINUS SIGN}", "-"))) if whole else label
+    """The label, with a whole number such as `1.0` spelled as `1`."""
+    match = _WHOLE_NUMBER.fullmatch(label)
+    if match is None:
+        return label
+    digits = match[1] or match[2]
+    return str(int(digits.replace("\N{MINUS SIGN}", "-")))

@@ -13,23 +13,27 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def answer_metrics(predicted: Sequence[str], true: Sequence[Sequence[str]]) -> dict[str, float]:
-    """Each prediction is scored against the best of its answers. With none, "" is right."""
-    exact = overlap = 0.0
+    """Each prediction is scored against the best of its true answers. With none, "" is right."""
+    exact = 0
+    f1 = 0.0
     for prediction, answers in zip(predicted, true, strict=True):
         words = _words(prediction)
         references = [reference for reference in map(_words, answers) if reference] or [[]]
         exact += words in references
-        overlap += max(_f1(words, reference) for reference in references)
-    return {"exact_match": exact / len(true), "f1": overlap / len(true)}
+        f1 += max(_f1(words, reference) for reference in references)
+    return {"exact_match": exact / len(true), "f1": f1 / len(true)}
 
 
 def _words(answer: str) -> list[str]:
+    """Lower-cased, without punctuation and English articles."""
     if regex.search(r"[^\P{L}\p{Latin}]", answer):  # SQuAD's own rule knows only ASCII's marks
         answer = regex.sub(r"\p{P}", "", answer)
-    return split_words(re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(_NO_PUNCTUATION)))
+    bare = answer.lower().translate(_NO_PUNCTUATION)
+    return split_words(re.sub(r"\b(a|an|the)\b", " ", bare))
 
 
 def _f1(words: list[str], reference: list[str]) -> float:
     if not words or not reference:
         return float(words == reference)
-    return 2 * (Counter(words) & Counter(reference)).total() / (len(words) + len(reference))
+    shared = (Counter(words) & Counter(reference)).total()
+    return 2 * shared / (len(words) + len(reference))

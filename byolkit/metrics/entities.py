@@ -3,10 +3,18 @@
 import itertools
 import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 _PREFIXED = re.compile(r"(?P<place>[BIMESLU])(?:[-_.:](?P<kind>.+))?", re.IGNORECASE)
 _SUFFIXED = re.compile(r"(?P<kind>.+)[-_](?P<place>[BIMESLU])", re.IGNORECASE)
 _OUTSIDE = ("O", "o")
+
+
+class _Entity(NamedTuple):
+    sentence: int
+    start: int
+    stop: int
+    kind: str
 
 
 def tag_scheme(tags: Collection[str]) -> re.Pattern[str] | None:
@@ -16,8 +24,12 @@ def tag_scheme(tags: Collection[str]) -> re.Pattern[str] | None:
     tag that does not fit the scheme of the others.
     """
     inside = sorted(tag for tag in tags if tag not in _OUTSIDE)
-    scheme = max((_PREFIXED, _SUFFIXED), key=lambda s: sum(bool(s.fullmatch(t)) for t in inside))
-    odd = [tag for tag in inside if not scheme.fullmatch(tag)]
+
+    def misfits(scheme: re.Pattern[str]) -> list[str]:
+        return [tag for tag in inside if not scheme.fullmatch(tag)]
+
+    scheme = min((_PREFIXED, _SUFFIXED), key=lambda scheme: len(misfits(scheme)))
+    odd = misfits(scheme)
     if not odd:
         return scheme
     if len(odd) > len(inside) / 2:
@@ -37,28 +49,31 @@ def entity_metrics(
     scheme = tag_scheme({*tags, *itertools.chain(*words)})
     if scheme is None:
         return accuracy
-    found, wanted = (
-        {(number, *span) for number, row in enumerate(side) for span in _entities(row, scheme)}
-        for side in (predicted, true)
-    )
-    right = len(found & wanted)
+    found = _entities(predicted, scheme)
+    expected = _entities(true, scheme)
+    right = len(found & expected)
     return {
-        "f1": 2 * right / max(len(found) + len(wanted), 1),
+        "f1": 2 * right / max(len(found) + len(expected), 1),
         "precision": right / max(len(found), 1),
-        "recall": right / max(len(wanted), 1),
+        "recall": right / max(len(expected), 1),
         **accuracy,
     }
 
 
-def _entities(tags: Sequence[str], scheme: re.Pattern[str]) -> list[tuple[int, int, str]]:
-    """Start, stop and type."""
-    spans: list[tuple[int, int, str]] = []
-    open_kind = None
-    for position, tag in enumerate(tags):
-        parts = scheme.fullmatch(tag)
-        place, kind = (parts["place"].upper(), parts["kind"] or "") if parts else ("O", "")
-        if parts:
-            continues = place in "IMEL" and kind == open_kind
-            spans.append((spans.pop()[0] if continues else position, position + 1, kind))
-        open_kind = kind if place in "BIM" else None
-    return spans
+def _entities(sentences: Sequence[Sequence[str]], scheme: re.Pattern[str]) -> set[_Entity]:
+    entities: list[_Entity] = []
+    for sentence, tags in enumerate(sentences):
+        open_kind = None  # the type of the entity that the next tag may continue
+        for position, tag in enumerate(tags):
+            parts = scheme.fullmatch(tag)
+            if parts is None:
+                open_kind = None
+                continue
+            place = parts["place"].upper()
+            kind = parts["kind"] or ""
+            if place in "IMEL" and kind == open_kind:
+                entities[-1] = entities[-1]._replace(stop=position + 1)
+            else:
+                entities.append(_Entity(sentence, position, position + 1, kind))
+            open_kind = kind if place in "BIM" else None
+    return set(entities)

@@ -13,34 +13,40 @@ _HEADER = re.compile(r"(word|token)s? (tags?|labels?|ner|ner_tags)", re.IGNORECA
 
 
 def read_conll(path: Path, words: int | None = None, tags: int | None = None) -> Iterator[Row]:
-    """By default from the first and the last column. A file of words alone has None for tags."""
-    word_column, tag_column = words or 0, -1 if tags is None else tags
+    """A row for each sentence: the list of its words, and the list of its tags.
+
+    `words` and `tags` are the columns' indices, by default the first and the last. A file of words
+    alone has None for tags.
+    """
+    word_column = words or 0
+    tag_column = -1 if tags is None else tags
     widths = Counter(len(fields) for _, fields in _lines(path) if fields and fields[0] != "#")
     width = max(widths, key=lambda width: (widths[width], width), default=1)
     if width > 1 and max(word_column, tag_column) >= width:
         raise UserError(f"{path} has only {width} columns. Check --text_column and --label_column.")
+
     sentence: list[list[str]] = []
-    start = 0
+    start = 0  # the line where the sentence begins; 0 before the first
     for number, fields in _lines(path):
-        if fields and fields[0].startswith("#") and not sentence and _is_comment(fields, width):
+        if not fields:
+            if sentence:
+                tokens = [line[word_column] for line in sentence]
+                labels = [line[tag_column] for line in sentence] if width > 1 else None
+                yield Row(f"{path}, line {start}", (tokens, labels))
+            sentence = []
             continue
-        if fields and len(fields) != width:
+        if not sentence and _is_comment(fields, width):
+            continue
+        if len(fields) != width:
             raise UserError(
                 f"{path}, line {number}: {len(fields)} fields where other lines have {width}. "
                 "Write one word and its tags on each line."
             )
-        is_header = fields and _HEADER.fullmatch(f"{fields[word_column]} {fields[tag_column]}")
-        if is_header and not start:
+        if not start and width > 1 and _is_header(fields[word_column], fields[tag_column]):
             continue
-        if fields:
-            start = start if sentence else number
-            sentence.append(fields)
-        elif sentence:
-            found = [fields[tag_column] for fields in sentence] if width > 1 else None
-            yield Row(
-                f"{path}, line {start}", ([fields[word_column] for fields in sentence], found)
-            )
-            sentence = []
+        if not sentence:
+            start = number
+        sentence.append(fields)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -53,7 +59,13 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     yield 0, []
 
 
+def _is_header(word: str, tag: str) -> bool:
+    return bool(_HEADER.fullmatch(f"{word} {tag}"))
+
+
 def _is_comment(fields: list[str], width: int) -> bool:
     """`#` and `#hashtag` are words too, so a comment must not look like a word with its tags."""
     first, *others = fields
+    if not first.startswith("#"):
+        return False
     return len(fields) != width or first.startswith("# ") or (first == "#" and "=" in others)

@@ -175,14 +175,20 @@ def _read_table(file: Path, columns: Sequence[Column]) -> list[Input]:
     rows = []
     for place, cells in read_rows([file], columns, by_position=True):
         content, label, row_id, purpose = (unguarded(cell or "") for cell in cells)
-        purpose = folded(purpose) if folded(purpose) in _PURPOSES else ""
+        purpose = _purpose(purpose)
         rows.append(Input(place, content or None, "blank", row_id or None, label, purpose))
     return rows
 
 
 def _is_sheet(file: Path, content: Column) -> bool:
     rows = sample_rows(file, (content, LABEL, PURPOSE))
-    return any(folded(row.values[-1] or "") in _PURPOSES for row in rows)
+    return any(_purpose(row.values[-1] or "") for row in rows)
+
+
+def _purpose(cell: str) -> str:
+    """Empty for anything but ours, since a user's table may have a column of that name too."""
+    word = folded(cell).removesuffix(".") if cell else ""
+    return word if word in _PURPOSES else ""
 
 
 def _numbered_text_column(file: Path, flagged: Column, label: Column) -> Column:

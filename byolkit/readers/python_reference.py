@@ -6,6 +6,10 @@ from byolkit.core.errors import UserError
 
 DESCRIPTION = "the Python language reference"
 
+_FEWEST_WORDS_OF_A_SENTENCE = 6
+_FEWEST_WORDS_OF_A_PARAGRAPH = 8
+_LETTERS_OF_PROSE = 0.85  # with spaces, as a fraction of all characters; code has fewer
+
 
 def reference_paragraphs() -> dict[str, list[str]]:
     """The paragraphs of prose under each topic, without code, tables, headings and repeats."""
@@ -17,6 +21,7 @@ def reference_paragraphs() -> dict[str, list[str]]:
         ) from None
     seen = set()
     paragraphs: dict[str, list[str]] = {}
+    # Long topics repeat short ones, so the short ones come first and keep their paragraphs.
     for topic, text in sorted(topics.items(), key=lambda item: (len(item[1]), item[0])):
         for block in re.split(r"\n\s*\n", text):
             paragraph = " ".join(block.split())
@@ -27,12 +32,12 @@ def reference_paragraphs() -> dict[str, list[str]]:
 
 
 def sentence_sections() -> dict[str, str]:
-    """Each sentence of six words or more, and the topic in which it first stands."""
+    """Each sentence but the shortest, and the topic in which it first stands."""
     sections: dict[str, str] = {}
     for topic, paragraphs in reference_paragraphs().items():
         for paragraph in paragraphs:
             for sentence in split_sentences(paragraph):
-                if len(sentence.split()) >= 6:
+                if len(sentence.split()) >= _FEWEST_WORDS_OF_A_SENTENCE:
                     sections.setdefault(sentence, topic)
     return sections
 
@@ -42,6 +47,8 @@ def split_sentences(paragraph: str) -> list[str]:
 
 
 def _is_prose(paragraph: str) -> bool:
-    if len(paragraph.split()) < 8 or not paragraph[0].isupper() or paragraph[-1] not in ".:":
+    if len(paragraph.split()) < _FEWEST_WORDS_OF_A_PARAGRAPH:
         return False
-    return sum(c.isalpha() or c == " " for c in paragraph) > 0.85 * len(paragraph)
+    letters = sum(character.isalpha() or character == " " for character in paragraph)
+    is_sentence = paragraph[0].isupper() and paragraph[-1] in ".:"
+    return is_sentence and letters > _LETTERS_OF_PROSE * len(paragraph)

@@ -3,7 +3,9 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from byolkit.core.atomic import whole_file
 from byolkit.core.console import warn
@@ -12,9 +14,9 @@ from byolkit.core.lines import read_lines
 from byolkit.core.paths import WORKBOOK_SUFFIXES, data_suffix, find_data_files
 from byolkit.metrics.ranking import ranked
 from byolkit.readers.columns import Column, as_number, parse_number
-from byolkit.readers.tables import JSON_SUFFIXES, read_rows, sample_rows
+from byolkit.readers.tables import JSON_SUFFIXES, column_names, read_rows
 
-Scores = dict[str, dict[str, float]]
+Scores = dict[str, dict[str, float]]  # by query, and then by passage
 
 _JUDGMENT = (
     Column(("query-id", "qid", "query", "topic")),
@@ -22,6 +24,15 @@ _JUDGMENT = (
     Column(("score", "relevance", "rel", "label", "grade"), kind="number"),
 )
 _MAX_TITLE_LINES = 20
+
+
+class _Layout(NamedTuple):
+    example: str  # for messages
+    number_at: Mapping[int, int]  # for each allowed count of fields, the one that is a number
+
+
+_QRELS_LAYOUT = _Layout("query 0 passage grade", {4: 3, 3: 2})
+_RUN_LAYOUT = _Layout("query Q0 passage rank score tag", {6: 4, 3: 2})
 
 
 def read_qrels(pattern: str, flag: str) -> Scores:
@@ -41,17 +52,18 @@ def read_run(pattern: str, flag: str) -> Scores:
     """`query Q0 passage rank score tag`, or `query passage` and a rank or a score."""
     run: Scores = {}
     for path in find_data_files(pattern, flag):
-        own: Scores = {}
-        width = 6
-        for place, fields in _records(path, {6: 4, 3: 2}, "query Q0 passage rank score tag"):
-            width = len(fields)
-            query, passage, value = fields[0:5:2] if width == 6 else fields
-            if passage in own.setdefault(query, {}) or passage in run.get(query, ()):
+        in_file: Scores = {}
+        is_short = False
+        for place, fields in _records(path, _RUN_LAYOUT):
+            is_short = len(fields) == 3
+            query, passage, value = fields if is_short else fields[0:5:2]
+            if passage in in_file.setdefault(query, {}) or passage in run.get(query, ()):
                 raise UserError(f"{place}: {passage} is ranked twice for {query}. Keep one.")
-            own[query][passage] = parse_number(value, place)
-        sign = -1 if width == 3 and _holds_ranks(path, own) else 1
-        for query, values in own.items():
-            run.setdefault(query, {}).update((p, sign * value) for p, value in values.items())
+            in_file[query][passage] = parse_number(value, place)
+        sign = -1 if is_short and _holds_ranks(path, in_file) else 1
+        for query, values in in_file.items():
+            scores = {passage: sign * value for passage, value in values.items()}
+            run.setdefault(query, {}).update(scores)
     if not run:
         raise UserError(f"{flag}: {pattern} holds no ranking. Check the file.")
     return run
@@ -65,11 +77,12 @@ def _holds_ranks(path: Path, run: Scores) -> bool:
     lists = [list(values.values()) for values in run.values()]
     if not all(value.is_integer() for values in lists for value in values):
         return False
-    fall = all(values == sorted(values, reverse=True) for values in lists)
-    count_from_one = all(sorted(values) == list(range(1, len(values) + 1)) for values in lists)
-    rise = all(values == sorted(set(values)) for values in lists)
-    if rise or fall or count_from_one:
-        return rise or not fall
+    if all(values == sorted(set(values)) for values in lists):
+        return True
+    if all(values == sorted(values, reverse=True) for values in lists):
+        return False
+    if all(sorted(values) == list(range(1, len(values) + 1)) for values in lists):
+        return True
     raise UserError(
         f"{path}: cannot tell whether the third field is a rank or a score. Add the header "
         "`qid docid rank` or `qid docid score`."
@@ -77,6 +90,7 @@ def _holds_ranks(path: Path, run: Scores) -> bool:
 
 
 def write_run(path: Path, rankings: Iterable[tuple[str, Mapping[str, float]]]) -> None:
+    """Write each query's passages, the best first, as a TREC run."""
     with whole_file(path) as staging, staging.open("w", encoding="utf-8") as file:
         for query, scores in rankings:
             for rank, passage in enumerate(ranked(scores), 1):
@@ -95,34 +109,45 @@ def check_id(value: str, place: str) -> str:
 
 def _judgments(path: Path) -> Iterator[tuple[str, tuple[str, str, float]]]:
     is_lines = data_suffix(path) not in (*JSON_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet")
-    if not is_lines or sample_rows(path, _JUDGMENT):
+    if not is_lines or column_names(path, _JUDGMENT):
         yield from read_rows([path], _JUDGMENT)
         return
-    for place, fields in _records(path, {4: 3, 3: 2}, "query 0 passage grade"):
+    for place, fields in _records(path, _QRELS_LAYOUT):
         yield place, (fields[0], fields[-2], parse_number(fields[-1], place))
 
 
-def _records(
-    path: Path, number_at: Mapping[int, int], layout: str
-) -> Iterator[tuple[str, list[str]]]:
-    """The fields of each line below any title or header.
-
-    `number_at` gives, for each allowed count of fields, the one that must be a number.
-    """
-    width = None
+def _records(path: Path, layout: _Layout) -> Iterator[tuple[str, list[str]]]:
+    """The place and the fields of each line below any title or header."""
+    width = None  # that of the first line of data
     for number, line in read_lines(path):
         if not line.strip(" \t,;"):
             continue
-        # A spreadsheet quotes its texts. Between spaces, a quote belongs to its id.
-        splits = (next(csv.reader([line.strip(f" {mark}")], delimiter=mark)) for mark in "\t;,")
-        ways = [splits, [line.split()]] if line[0] == '"' else [[line.split()], splits]
-        fitting = (s for way in ways for s in way if len(s) in ([width] if width else number_at))
-        fields = [field.strip(" ") for field in next(fitting, [])]
-        is_data = width or number > _MAX_TITLE_LINES or re.search(r"Q0|^\s*\S+\s+0\s", line)
-        if not is_data and (not fields or as_number(fields[number_at[len(fields)]]) is None):
+        fields = _fields(line, [width] if width else list(layout.number_at))
+        if not width and number <= _MAX_TITLE_LINES and not _is_data(line, fields, layout):
             warn(f"{path}: took line {number} for a title or a header.")
             continue
+        place = f"{path}, line {number}"
         if not fields:
-            raise UserError(f"{path}, line {number}: expected `{layout}`. Mend or remove the line.")
+            raise UserError(f"{place}: expected `{layout.example}`. Mend or remove the line.")
         width = len(fields)
-        yield f"{path}, line {number}", fields
+        yield place, fields
+
+
+def _fields(line: str, widths: list[int]) -> list[str]:
+    """The line as the first separator splits it that gives one of the widths. Else nothing."""
+    as_table = (next(csv.reader([line.strip(f" {mark}")], delimiter=mark)) for mark in "\t;,")
+    by_spaces = [line.split()]
+    # A spreadsheet quotes its texts. Between spaces, a quote belongs to its id.
+    splits = chain(as_table, by_spaces) if line.startswith('"') else chain(by_spaces, as_table)
+    fitting = next((fields for fields in splits if len(fields) in widths), [])
+    return [field.strip(" ") for field in fitting]
+
+
+def _is_data(line: str, fields: list[str], layout: _Layout) -> bool:
+    """Also a line whose number is broken, which must be refused and not pass for a header."""
+    if re.search(r"Q0|^\s*\S+\s+0\s", line):
+        return True
+    if not fields:
+        return False
+    has_ids = all(re.search(r"\d", field) for field in fields[:2])
+    return has_ids or as_number(fields[layout.number_at[len(fields)]]) is not None

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -18,7 +19,11 @@ _BATCH_CHARACTERS = 1_000_000
 
 
 class TextTokenizer:
-    """Frames each text with the model's special tokens, in at most `max_length` tokens."""
+    """Turns texts into sequences: `prefix`, the text's ids, `suffix`, in `max_length` at most.
+
+    `prefix` holds the model's opening special tokens and any prompt, and `suffix` its closing
+    ones. `room` is what they leave for the text. `flag` names `max_length` in messages.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, max_length: int, flag: str = "--max_seq_length"
@@ -27,22 +32,23 @@ class TextTokenizer:
         self._tokenizer.no_padding()  # some tokenizer.json files have both built in
         self._tokenizer.no_truncation()
         probe = self._tokenizer.encode("a")
-        words = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        self.prefix: list[int] = probe.ids[: words[0]]
-        self.suffix: list[int] = probe.ids[words[-1] + 1 :]
-        self.max_length, self._flag = max_length, flag
-        self._opening = self.prefix
+        inside = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        self._opening: list[int] = probe.ids[: inside[0]]
+        self.suffix: list[int] = probe.ids[inside[-1] + 1 :]
+        self.max_length = max_length
+        self._flag = flag
         self.prepare_texts("", lower_case=False)
 
     def prepare_texts(self, prompt: str, *, lower_case: bool) -> None:
         """From now on `prompt` stands before every text. Its tokens join the `prefix`."""
-        self._prompt, self._lower_case = "", lower_case
+        self._lower_case = lower_case
+        self._prompt = ""  # so that the prompt is encoded once, and not after an earlier one
         # In a byte-level vocabulary, the prompt's last space belongs to the text's first word.
-        self.prefix = self._opening + self._encoded([prompt.rstrip(" ")])[0]
+        self.prefix: list[int] = self._opening + self._encoded([prompt.rstrip(" ")])[0]
         self._prompt = prompt
         self.room = self.max_length - len(self.prefix) - len(self.suffix)
         if self.room < 1:
-            taken = "the special tokens" + " and the prompt" * bool(prompt)
+            taken = "the special tokens and the prompt" if prompt else "the special tokens"
             raise UserError(
                 f"{self._flag} {self.max_length} leaves no room beside {taken}. "
                 f"Give at least {self.max_length - self.room + 1}."
@@ -50,6 +56,7 @@ class TextTokenizer:
 
     @property
     def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same sequences."""
         rules = json.loads(self._tokenizer.to_str())
         parts = [rules[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
         if self._prompt or self._lower_case:
@@ -58,18 +65,21 @@ class TextTokenizer:
 
     def words(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each whole text, without special tokens or the prompt."""
-        skipped, encoded = len(self.prefix) - len(self._opening), self._encoded(texts)
-        return [ids[skipped:] if text else [] for text, ids in zip(texts, encoded, strict=True)]
+        prompt_length = len(self.prefix) - len(self._opening)
+        encoded = zip(texts, self._encoded(texts), strict=True)
+        return [ids[prompt_length:] if text else [] for text, ids in encoded]
 
     def unframed(self, sequence: Sequence[int]) -> list[int]:
+        """A sequence without its prefix and suffix."""
         return list(sequence[len(self.prefix) : len(sequence) - len(self.suffix)])
 
     def cut(self, words: list[int]) -> list[int]:
+        """One sequence from a text's ids, truncated if they are too many."""
         return [*self.prefix, *words[: self.room], *self.suffix]
 
     def split(self, words: list[int]) -> list[list[int]]:
-        """As few pieces as fit, of even length, so that none is a stub."""
-        count = -(-len(words) // self.room)
+        """As few sequences as hold all the ids, of even length so that none is a stub."""
+        count = math.ceil(len(words) / self.room)
         edges = [len(words) * piece // count for piece in range(count + 1)] if words else []
         return [self.cut(words[start:stop]) for start, stop in itertools.pairwise(edges)]
 
@@ -78,12 +88,13 @@ class TextTokenizer:
         return self._tokenizer.decode(self.unframed(sequence), skip_special_tokens=False)
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
-        """One sequence for each text, cut if it is too long."""
+        """One sequence for each text, truncated if it is too long."""
         room = self.max_length - len(self._opening) - len(self.suffix)
+        # Tokenizing only the head of a very long text saves time and memory.
         heads = [text[: _CHARACTERS_FOR_A_TOKEN * self.max_length] for text in texts]
         sequences = []
         for text, head, ids in zip(texts, heads, self._encoded(heads), strict=True):
-            if len(head) < len(text) and len(ids) < 2 * self.max_length:  # the cut may show
+            if len(head) < len(text) and len(ids) < 2 * self.max_length:  # its end may matter
                 [ids] = self._encoded([text])
             sequences.append([*self._opening, *ids[:room], *self.suffix])
         return sequences
@@ -105,6 +116,7 @@ def bounded_batches(items: Iterable[T], characters: Callable[[T], int]) -> Itera
         size += characters(item)
         if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

@@ -18,6 +18,7 @@ from byolkit.core.paths import find_data_files
 from byolkit.readers import json_values
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
+from byolkit.readers.trec import read_qrels
 
 TEXT = Column(("text",), "--text_column")
 SCORED = [Column(("sentence1",)), Column(("sentence2",)), Column(("score",), kind="number")]
@@ -259,3 +260,11 @@ def test_json_is_read_back_as_a_list_or_as_one_value_after_another(texts, indent
 def test_public_data_sets_have_their_published_sizes(name, columns, count):
     wanted = [Column(("text",), given=given) for given in columns]
     assert sum(1 for _ in read_rows([real_data(name)], wanted)) == count
+
+
+@pytest.mark.parametrize("header", ["", "query-id\tcorpus-id\tscore\n"])
+@pytest.mark.parametrize("grade", ["NaN", "n/a"])
+def test_a_first_judgment_without_a_grade_is_no_header(header, grade):
+    Path("a.tsv").write_text(f"{header}q1\td1\t{grade}\nq1\td2\t1\n")
+    with pytest.raises(UserError, match="is not a number"):
+        read_qrels("a.tsv", "--qrels_file")
