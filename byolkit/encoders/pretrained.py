@@ -112,7 +112,7 @@ def load_with_report(auto_class: Any, name: str | Path, flag: str) -> tuple[Any,
 
 
 def choose_model(usual: str, texts: Sequence[str]) -> str:
-    if all(map(str.isascii, texts)):  # which saves loading a tokenizer
+    if not texts:
         return usual
     tokenizer = load_tokenizer(usual, "the default model").backend_tokenizer
     return model_that_reads(tokenizer, texts, usual)

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from byolkit.encoders.packed import PackedTexts, pool
 from byolkit.encoders.pretrained import max_positions, quietly
-from byolkit.hub.files import model_file, model_json, sentence_config
+from byolkit.hub.files import model_file, model_json, sentence_config, sentence_modules
 
 _MODES = {  # in the order in which the older configs join them
     "cls": "pooling_mode_cls_token",
@@ -91,7 +91,7 @@ class SentenceModules:
     @classmethod
     def load(cls, name: str) -> "SentenceModules | None":
         """None if the model has none. A ValueError names what we could not keep."""
-        listed = model_json(name, "modules.json")
+        listed = sentence_modules(name)
         if not listed:
             return None
         config = sentence_config(name)

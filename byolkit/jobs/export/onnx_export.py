@@ -1,31 +1,51 @@
-"""An encoder as one ONNX file, which is checked against torch before it counts."""
+"""An encoder as one ONNX file, which is checked against embed.py and classify.py."""
 
 import json
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, normalizers
-from torch import Tensor, nn
+from tokenizers import Tokenizer
+from torch import Tensor
 from torch.nn.functional import interpolate, normalize
 
 from byolkit.core.console import format_bytes, say
 from byolkit.core.errors import UserError, refusing
-from byolkit.core.manifests import write_manifest
 from byolkit.embedding.classifier import Classifier
-from byolkit.embedding.embedders import Embedder, ImageEmbedder, StaticEmbedder
-from byolkit.jobs.export.onnx_graphs import Graph, use_eight_bits
+from byolkit.embedding.embedders import Embedder, ImageEmbedder, StaticEmbedder, TextEmbedder
+from byolkit.formats.manifests import write_manifest
+from byolkit.jobs.export.onnx_graphs import Graph, ImageGraph, StaticGraph, TransformerGraph
+from byolkit.jobs.export.onnx_int8 import use_eight_bits
+from byolkit.jobs.export.onnx_tokenizer import write_static_tokenizer, write_transformer_tokenizer
 from byolkit.readers import python_reference
 from byolkit.readers.inputs import Input
 
-Feed = dict[str, Tensor]
-Trial = tuple[list[Any], Callable[[list[Any]], Feed], dict[str, Any]]  # inputs, their feed, facts
+T = TypeVar("T")
+Tensors = dict[str, Tensor]  # a graph's inputs or outputs, by name
 
-_LARGEST_ERROR, _LOWEST_INT8_COSINE = 1e-3, 0.9
+_LARGEST_ERROR = 1e-3  # as a fraction of the vectors' largest value
+_LARGEST_SCORE_ERROR = 1e-2
+_LOWEST_INT8_COSINE = 0.9
+_TRACED_ROWS = 3  # the tracer would take a size of 0 or 1 for a constant
+_CHECKED_ROWS = 7  # in a batch; the first batch has one row
+_CHECKED_CHARACTERS = 10_000  # of a user's text: several windows, in bounded time and memory
+_ODD_TEXTS = ["", "\N{POUTING FACE}", "บัตรของฉันหาย", "???", "My  Card Is LOST", "a [SEP] b </s> c"]
+_NOTHING_USABLE = "--input holds nothing that the model can use. Check the path."
+
+
+class Trial(NamedTuple):
+    """A graph, with the inputs that it is traced and checked on, and the right results."""
+
+    graph: Graph
+    example: Tensors  # for tracing
+    batches: list[Tensors]  # for the check
+    embeddings: Tensor  # (inputs, size), as embed.py gives them, with zeros for none
+    classified: Tensor  # (inputs, size), as classify.py takes them, with zeros for unreadable ones
+    facts: dict[str, object]  # for the manifest
 
 
 def export_onnx(
@@ -39,131 +59,149 @@ def export_onnx(
 ) -> None:
     """`model.onnx` gives `embedding`, and with a classifier `scores` in the order of its labels.
 
-    It is checked on the user's `sample`, or without one on inputs of our own.
+    It is checked on the user's `sample`, or without one on built-in inputs.
     """
     if isinstance(embedder, ImageEmbedder):
-        inputs, feed, facts = _pictures(folder, embedder, sample)
+        trial = _image_trial(folder, embedder, classifier, sample, normalized)
     else:
-        is_cut = not (classifier and embedder.reads_whole)
-        inputs, feed, facts = _texts(folder, embedder, sample, is_cut=is_cut)
-    if not inputs:
-        raise UserError("--input holds nothing that the model can use. Check the path.")
-    vectors = torch.cat([embedder.embed(some) for some in _batches(inputs)])
-    expected = {"embedding": normalize(vectors) if normalized else vectors}
+        assert isinstance(embedder, TextEmbedder | StaticEmbedder)
+        trial = _text_trial(folder, embedder, classifier, sample, normalized)
+    facts = dict(trial.facts)
+    expected = {"embedding": normalize(trial.embeddings) if normalized else trial.embeddings}
     if classifier:
-        if not isinstance(embedder, ImageEmbedder):  # as classify.py reads a text
-            vectors = torch.from_numpy(embedder.encode([Input("", text) for text in inputs])[1])
-        expected["scores"] = classifier(vectors)
-        facts |= {"labels": classifier.labels, "threshold": classifier.threshold}
+        expected["scores"] = classifier(trial.classified) * trial.classified.any(1, keepdim=True)
+        facts["labels"] = classifier.labels
+        facts["threshold"] = classifier.threshold
+        facts["multi_label"] = classifier.multi_label
+
     if int8:
         use_eight_bits(embedder.network)
     path = folder / "model.onnx"
-    _save(path, Graph(embedder, classifier, normalized), feed((inputs * 3)[:3]), list(expected))
-    found = _run(path, list(map(feed, _batches(inputs))))
-    threshold = facts.get("threshold") if sample else None
-    outcome = _check(found, expected, int8=int8, threshold=threshold)
+    _save(path, trial.graph, trial.example, list(expected))
+    found = dict(zip(expected, _run(path, trial.batches), strict=True))
+    outcome = _check(found, expected, int8=int8)
+    if classifier and sample:  # on inputs of no class, labels say nothing
+        outcome += f"; {_compare_labels(classifier, found['scores'], expected['scores'])}"
+
     files = sorted(folder.glob("model.onnx*"))  # above 1.5 GiB, the weights get a file of their own
     size = format_bytes(sum(file.stat().st_size for file in files))
-    whose = "your" if sample else "our own"
     say(f"{' and '.join(file.name for file in files)}: {size}.")
-    say(f"In onnxruntime beside torch, on {len(inputs)} of {whose} inputs: {outcome}.")
+    inputs = f"{len(sample)} of your inputs" if sample else "built-in inputs"
+    say(f"In onnxruntime beside torch, on {inputs}: {outcome}.")
     if int8 and classifier and not sample:
         say("To see how many labels 8 bits change, give some of your data to --input.")
     write_manifest(folder, "onnx", **facts, outputs=list(expected))
 
 
-def _batches(inputs: list[Any]) -> list[list[Any]]:
-    return [inputs[:1], *(inputs[start : start + 7] for start in range(1, len(inputs), 7))]
-
-
-def _texts(folder: Path, embedder: Embedder, sample: Sequence[Input], *, is_cut: bool) -> Trial:
-    """Writes a tokenizer that prepares texts as the model needs, and then uses that file."""
-    own, prompt, length = embedder.encoder, "", None
-    texts = [item.content for item in sample if item.content]
-    if not sample:
-        texts = list(python_reference.sentence_sections())[::80]
-        texts += [own.tokenizer.decode(list(range(start, start + 9))) for start in (20, 40)]
-        texts += ["My  Card Is LOST", " ".join(texts)]
-    if isinstance(embedder, StaticEmbedder):
-        tokenizer, pad_id = Tokenizer.from_str(own.tokenizer.to_str()), 0
-        texts = [text for text, vector in zip(texts, own.embed(texts), strict=True) if vector.any()]
-        tokenizer.post_processor = None
-        tokenizer.no_truncation()
+def _text_trial(
+    folder: Path,
+    embedder: TextEmbedder | StaticEmbedder,
+    classifier: Classifier | None,
+    sample: Sequence[Input],
+    normalized: bool,
+) -> Trial:
+    """Writes the tokenizer, and takes the graph's inputs from that file."""
+    if sample:
+        texts = [(item.content or "")[:_CHECKED_CHARACTERS].strip() for item in sample]
     else:
-        own.model.set_attn_implementation("eager")
-        tokenizer, pad_id = own.modules.plain_tokenizer(own.tokenizer), own.tokenizer.pad_token_id
-        texts = [text for text, ids in zip(texts, own.tokenize.words(texts), strict=True) if ids]
-        length, prompt = own.modules.max_seq_length, own.modules.prompt
-        tokenizer.enable_truncation(length)
-        if prompt and _joins_prompt(tokenizer, prompt, texts):
-            prompt = ""
-        elif prompt:
-            say(f"Put {prompt!r} before each text that you tokenize.")
-        if not is_cut:  # the graph reads a long text window by window
-            tokenizer.no_truncation()
-    pad = {"pad_token": tokenizer.id_to_token(pad_id)}
-    tokenizer.enable_padding(pad_id=pad_id, **pad)
-    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    # As a plain class, since transformers' others build their own normalizer.
-    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **pad}
-    config |= {"model_input_names": ["input_ids", "attention_mask"]}
-    config |= {"model_max_length": length} if is_cut and length else {}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
-    saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        texts = _built_in_texts(embedder)
+    texts += _ODD_TEXTS
+    classified = embedder.vectors(texts)
+    if sample and not classified[: len(sample)].any():
+        raise UserError(_NOTHING_USABLE)
+    embeddings = torch.where(classified.any(1, keepdim=True), embedder.embed(texts), 0)
+    is_readable = embedder.can_read([Input("", text) for text in texts])
+    classified[torch.from_numpy(~is_readable)] = 0
 
-    def feed(texts: list[str]) -> Feed:
-        rows = saved.encode_batch([prompt + text for text in texts])
-        ids, masks = [row.ids for row in rows], [row.attention_mask for row in rows]
-        return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(masks)}
+    graph: Graph
+    if isinstance(embedder, StaticEmbedder):
+        write_static_tokenizer(folder, embedder)
+        graph = StaticGraph(embedder, classifier, normalized)
+        prompt = ""
+        length = None
+    else:
+        prompt = write_transformer_tokenizer(folder, embedder, texts)
+        embedder.encoder.model.set_attn_implementation("eager")
+        graph = TransformerGraph(embedder, classifier, normalized)
+        length = embedder.encoder.modules.max_seq_length
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
-    return texts, feed, {"prompt": prompt, "max_seq_length": length}
+    def tokenized(texts: Sequence[str]) -> Tensors:
+        rows = tokenizer.encode_batch([prompt + text for text in texts])
+        return {
+            "input_ids": torch.tensor([row.ids for row in rows], dtype=torch.int64),
+            "attention_mask": torch.tensor([row.attention_mask for row in rows], dtype=torch.int64),
+        }
 
-
-def _joins_prompt(tokenizer: Tokenizer, prompt: str, texts: list[str]) -> bool:
-    """Make the tokenizer put it first, unless that gives other tokens than joining the strings."""
-    wanted, usual = [tokenizer.encode(prompt + text).ids for text in texts], tokenizer.normalizer
-    later = [] if usual is None else [usual]
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(prompt), *later])
-    is_same = [tokenizer.encode(text).ids for text in texts] == wanted
-    if not is_same:
-        tokenizer.normalizer = usual
-    return is_same
+    example = tokenized(["a b c d"] * _TRACED_ROWS)
+    batches = [tokenized(batch) for batch in _in_batches(texts)]
+    facts: dict[str, object] = {"prompt": prompt, "max_seq_length": length}
+    return Trial(graph, example, batches, embeddings, classified, facts)
 
 
-def _pictures(folder: Path, embedder: Embedder, sample: Sequence[Input]) -> Trial:
-    """The graph takes RGB from 0 to 1, and subtracts the mean itself."""
+def _built_in_texts(embedder: TextEmbedder | StaticEmbedder) -> list[str]:
+    """Sentences, runs of tokens that any vocabulary knows, and all those as one long text."""
+    texts = list(python_reference.sentence_sections())[::80]
+    decode = embedder.encoder.tokenizer.decode
+    texts += [decode(list(range(first, first + 9))).strip() for first in (20, 40)]
+    return [*texts, " ".join(texts)]
+
+
+def _image_trial(
+    folder: Path,
+    embedder: ImageEmbedder,
+    classifier: Classifier | None,
+    sample: Sequence[Input],
+    normalized: bool,
+) -> Trial:
+    """Writes the config of an image processor that prepares the graph's inputs."""
     from byolkit.vision.embedding import image_inputs
     from byolkit.vision.pretrained import processor_config
     from byolkit.vision.shapes import draw_shapes
 
-    own = embedder.encoder.settings
-    config = json.loads(processor_config(own)) | {"do_normalize": False}
+    settings = embedder.encoder.settings
+    config = json.loads(processor_config(settings)) | {"do_normalize": False}
     (folder / "preprocessor_config.json").write_text(json.dumps(config, indent=2))
-    read = image_inputs((Path(item.content) for item in sample), own)
-    images = [item.content for item in read if item.content is not None]
-    if not sample:
+    if sample:
+        decoded = image_inputs([Path(item.content) for item in sample], settings)
+        images = [item.content for item in decoded if item.content is not None]
+    else:
         shapes = torch.from_numpy(draw_shapes(6)[0]).permute(0, 3, 1, 2) / 255
-        images = list(interpolate(shapes, own["image_size"], mode="bilinear"))
-    facts = {name: own[name] for name in ("image_size", "image_fit", "pixel_range")}
-    return images, lambda some: {"pixel_values": torch.stack(some).contiguous()}, facts
+        images = list(interpolate(shapes, settings["image_size"], mode="bilinear"))
+    if not images:
+        raise UserError(_NOTHING_USABLE)
+    vectors = torch.cat([embedder.embed(batch) for batch in _in_batches(images)])
+    example = {"pixel_values": torch.stack(images[:1] * _TRACED_ROWS).contiguous()}
+    batches = [{"pixel_values": torch.stack(batch).contiguous()} for batch in _in_batches(images)]
+    facts = {name: settings[name] for name in ("image_size", "image_fit", "pixel_range")}
+    graph = ImageGraph(embedder, classifier, normalized)
+    return Trial(graph, example, batches, vectors, vectors, facts)
 
 
-def _save(path: Path, graph: nn.Module, example: Feed, outputs: list[str]) -> None:
-    batch, length = torch.export.Dim("batch"), torch.export.Dim("length")
-    axes = [{0: batch} if value.ndim == 4 else {0: batch, 1: length} for value in example.values()]
+def _in_batches(inputs: list[T]) -> list[list[T]]:
+    starts = range(1, len(inputs), _CHECKED_ROWS)
+    return [inputs[:1], *(inputs[start : start + _CHECKED_ROWS] for start in starts)]
+
+
+def _save(path: Path, graph: Graph, example: Tensors, outputs: list[str]) -> None:
+    batch = torch.export.Dim("batch")
+    axes = {0: batch} if "pixel_values" in example else {0: batch, 1: torch.export.Dim("length")}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists operators that it lacks
-    fault, cure = "torch.onnx cannot export this model", "Serve it in torch."
-    quietly = warnings.catch_warnings(action="ignore")  # on its own internals; the check follows
-    with refusing(fault, cure, torch.onnx.OnnxExporterError), quietly:
-        program: Any = torch.onnx.export(
+    fault = "torch.onnx cannot export this model"
+    with (
+        refusing(fault, "Serve it in torch.", torch.onnx.OnnxExporterError),
+        warnings.catch_warnings(action="ignore"),  # on its own internals; the check follows
+    ):
+        program = torch.onnx.export(
             graph.eval(),
-            (list(example.values()),),
+            tuple(example.values()),
             input_names=list(example),
             output_names=outputs,
-            dynamic_shapes=(axes,),
+            dynamic_shapes=tuple(axes for _ in example),
             dynamo=True,
             verbose=False,
         )
+    assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
         for value in node.outputs:
@@ -172,31 +210,39 @@ def _save(path: Path, graph: nn.Module, example: Feed, outputs: list[str]) -> No
     program.save(path)
 
 
-def _run(path: Path, feeds: list[Feed]) -> list[Tensor]:
+def _run(path: Path, batches: list[Tensors]) -> list[Tensor]:
+    """Each output, for all the batches' rows."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    runs = [session.run(None, {name: v.numpy() for name, v in feed.items()}) for feed in feeds]
-    return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*runs, strict=True)]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feeds = ({name: value.numpy() for name, value in batch.items()} for batch in batches)
+    results = [session.run(None, feed) for feed in feeds]
+    return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*results, strict=True)]
 
 
-def _check(found: list[Tensor], expected: Feed, *, int8: bool, threshold: float | None) -> str:
-    """Labels are compared only with a `threshold`: on inputs of no class, they say nothing."""
+def _check(found: Tensors, expected: Tensors, *, int8: bool) -> str:
+    """Refuse a graph that gives other results. Otherwise, returns how close they are."""
     vectors = expected["embedding"]
-    error = (found[0] - vectors).abs().max()
-    cosine = torch.cosine_similarity(found[0], vectors).min()
+    error = (found["embedding"] - vectors).abs().max()
+    cosines = torch.cosine_similarity(found["embedding"], vectors)
+    both_zero = ~vectors.any(1) & ~found["embedding"].any(1)
+    cosine = cosines.masked_fill(both_zero, 1).min()
     outcome = f"largest difference {error:.2g}, lowest cosine {cosine:.4f}"
-    allowed = _LARGEST_ERROR * vectors.abs().max()
-    is_close = cosine >= _LOWEST_INT8_COSINE if int8 else error <= allowed
-    if "scores" in expected:
-        gap = (found[1] - expected["scores"]).abs().max()
-        is_close &= int8 or gap <= 10 * _LARGEST_ERROR
-    if threshold is not None:
-        best = (scores.max(1) for scores in (found[1], expected["scores"]))
-        ours, theirs = (labels.where(score >= threshold, -1) for score, labels in best)
-        changed = (ours != theirs).sum()
-        outcome += f"; scores differ by {gap:.2g} at most, and {changed} labels differ"
+    if int8:
+        is_close = cosine >= _LOWEST_INT8_COSINE
+    else:
+        is_close = error <= _LARGEST_ERROR * vectors.abs().max()
+        if "scores" in expected:
+            is_close &= (found["scores"] - expected["scores"]).abs().max() <= _LARGEST_SCORE_ERROR
     if not is_close:
         cure = "Leave --int8 out." if int8 else "Serve it in torch."
         raise UserError(f"onnxruntime does not give this model's vectors ({outcome}). {cure}")
     return outcome
+
+
+def _compare_labels(classifier: Classifier, found: Tensor, expected: Tensor) -> str:
+    differs = classifier.decide(found.numpy()) != classifier.decide(expected.numpy())
+    gap = (found - expected).abs().max()
+    return f"scores differ by {gap:.2g} at most, and {differs.any(1).sum()} labels differ"

@@ -1,116 +1,130 @@
-"""What an ONNX file computes, as torch modules that are only there to be exported."""
+"""What an ONNX file computes, as torch modules that are only there to be exported.
 
-from typing import Any
+Each graph gives the vectors of embed.py, and with a classifier the scores of classify.py. Where
+those scripts give a text no vector or no score, the graph gives zeros.
+"""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.nn.utils import parametrize
 
 from byolkit.embedding.classifier import Classifier
-from byolkit.embedding.embedders import Embedder, ImageEmbedder, TextEmbedder
+from byolkit.embedding.embedders import ImageEmbedder, StaticEmbedder, TextEmbedder
 
 
 class Graph(nn.Module):
-    """The vectors of embed.py, and any scores of classify.py."""
+    """The part that all kinds of model share, after their vectors."""
 
-    def __init__(self, embedder: Embedder, classifier: Classifier | None, is_unit: bool) -> None:
+    def __init__(self, classifier: Classifier | None, normalizes: bool) -> None:
         super().__init__()
-        self.network, self.classifier, self._is_unit = embedder.network, classifier, is_unit
-        self.pooler: Any = None
-        if isinstance(embedder, ImageEmbedder):
-            own = embedder.encoder.settings
-            self.network = embedder.encoder.backbone.to(memory_format=torch.contiguous_format)
-            statistics = torch.tensor([own["image_mean"], own["image_std"]])
-            self.mean, self.std = statistics[..., None, None]
-        elif isinstance(embedder, TextEmbedder):
-            self.pooler, self._tokenize = embedder.encoder.pooler, embedder.encoder.tokenize
-            self._reads_whole = classifier is not None and embedder.reads_whole
+        self.classifier = classifier
+        self._normalizes = normalizes
 
-    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        if len(inputs) == 1:
-            vectors = whole = self.network((inputs[0] - self.mean) / self.std)
-        elif self.pooler is None:  # a static model
-            vectors = whole = self.network(*inputs)
-        elif self._reads_whole:
-            vectors, whole = self._in_windows(*inputs)
-        else:
-            vectors = whole = self._embed(*inputs)
-        outputs = [normalize(vectors) if self._is_unit else vectors]
-        if self.classifier:  # a text without a token to go by gets no label
-            outputs.append(self.classifier(whole) * (whole.abs().sum(1, keepdim=True) > 0))
+    def outputs(self, embedding: Tensor, classified: Tensor, is_scored: Tensor) -> list[Tensor]:
+        """`classified` are the vectors for the classifier. `is_scored` has the shape (batch, 1)."""
+        outputs = [normalize(embedding) if self._normalizes else embedding]
+        if self.classifier:
+            outputs.append(self.classifier(classified) * is_scored)
         return outputs
 
+
+class ImageGraph(Graph):
+    """It takes RGB from 0 to 1, and subtracts the mean itself."""
+
+    def __init__(
+        self, embedder: ImageEmbedder, classifier: Classifier | None, normalizes: bool
+    ) -> None:
+        super().__init__(classifier, normalizes)
+        settings = embedder.encoder.settings
+        self.backbone = embedder.encoder.backbone.to(memory_format=torch.contiguous_format)
+        self.mean = torch.tensor(settings["image_mean"])[:, None, None]
+        self.std = torch.tensor(settings["image_std"])[:, None, None]
+
+    def forward(self, pixel_values: Tensor) -> list[Tensor]:
+        vectors = self.backbone((pixel_values - self.mean) / self.std)
+        return self.outputs(vectors, vectors, _is_not_zero(vectors))
+
+
+class StaticGraph(Graph):
+    def __init__(
+        self, embedder: StaticEmbedder, classifier: Classifier | None, normalizes: bool
+    ) -> None:
+        super().__init__(classifier, normalizes)
+        self.encoder = embedder.encoder
+        self.votes = torch.from_numpy(embedder.token_votes)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> list[Tensor]:
+        vectors = self.encoder(input_ids, attention_mask)
+        is_readable = _is_readable(self.votes, input_ids, attention_mask)
+        return self.outputs(vectors, vectors, is_readable & _is_not_zero(vectors))
+
+
+class TransformerGraph(Graph):
+    """A row of ids is a prefix with any prompt, the text's tokens, a suffix, and then padding."""
+
+    def __init__(
+        self, embedder: TextEmbedder, classifier: Classifier | None, normalizes: bool
+    ) -> None:
+        super().__init__(classifier, normalizes)
+        self.transformer = embedder.network
+        self.pooler = embedder.encoder.pooler
+        votes = embedder.token_votes if classifier else None
+        self.votes = None if votes is None else torch.from_numpy(votes)
+        self._reads_whole_texts = embedder.usage.whole_texts
+        tokenize = embedder.encoder.tokenize
+        self._prefix_length = len(tokenize.prefix)
+        self._frame_length = len(tokenize.prefix) + len(tokenize.suffix)
+        self._room = tokenize.room  # for the text's tokens, in one window
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> list[Tensor]:
+        num_tokens = attention_mask.sum(1, keepdim=True) - self._frame_length
+        if self._reads_whole_texts:
+            vectors, classified = self._in_windows(input_ids, num_tokens)
+        else:
+            vectors = classified = self._embed(input_ids, attention_mask)
+        has_tokens = is_scored = num_tokens > 0
+        if self.votes is not None:
+            is_text = attention_mask * (torch.arange(input_ids.shape[1]) >= self._prefix_length)
+            is_scored = has_tokens & _is_readable(self.votes, input_ids, is_text)
+        return self.outputs(torch.where(has_tokens, vectors, 0), classified, is_scored)
+
     def _embed(self, ids: Tensor, mask: Tensor) -> Tensor:
-        states = self.network(input_ids=ids, attention_mask=mask)[0]
+        states = self.transformer(input_ids=ids, attention_mask=mask)[0]
         return self.pooler.finished(self.pooler.padded(states, mask.sum(1)))
 
-    def _in_windows(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Each text's first window's vector, and the sum over all its windows, weighted by words.
+    def _in_windows(self, ids: Tensor, num_tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each text's first window's vector, and the sum over its windows, weighted by tokens.
 
-        A window is the text's own prefix and suffix around the next `room` of its words.
+        A window is the text's prefix and suffix around the next `room` of its tokens.
         """
-        room, before = self._tokenize.room, len(self._tokenize.prefix)
-        frame = self._tokenize.max_length - room
-        words, starts = mask.sum(1, keepdim=True) - frame, torch.arange(0, ids.shape[1], room)
-        texts, windows = ((starts < words) | (starts == 0)).nonzero().unbind(1)
-        torch._check(texts.shape[0] > 1)  # for the tracer, which treats one row apart
-        start, words = starts[windows, None], words[texts]
-        size = (words - start).clamp(0, room)
-        places = torch.arange(torch.sym_min(ids.shape[1], room + frame))[None]
-        shift = torch.where(places < before + size, start * (places >= before), words - size)
-        sources = (places + shift).clamp(0, ids.shape[1] - 1)
-        vectors = self._embed(ids[texts[:, None], sources], (places < frame + size).long())
-        owns = torch.arange(ids.shape[0])[:, None] == texts
-        return (owns & (windows == 0)).float() @ vectors, owns.float() @ (size * normalize(vectors))
+        room = self._room
+        starts = torch.arange(0, ids.shape[1], room)
+        # For each window of the batch: its text's row, and its number within that text.
+        rows, numbers = ((starts < num_tokens) | (starts == 0)).nonzero().unbind(1)
+        torch._check(rows.shape[0] > 1)  # for the tracer, which treats one row apart
+        start = starts[numbers, None]
+        size = (num_tokens[rows] - start).clamp(0, room)
+
+        # Each column of a window is copied from so many columns later in its text's row.
+        columns = torch.arange(torch.sym_min(ids.shape[1], room + self._frame_length))[None]
+        shift_before_suffix = start * (columns >= self._prefix_length)
+        shift_of_suffix = num_tokens[rows] - size
+        is_before_suffix = columns < self._prefix_length + size
+        shift = torch.where(is_before_suffix, shift_before_suffix, shift_of_suffix)
+        sources = (columns + shift).clamp(0, ids.shape[1] - 1)
+        mask = (columns < self._frame_length + size).long()
+        vectors = self._embed(ids[rows[:, None], sources], mask)
+        vectors = torch.where(size > 0, vectors, 0)  # some poolings give NaN for an empty text
+
+        has_window = torch.arange(ids.shape[0])[:, None] == rows  # (texts, windows)
+        firsts = (has_window & (numbers == 0)).float() @ vectors
+        return firsts, has_window.float() @ (size * normalize(vectors))
 
 
-def use_eight_bits(network: nn.Module) -> None:
-    """Such that no result depends on its batch. Convolutions shrink, and compute in floats."""
-    for name, layer in list(network.named_modules()):
-        if type(layer) in (nn.Linear, nn.Embedding):
-            network.set_submodule(name, (_Linear if type(layer) is nn.Linear else _Table)(layer))
-        elif isinstance(layer, nn.Conv2d):
-            parametrize.register_parametrization(layer, "weight", _Kernel(layer), unsafe=True)
+def _is_readable(votes: Tensor, ids: Tensor, mask: Tensor) -> Tensor:
+    """As `Embedder.can_read`."""
+    return (votes[ids].long() * mask).sum(1, keepdim=True) >= 0
 
 
-class _Rounded(nn.Module):
-    """Each row or output channel has a step of its own."""
-
-    def __init__(self, layer: nn.Module, levels: int = 127) -> None:
-        super().__init__()
-        self.weight = weight = layer.get_parameter("weight").detach()  # some models look at it
-        largest = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
-        self.steps = largest.clamp(min=1e-12) / levels
-        self.rounded = (weight / self.steps).round().to(torch.int8)
-
-
-class _Kernel(_Rounded):
-    def forward(self, original: Tensor) -> Tensor:
-        return self.rounded.float() * self.steps
-
-
-class _Table(_Rounded):
-    def forward(self, ids: Tensor) -> Tensor:
-        look_up = nn.functional.embedding
-        return look_up(ids, self.rounded).float() * look_up(ids, self.steps)
-
-
-class _Linear(_Rounded):
-    """Each token has a step of its own. onnxruntime's quantizer has one for a whole batch."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer, 63)  # without VNNI, sums of 8-bit products overflow
-        self.bias, self.rounded = layer.bias, self.rounded.T.contiguous()
-        self.steps = self.steps.flatten()
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        steps = inputs.abs().amax(-1, keepdim=True).clamp(min=1e-12)
-        step, zero = torch.tensor(1 / 127), torch.tensor(128, dtype=torch.uint8)
-        node, shape = torch.onnx.ops.symbolic, (*inputs.shape[:-1], len(self.steps))
-        rounded = node(
-            "QuantizeLinear", (inputs / steps, step, zero), dtype=torch.uint8, shape=inputs.shape
-        )
-        sums = node("MatMulInteger", (rounded, self.rounded, zero), dtype=torch.int32, shape=shape)
-        outputs = sums.float() * (self.steps / 127) * steps
-        return outputs if self.bias is None else outputs + self.bias
+def _is_not_zero(vectors: Tensor) -> Tensor:
+    return vectors.abs().sum(1, keepdim=True) > 0

@@ -7,30 +7,66 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from byolkit.core.atomic import disk_errors
 from byolkit.core.console import listing, say
 from byolkit.core.errors import UserError, refusing
-from byolkit.core.manifests import MANIFEST, read_manifest, write_manifest
+from byolkit.core.manifests import MANIFEST
+from byolkit.formats.manifests import read_manifest, write_manifest
 from byolkit.formats.models import TASKS
+from byolkit.formats.trained_rows import TRAINED_ROWS_FILE
 from byolkit.hub.cards import migrate_card
 
 # Files are known by name, so that a user's own are neither published nor deleted.
-_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-_TOKENIZER += ["added_tokens.json", "vocab.txt", "vocab.json", "merges.txt", "s*piece*.model"]
-_SAVED_MODEL = ["saved_model.pb", "fingerprint.pb", "variables/variables.*"]
-_SAVED_MODEL += [f"assets.extra/{name}" for name in ("labels.json", *_TOKENIZER)]
-_SHARED = [MANIFEST, "preprocessor_config.json", *_TOKENIZER]
-_SHARED += [f"saved_model/{version}{name}" for version in ("", "1/") for name in _SAVED_MODEL]
+_TOKENIZER = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "s*piece*.model",
+]
+_SAVED_MODEL = [
+    "saved_model.pb",
+    "fingerprint.pb",
+    "variables/variables.*",
+    *(f"assets.extra/{name}" for name in ("labels.json", *_TOKENIZER)),
+]
+_SHARED = [
+    MANIFEST,
+    "preprocessor_config.json",
+    *_TOKENIZER,
+    *(f"saved_model/{version}{name}" for version in ("", "1/") for name in _SAVED_MODEL),
+]
 _EXPORT = [*_SHARED, "model.onnx", "model.onnx.data"]
-_MODEL = [*_SHARED, "README.md", "config.json", "modules.json", "sentence_bert_config.json"]
-_MODEL += ["config_sentence_transformers.json", "1_Pooling/config.json", "?_Dense/config.json"]
-_MODEL += ["model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"]
-_MODEL += ["?_Dense/model.safetensors", "heads.safetensors"]
-_TRAINING_STATE = ["training_state.pt", "checkpoint.json", "config.yaml", "variables.*", ".*"]
+_MODEL = [
+    *_SHARED,
+    "README.md",
+    "config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+    "?_Dense/config.json",
+    "?_Dense/model.safetensors",
+    "model.safetensors",
+    "model-?????-of-?????.safetensors",
+    "model.safetensors.index.json",
+    "heads.safetensors",
+]
+# These are ours too, and stay behind without a word.
+_PRIVATE = [
+    TRAINED_ROWS_FILE,
+    "training_state.pt",
+    "checkpoint.json",
+    "config.yaml",
+    "variables.*",
+    ".*",
+]
 _PATH_KEYS = ("name_or_path", "_file", "cache_dir")  # how transformers' keys for paths end
-_LABEL_KEYS = ("id2label", "label2id")  # a start's classes outlive its head in the config
+_LABEL_KEYS = ("id2label", "label2id")  # a base model's classes outlive its head in the config
 
 
 @contextmanager
@@ -43,7 +79,8 @@ def replacing_export(folder: Path) -> Iterator[Path]:
             yield Path(staging)
             written = _files(Path(staging), ["*"])
             write_manifest(Path(staging), **read_manifest(Path(staging)), files=written)
-            # The old go first, and the manifest stays: a kill leaves no mixture, and can be mended.
+            # The old files go first, so a kill leaves no mixture. The manifest stays, so that the
+            # same command can then mend the folder.
             for name in set(_exported(folder)) - {MANIFEST}:
                 (folder / name).unlink()
             for name in written:
@@ -61,7 +98,7 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
     if not (kind := read_manifest(model).get("kind")):
         raise UserError(f"--push_to_hub uploads a run's model/ or best/, and {model} is neither.")
     files = {file: model / file for file in _files(model, _MODEL)}
-    if others := set(_files(model, ["*"])) - files.keys() - set(_files(model, _TRAINING_STATE)):
+    if others := set(_files(model, ["*"])) - files.keys() - set(_files(model, _PRIVATE)):
         say(f"These are no part of the model, and are not uploaded: {listing(sorted(others))}")
     if export:
         files |= {f"deploy/{file}": export / file for file in _exported(export)}
@@ -91,14 +128,13 @@ def push_to_hub(model: Path, export: Path | None, name: str, *, public: bool) ->
     say(f"The model is at {address}, where it is {'private' if is_private else 'public'}.")
 
 
-def _last_upload(there: Sequence[str]) -> list[str]:
+def _last_upload(uploaded: Sequence[str]) -> list[str]:
     """Patterns for what we put into a repository. Earlier releases' exports lie under `onnx/`."""
-    if MANIFEST not in there and any(
-        name.endswith(("config.json", ".safetensors")) for name in there
-    ):
+    has_model = any(name.endswith(("config.json", ".safetensors")) for name in uploaded)
+    if has_model and MANIFEST not in uploaded:
         raise UserError("--push_to_hub: that repository holds another model. Choose another name.")
     folders = {"": _MODEL, "deploy/": _EXPORT, "onnx/": _EXPORT}
-    return [top + name for top in folders if top + MANIFEST in there for name in folders[top]]
+    return [top + name for top in folders if top + MANIFEST in uploaded for name in folders[top]]
 
 
 def _exported(folder: Path) -> list[str]:
@@ -109,13 +145,17 @@ def _exported(folder: Path) -> list[str]:
 
 def _files(folder: Path, patterns: Sequence[str]) -> list[str]:
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return sorted(name for name in names if any(fnmatchcase(name, own) for own in patterns))
+    return sorted(name for name in names if any(fnmatchcase(name, each) for each in patterns))
 
 
 def _copy_without(keys: tuple[str, ...], source: Path, copy: Path) -> None:
-    def cleaned(config: dict[str, Any]) -> dict[str, Any]:
+    """Copy a file. A config loses its strings and tables under keys that end in one of `keys`."""
+
+    def cleaned(config: dict[str, object]) -> dict[str, object]:
         return {
-            k: v for k, v in config.items() if not (k.endswith(keys) and type(v) in (str, dict))
+            key: value
+            for key, value in config.items()
+            if not (key.endswith(keys) and isinstance(value, str | dict))
         }
 
     copy.parent.mkdir(parents=True, exist_ok=True)

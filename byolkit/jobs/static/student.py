@@ -17,7 +17,8 @@ from byolkit.core.data.cache import Batches, CachedTable, cache_folder, cached_t
 from byolkit.core.data.examples import iterate
 from byolkit.core.manifests import write_manifest
 from byolkit.core.runs import Conclusion, Run
-from byolkit.encoders.static import StaticEncoder, pieces_of, save_static
+from byolkit.encoders.readability import token_texts
+from byolkit.encoders.static import StaticEncoder, save_static
 from byolkit.formats.models import model_folder
 from byolkit.hub.cards import write_card
 from byolkit.metrics.before_after import BeforeAfter
@@ -74,7 +75,7 @@ def targets_of(examples: list[dict[str, Any]]) -> Tensor:
 
 def telling_tokens(teacher: TextEncoder) -> Tensor:
     """For each id, whether it says anything: special tokens, the unknown one and spaces do not."""
-    pieces = pieces_of(teacher.tokenizer.backend_tokenizer, len(teacher.tokenizer))
+    pieces = token_texts(teacher.tokenizer.backend_tokenizer)
     return torch.tensor([bool(piece.strip()) for piece in pieces])
 
 

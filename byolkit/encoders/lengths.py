@@ -1,0 +1,56 @@
+"""Texts of any length: their token ids in little memory, and batches with little padding."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenIds = NDArray[np.int32]
+Tokenize = Callable[[Sequence[str]], list[list[int]]]
+
+_PART_CHARACTERS = 100_000  # a tokenizer needs over 100 bytes for each character that it holds
+
+
+def whole_token_ids(tokenize: Tokenize, texts: Sequence[str]) -> list[TokenIds]:
+    """All ids of each text. A very long one is tokenized part by part."""
+    short_ids = iter(tokenize([text for text in texts if len(text) <= _PART_CHARACTERS]))
+    found = []
+    for text in texts:
+        if len(text) <= _PART_CHARACTERS:
+            found.append(np.array(next(short_ids), np.int32))
+        else:
+            parts = [np.array(tokenize([part])[0], np.int32) for part in _parts(text)]
+            found.append(np.concatenate(parts))
+    return found
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Each ends before a space if it can, where no token is cut in two."""
+    start = 0
+    while len(text) - start > _PART_CHARACTERS:
+        limit = start + _PART_CHARACTERS
+        space = text.rfind(" ", start + 1, limit)
+        stop = limit if space < 0 else space
+        yield text[start:stop]
+        start = stop
+    yield text[start:]
+
+
+def batches_by_length(
+    lengths: Sequence[int], *, max_rows: int, max_tokens: int, equal_lengths: bool
+) -> list[list[int]]:
+    """Row numbers, in batches of like length, which need little padding. The longest come first.
+
+    A batch exceeds `max_tokens` only if it is a single row.
+    """
+    batches: list[list[int]] = []
+    room = 0  # the rows that the last batch can still take
+    width = 0
+    for row in np.argsort(lengths, kind="stable")[::-1].tolist():
+        if room == 0 or (equal_lengths and lengths[row] != width):
+            batches.append([])
+            width = lengths[row]
+            room = min(max_rows, max(1, max_tokens // max(1, width)))
+        batches[-1].append(row)
+        room -= 1
+    return batches
