@@ -1,12 +1,9 @@
-"""From files, a Hugging Face dataset or the demo's text to tokenized examples.
-
-An example is {"first": ids, "second": ids or None}; the second is a pair's other text.
-"""
+"""From files, a Hugging Face dataset or the demo's text to tokenized examples."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import pyarrow as pa
 
@@ -46,10 +43,25 @@ _COUNTED = {
     "single": "rows without a second text",
 }
 _SAMPLED_ROWS = 5000
+_HELD_OUT_RATIO = 20  # a stream's head is so many times as long as the most that is held out
+
+
+class TextExample(TypedDict):
+    """Token ids, with the model's special tokens."""
+
+    first: list[int]
+    second: list[int] | None  # a pair's other text
+
+
+class CorpusStats(NamedTuple):
+    examples: int
+    mean_tokens: float
 
 
 @dataclass
 class TextData:
+    """A run's examples, and the lines of its summary that describe them."""
+
     train: Examples | Stream
     evaluation: Examples
     summary: dict[str, str]
@@ -65,7 +77,9 @@ class Corpus:
     """The texts that the options name. With none, the demo's."""
 
     def __init__(self, options: TextDataOptions) -> None:
-        self._options, self._labelled, self._about_labels = options, Rows(), ""
+        self._options = options
+        self._labelled = Rows()
+        self._about_labels = ""
         if name := options.labels_file:
             rows = read_labels(
                 name,
@@ -94,32 +108,40 @@ class Corpus:
         assert source is not None
         return [row.values[0] for row in itertools.islice(self._rows(source), _SAMPLED_ROWS)]
 
-    def measure(self, tokenizer: TextTokenizer) -> tuple[int, float]:
+    def measure(self, tokenizer: TextTokenizer) -> CorpusStats:
         """The number of examples, and their mean length. A stream's head stands for it."""
         source = self._training or self._evaluation
         assert source is not None
         if self._options.streaming:
-            head = self._head(source, tokenizer, 20 * MAX_HELD_OUT)
-            count, tokens = len(head), sum(len(example["first"]) for example in head)
-        else:
-            table = self._tokenized(source, tokenizer)
-            count, tokens = len(table), table.counts["tokens"]
-        return count, tokens / count
+            head = self._head(source, tokenizer, _HELD_OUT_RATIO * MAX_HELD_OUT)
+            tokens = sum(len(example["first"]) for example in head)
+            return CorpusStats(len(head), tokens / len(head))
+        table = self._tokenized(source, tokenizer)
+        return CorpusStats(len(table), table.counts["tokens"] / len(table))
 
     def load(
         self, tokenizer: TextTokenizer, *, held_out: int | None = None, label_demo: bool = False
     ) -> TextData:
-        """Tokenized once and memory-mapped, unless streamed. `held_out` is --max_eval_samples."""
+        """Tokenized once and memory-mapped, unless streamed.
+
+        `held_out` limits the held-out examples if --max_eval_samples does not. With `label_demo`,
+        the demo's held-out sentences get labels, so that it can show a before/after evaluation.
+        """
         self._options = fill(self._options, max_eval_samples=held_out)
         data = self._split(tokenizer)
-        data.labelled, about = self._labelled, self._about_labels
+        data.labelled = self._labelled
+        about = self._about_labels
         if label_demo and not (self._options.has_data or about):
             data.labelled, about = _demo_rows(data.evaluation, tokenizer)
-        data.summary |= {"labels": about} if data.labelled else {}
+        if data.labelled:
+            data.summary["labels"] = about
         return data
 
     def _split(self, tokenizer: TextTokenizer) -> TextData:
-        options, training, given, notes = self._options, self._training, None, ""
+        options = self._options
+        training = self._training
+        given = None
+        notes = ""
         if self._evaluation:
             given, notes = self._evaluation_examples(self._evaluation, tokenizer)
         if training is None:
@@ -128,9 +150,10 @@ class Corpus:
         train: Examples | Stream
         if options.streaming:
             train, head = self._streamed(training, tokenizer, holds_out=given is None)
-            held_out, about = given or head, f"{training.name}, streamed"
+            held_out = given or head
+            about = f"{training.name}, streamed"
         else:
-            table: Any = self._tokenized(training, tokenizer)
+            table = self._tokenized(training, tokenizer)
             train, held_out = hold_out(
                 table, given, max_train=options.max_train_samples, max_eval=options.max_eval_samples
             )
@@ -157,11 +180,11 @@ class Corpus:
 
     def _read(
         self, source: Source, tokenizer: TextTokenizer, start: int, stop: int | None
-    ) -> Iterator[Any]:
+    ) -> Iterator[TextExample]:
         examples = itertools.chain.from_iterable(_examples(self._rows(source), tokenizer, {}))
         return itertools.islice(examples, start, stop)
 
-    def _head(self, source: Source, tokenizer: TextTokenizer, count: int) -> list[Any]:
+    def _head(self, source: Source, tokenizer: TextTokenizer, count: int) -> list[TextExample]:
         if head := list(self._read(source, tokenizer, 0, count)):
             return head
         raise _no_text(source)
@@ -170,10 +193,12 @@ class Corpus:
         self, source: Source, tokenizer: TextTokenizer, *, holds_out: bool
     ) -> tuple[Stream, Examples]:
         """The stream and its head. The head stands for its content, and is held out if need be."""
-        options, head = self._options, self._head(source, tokenizer, 20 * MAX_HELD_OUT)
+        options = self._options
+        head = self._head(source, tokenizer, _HELD_OUT_RATIO * MAX_HELD_OUT)
         start = held_out_size(len(head), options.max_eval_samples) if holds_out else 0
         stop = options.max_train_samples and start + options.max_train_samples
-        held_out, files = head[: max(start, 1)], hash_sample(source.files) if source.files else ""
+        held_out = head[: max(start, 1)]
+        files = hash_sample(source.files) if source.files else ""
         stream = Stream(
             lambda: self._read(source, tokenizer, start, stop), digest(head, start), files
         )
@@ -195,13 +220,13 @@ class Corpus:
 
 def _examples(
     rows: Iterable[Row], tokenizer: TextTokenizer, counts: dict[str, int]
-) -> Iterator[list[dict[str, Any]]]:
+) -> Iterator[list[TextExample]]:
     """Batches of examples. `counts` is kept up to date with what happened to the rows."""
     counts.update(dict.fromkeys([*_COUNTED, "tokens"], 0))
     texts = (row.values for row in rows)
     for batch in bounded_batches(texts, lambda row: sum(map(len, row))):
         columns = [tokenizer.words(column) for column in zip(*batch, strict=True)]
-        examples: list[dict[str, Any]] = []
+        examples: list[TextExample] = []
         for row in zip(*columns, strict=True):
             present = [words for words in row if words]
             counts["blank"] += not present
@@ -218,20 +243,20 @@ def _examples(
 
 def _demo_rows(held_out: Examples, tokenize: TextTokenizer) -> tuple[Rows, str]:
     """The demo's held-out sentences, each labelled with the section that it stands in."""
-    wanted = {tuple(example["first"]) for example in iterate(held_out)}
+    held_out_ids = {tuple(example["first"]) for example in iterate(held_out)}
     sections = python_reference.sentence_sections()
     found = zip(sections.items(), tokenize(list(sections)), strict=True)
-    rows = [row for row, ids in found if tuple(ids) in wanted]
+    rows = [row for row, ids in found if tuple(ids) in held_out_ids]
     classes = len({section for _, section in rows})
     about = f"{len(rows):,} held-out sentences, labelled with their {classes} sections"
     return rows if 1 < classes < len(rows) else [], about
 
 
 def _describe(name: str, used: int, table: CachedTable) -> str:
-    share = f"{used:,}" if used == len(table) else f"{used:,} of {len(table):,}"
+    amount = f"{used:,}" if used == len(table) else f"{used:,} of {len(table):,}"
     notes = [f"{table.counts[key]:,} {what}" for key, what in _COUNTED.items() if table.counts[key]]
     mean_length = table.counts["tokens"] / len(table)
-    return "; ".join([f"{name}: {share} examples, {mean_length:.0f} tokens on average", *notes])
+    return "; ".join([f"{name}: {amount} examples, {mean_length:.0f} tokens on average", *notes])
 
 
 def _no_text(source: Source) -> UserError:

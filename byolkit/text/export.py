@@ -1,9 +1,11 @@
 """A text model's folder, which transformers and sentence-transformers load without byolkit."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from byolkit.core.manifests import write_manifest
 from byolkit.core.runs import Run
+from byolkit.formats.trained_rows import write_trained_rows
 from byolkit.hub.cards import write_card
 from byolkit.text.encoder import TextEncoder
 
@@ -19,25 +21,52 @@ masked_lm = AutoModelForMaskedLM.from_pretrained("path/to/this/folder")
 """
 
 
-def export_encoder(folder: Path, encoder: TextEncoder, run: Run, *, method: str, data: str) -> None:
-    """With a card that has the run's step and scores."""
-    modules, (results, scores) = encoder.modules, run.report()
-    start = None if encoder.is_random else encoder.name
+def export_encoder(
+    folder: Path,
+    encoder: TextEncoder,
+    run: Run,
+    *,
+    method: str,
+    data: str,
+    trained_rows: Iterable[str] = (),
+) -> None:
+    """Write the encoder into `folder`, with a card that has the run's step and scores.
+
+    `method` and `data` are for the card, as in "masked LM" and "1,000 texts". `trained_rows` are
+    the hashes of the texts whose labels this run trained on.
+    """
+    modules = encoder.modules
+    origin = encoder.origin
     modules.save_with(folder, encoder.model, encoder.tokenizer)
+    write_trained_rows(folder, [*origin.trained_rows, *trained_rows])
+
+    results, scores = run.report()
+    base_model = None if origin.is_random else encoder.name
     facts = {
-        "Started from": start or "random weights",
+        "Started from": base_model or "random weights",
         "Pooling": ", ".join([*modules.modes, *modules.layer_kinds]),
         "Tokens per text": modules.max_seq_length,
         "Prompt": modules.prompt,
         "Trained on": data,
         **results,
     }
-    tags = ["sentence-similarity", "sentence-transformers"] + ["fill-mask"] * encoder.has_mlm_head
-    title = f"A text encoder trained with {method}"
-    usage, library = _USAGE + _MASKED_LM_USAGE * encoder.has_mlm_head, "sentence-transformers"
-    write_card(folder, title, facts, usage, tags, library=library, start=start, scores=scores)
-    pooling = encoder.settings["pooling"]
-    history = {"came_adapted": True} if encoder.adapted_in and run.step == 0 else {}
+    tags = ["sentence-similarity", "sentence-transformers"]
+    usage = _USAGE
+    if encoder.has_mlm_head:
+        tags.append("fill-mask")
+        usage += _MASKED_LM_USAGE
+    write_card(
+        folder,
+        f"A text encoder trained with {method}",
+        facts,
+        usage,
+        tags,
+        library="sentence-transformers",
+        start=base_model,
+        scores=scores,
+    )
+
+    history = {"came_adapted": True} if origin.trained_folder and run.step == 0 else {}
     write_manifest(
-        folder, "text", pooling=pooling, max_seq_length=modules.max_seq_length, **history
+        folder, "text", pooling=encoder.pooling, max_seq_length=modules.max_seq_length, **history
     )

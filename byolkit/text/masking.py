@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,17 @@ from torch import Tensor
 
 from byolkit.core.data.randomness import Seeds, uniform
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 IGNORED = -100  # the label that cross_entropy passes over
 
-_CHOICE, _ROUNDING, _FATE, _REPLACEMENT = range(4)
+_CHOICE, _ROUNDING, _ACTION, _REPLACEMENT = range(4)  # keys that keep the draws apart
 
 
 class Masks(NamedTuple):
+    """The tokens that masked LM must predict."""
+
     texts: Tensor  # (masked tokens,) which text each is in
     offsets: Tensor  # and where in it
     labels: Tensor  # the token that stood there
@@ -32,9 +37,10 @@ class Masker:
     """
 
     def __init__(
-        self, tokenizer: Any, probability: float, fixed_length: int | None = None, spared: int = 0
+        self, tokenizer: "PreTrainedTokenizerFast", probability: float, fixed_length: int | None = None, spared: int = 0
     ) -> None:
-        self._probability, self._spared = probability, spared
+        self._probability = probability
+        self._spared = spared
         self._mask_id = tokenizer.mask_token_id
         self._is_ordinary = np.ones(len(tokenizer), dtype=bool)
         self._is_ordinary[tokenizer.all_special_ids] = False
@@ -53,22 +59,26 @@ class Masker:
 
         is_ordinary = self._is_ordinary[tokens] & (offsets >= self._spared)
         available = np.bincount(texts[is_ordinary], minlength=len(sequences))
-        # Rounding at random keeps the mean share exact.
+        # Rounding at random keeps the mean fraction exact.
         counts = np.floor(self._probability * available + uniform(seeds, _ROUNDING))
         counts = np.clip(counts, 1, available).astype(np.int64)
-        lots = np.where(is_ordinary, uniform(seeds[texts], _CHOICE, offsets), 2)
-        by_lot = np.lexsort((lots, texts))
-        chosen = np.sort(by_lot[offsets < counts[texts]])
+        # Each text's tokens with the lowest draws are chosen. A special token's draw is too high.
+        draws = np.where(is_ordinary, uniform(seeds[texts], _CHOICE, offsets), 2)
+        by_draw = np.lexsort((draws, texts))
+        chosen = np.sort(by_draw[offsets < counts[texts]])
 
-        labels, texts, offsets = tokens[chosen], texts[chosen], offsets[chosen]
-        fate = uniform(seeds[texts], _FATE, offsets)
+        labels = tokens[chosen]
+        texts = texts[chosen]
+        offsets = offsets[chosen]
+        action = uniform(seeds[texts], _ACTION, offsets)
         picks = uniform(seeds[texts], _REPLACEMENT, offsets) * len(self._ordinary_ids)
         replacements = self._ordinary_ids[picks.astype(np.int64)]
-        tokens[chosen] = np.select([fate < 0.8, fate < 0.9], [self._mask_id, replacements], labels)
+        tokens[chosen] = np.select([action < 0.8, action < 0.9], [self._mask_id, replacements], labels)
 
         if self._slots_per_text:
             spare = (0, self._slots_per_text * len(sequences) - len(chosen))
-            texts, offsets = np.pad(texts, spare), np.pad(offsets, spare)
+            texts = np.pad(texts, spare)
+            offsets = np.pad(offsets, spare)
             labels = np.pad(labels, spare, constant_values=IGNORED)
         masked = [piece.tolist() for piece in np.split(tokens, starts[1:])]
         return masked, Masks(*map(torch.from_numpy, (texts, offsets, labels, counts)))

@@ -1,11 +1,12 @@
-"""Texts as the bank knows them, and the pass that fills it."""
+"""The memory bank for texts: which texts have a row, and the pass that fills it."""
 
 import copy
 import hashlib
 import itertools
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,107 +14,139 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from byolkit.core.console import say
-from byolkit.core.data.examples import ExampleList, Examples, Stream, iterate, shuffled
+from byolkit.core.data.examples import ExampleList, Stream, iterate, shuffled
 from byolkit.core.data.randomness import Seeds
 from byolkit.core.pt.loaders import evaluation_loader
-from byolkit.encoders.packed import PackedTexts
+from byolkit.encoders.packed import PackedTexts, Packer
 from byolkit.encoders.quantization import for_inference
-from byolkit.evaluator import Evaluator
+from byolkit.evaluator import Evaluator, Outputs
+from byolkit.jobs.text.options import RecipeOptions
 from byolkit.neighbors.bank import Bank, Entries
+from byolkit.text.corpus import TextData
 from byolkit.text.encoder import TextEncoder
 from byolkit.text.views import crop
+from byolkit.tokens.tokenizing import TextTokenizer
 
-_READ_FOR_EACH_ROW = 10  # the search for distinct texts ends there
+_READ_FOR_EACH_ROW = 10  # in a corpus of many repeats, the search for distinct texts ends there
 
 
-class CleanTexts(NamedTuple):
-    """What the target sees. Of a long text that is a crop, but all its crops share a row."""
+class BankQueries(NamedTuple):
+    """The uncorrupted texts of a batch, by which they are looked up in the bank."""
 
-    keys: Tensor
-    words: Tensor | None = None  # these two are None if the bank has all that there is to know
+    keys: Tensor  # (texts,) a hash of each whole text, so that all its crops have one row
+    # These two are None if the bank already holds all that the target would say.
+    words: Tensor | None = None  # (texts, slots) distinct token ids, filled up with 0
     texts: PackedTexts | None = None
 
 
-class TextBank(Bank):
-    """A row for each distinct training text, or for a fixed sample of `size`.
+@dataclass(frozen=True)
+class QueryMaker:
+    """Makes `BankQueries` in the data loader. It holds no weights, since workers get a copy."""
 
-    The target of a smoothed bank never changes, so a text that has a row is not encoded again.
-    """
+    tokenize: TextTokenizer
+    packer: Packer
+    crop_length: int
+    frozen_keys: set[int]  # of the rows that never change, and need not be encoded again
 
-    def __init__(
-        self,
-        train: Examples | Stream,
-        encoder: TextEncoder,
-        accelerator: Accelerator,
-        *,
-        size: int,
-        crop_length: int,
-        **settings: Any,
-    ) -> None:
-        super().__init__(accelerator.device, vocabulary=encoder.model.config.vocab_size, **settings)
-        self._encoder, self._accelerator = encoder, accelerator
-        self._crop_length = crop_length
-        examples = iterate(train if isinstance(train, Stream) else shuffled(train))
-        self._sample: dict[int, list[int]] = {}
-        for example in itertools.islice(examples, _READ_FOR_EACH_ROW * size):
-            sequence = example["second"] or example["first"]
-            self._sample[_key(sequence)] = sequence
-            if len(self._sample) == size:
-                break
-
-    def clean_texts(self, sequences: Sequence[list[int]], seeds: Seeds) -> CleanTexts:
+    def __call__(self, sequences: Sequence[list[int]], seeds: Seeds) -> BankQueries:
         keys = [_key(sequence) for sequence in sequences]
-        if self._smoothing and all(key in self._sample for key in keys):
-            return CleanTexts(torch.tensor(keys))
-        return self._cropped(sequences, seeds)
+        if self.frozen_keys.issuperset(keys):
+            return BankQueries(torch.tensor(keys))
+        return self.with_texts(sequences, seeds)
 
-    def look_up(self, clean: CleanTexts, target: nn.Module) -> Entries:
-        if clean.words is None:
-            return self.entries(clean.keys)
-        fresh = Entries(clean.keys, target(clean.texts), clean.words)
-        if not self._smoothing:
-            return fresh
-        # A text that has a row gets that row, whichever others share its micro-batch.
-        stored, has_row = self.entries(clean.keys), (clean.keys[:, None] == self._keys).any(1, True)
-        return Entries(
-            clean.keys,
-            *(old.where(has_row, new) for old, new in zip(stored[1:], fresh[1:], strict=True)),
-        )
-
-    def fill_with(self, target: nn.Module, *, batch_size: int, int8: bool = False) -> None:
-        say(f"Filling the bank with {len(self._sample):,} texts.")
-        began, sample = time.monotonic(), ExampleList(list(self._sample.values()), "")
-        loader = evaluation_loader(sample, self._cropped, self._accelerator, batch_size=batch_size)
-        if int8:
-            for_inference(target := copy.deepcopy(target), int8=True)
-
-        def predict(target: nn.Module, clean: CleanTexts) -> dict[str, Any]:
-            return {"keys": clean.keys, "embeddings": target(clean.texts), "words": clean.words}
-
-        self.fill(
-            Entries(**Evaluator(loader, accelerator=self._accelerator).outputs(target, predict))
-        )
-        say(f"Filled it in {time.monotonic() - began:.0f} s.")
-        if self.grouping < 1:
-            say(f"They form no clear groups, so the encoder moves {self.grouping:.0%} as far.")
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A checkpoint may be scored on other texts than those that it was filled with."""
-        super().load_state_dict(state)
-        stored = set(state["_keys"].tolist())
-        self._sample = {key: ids for key, ids in self._sample.items() if key in stored}
-
-    def _cropped(self, sequences: Sequence[list[int]], seeds: Seeds) -> CleanTexts:
-        tokenize = self._encoder.tokenize
-        crops = crop(sequences, seeds, tokenize, self._crop_length, view=2)
-        words = np.zeros((len(crops), min(self._crop_length, tokenize.room)), np.int64)
+    def with_texts(self, sequences: Sequence[list[int]], seeds: Seeds) -> BankQueries:
+        crops = crop(sequences, seeds, self.tokenize, self.crop_length, view=2)
+        words = np.zeros((len(crops), min(self.crop_length, self.tokenize.room)), np.int64)
         for slots, sequence in zip(words, crops, strict=True):
-            distinct = sorted(set(tokenize.unframed(sequence)))
+            distinct = sorted(set(self.tokenize.unframed(sequence)))
             slots[: len(distinct)] = distinct
         keys = torch.tensor([_key(sequence) for sequence in sequences])
-        return CleanTexts(keys, torch.from_numpy(words), self._encoder.packer(crops))
+        return BankQueries(keys, torch.from_numpy(words), self.packer(crops))
+
+
+class TextBank(Bank):
+    """A row for each distinct training text, or for a fixed sample of `--bank_size` of them."""
+
+    def __init__(
+        self, data: TextData, encoder: TextEncoder, options: RecipeOptions, accelerator: Accelerator
+    ) -> None:
+        super().__init__(
+            accelerator.device,
+            vocabulary=encoder.model.config.vocab_size,
+            centering=options.bank_centering,
+            whitening=options.bank_whitening,
+            word_weight=options.bank_word_weight,
+            smoothing=options.bank_smoothing,
+        )
+        self._options = options
+        self._accelerator = accelerator
+        self._sample = _distinct_texts(data, options.bank_size)
+        frozen_keys = set(self._sample) if self.is_frozen else set()
+        self.make_queries = QueryMaker(
+            encoder.tokenize, encoder.packer, options.crop_length, frozen_keys
+        )
+
+    def fill_with(self, target: nn.Module) -> None:
+        """Embed the bank's texts. `target` maps PackedTexts to embeddings."""
+        say(f"Filling the bank with {len(self._sample):,} texts.")
+        began = time.monotonic()
+        if self._options.int8:
+            target = copy.deepcopy(target)
+            for_inference(target, int8=True)
+        loader = evaluation_loader(
+            ExampleList(list(self._sample.values()), ""),
+            self.make_queries.with_texts,
+            self._accelerator,
+            batch_size=self._options.per_device_eval_batch_size,
+        )
+
+        def predict(target: nn.Module, queries: BankQueries) -> Outputs:
+            assert queries.words is not None
+            return Entries(queries.keys, target(queries.texts), queries.words)._asdict()
+
+        outputs = Evaluator(loader, accelerator=self._accelerator).outputs(target, predict)
+        self.fill(Entries(**outputs))
+        say(f"Filled it in {time.monotonic() - began:.0f} s.")
+        if self.cluster_strength < 1:
+            say(
+                "The texts form no clear clusters, so the encoder will move only "
+                f"{self.cluster_strength:.0%} as far as usual."
+            )
+
+    def look_up(self, queries: BankQueries, target: nn.Module) -> Entries:
+        """The target's entry for each text, which is encoded only if need be."""
+        if queries.words is None:
+            return self.entries(queries.keys)
+        fresh = Entries(queries.keys, target(queries.texts), queries.words)
+        if not self.is_frozen:
+            return fresh
+        # A text that has a row gets that row, whichever others are in its micro-batch.
+        stored = self.entries(queries.keys)
+        has_row = (queries.keys[:, None] == self._keys).any(1, keepdim=True)
+        return Entries(
+            queries.keys,
+            torch.where(has_row, stored.embeddings, fresh.embeddings),
+            torch.where(has_row, stored.words, fresh.words),
+        )
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        super().load_state_dict(state)
+        # A checkpoint may be scored on other texts than those that it was filled with.
+        self.make_queries.frozen_keys.intersection_update(state["_keys"].tolist())
+
+
+def _distinct_texts(data: TextData, limit: int) -> dict[int, list[int]]:
+    """A fixed sample of the training texts' second views, by key."""
+    examples = iterate(data.train if isinstance(data.train, Stream) else shuffled(data.train))
+    sample = {}
+    for example in itertools.islice(examples, _READ_FOR_EACH_ROW * limit):
+        sequence = example["second"] or example["first"]
+        sample[_key(sequence)] = sequence
+        if len(sample) == limit:
+            break
+    return sample
 
 
 def _key(sequence: Sequence[int]) -> int:
     digest = hashlib.blake2b(np.array(sequence, "<i8").tobytes(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 1
+    return int.from_bytes(digest) >> 1  # 63 bits, which fit a signed tensor

@@ -1,0 +1,115 @@
+"""The options of pretrain_roberta_byol.py whose defaults come from a recipe."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from byolkit.core.options import (
+    AdamOptions,
+    TorchOptions,
+    UserError,
+    adjustable,
+    option,
+    refuse_changed,
+)
+from byolkit.text.options import TextOptions
+
+Recipe = Literal["sentences", "documents", "passages", "adapted", "masked_lm", "two_views"]
+
+
+@dataclass(frozen=True)
+class NeighborOptions:
+    """Nearest-neighbour self-distillation."""
+
+    neighbor_temperature: float = option(
+        None, "Temperature of the InfoNCE term. A lower one keeps finer differences.", above=0
+    )
+    pull_weight: float = option(
+        None,
+        "Weight of the alignment term, which draws a text to its own row of the memory bank. It "
+        "keeps wide clusters together, and fades out if the clusters are tight.",
+        at_least=0,
+    )
+    crop_length: int = option(
+        None, "Length in tokens of the crop that the target sees of a longer text.", at_least=1
+    )
+    online_crop_share: float = option(
+        None, "Length of the online network's crop, as a fraction of that.", above=0, at_most=1
+    )
+    bank_size: int = option(
+        None,
+        "Maximum number of texts in the memory bank. Default: 16,384, or fewer for a short run.",
+        at_least=2,
+    )
+    bank_centering: bool = option(None, "Subtract the mean embedding from the bank's rows.")
+    bank_whitening: float = option(
+        None, "Whiten the bank's rows: 0 not at all, 1 fully.", at_least=0, at_most=1
+    )
+    bank_word_weight: float = option(
+        None, "Weight of TF-IDF in the similarity that finds neighbours.", at_least=0, at_most=1
+    )
+    bank_smoothing: int = option(
+        None, "Rounds of diffusion of the bank's rows on their mutual kNN graph.", at_least=0
+    )
+    target_share: float = option(
+        None,
+        "After training, move the weights this fraction of the way back to the base model. They "
+        "move further back if the corpus has no clear clusters.",
+        at_least=0,
+        at_most=1,
+    )
+    freeze_tokens: bool = option(None, "Do not train the table of token embeddings.")
+    int8: bool = option(False, "On a CPU, fill the bank with 8-bit arithmetic, which is quicker.")
+
+
+@dataclass(frozen=True)
+class RecipeOptions(TextOptions, AdamOptions, TorchOptions, NeighborOptions):
+    """The method."""
+
+    recipe: Recipe | None = option(
+        None,
+        "A named set of defaults; each option lists their values in brackets. Default: the one "
+        "that suits the model and the length of the texts.",
+    )
+    num_neighbors: int = option(
+        None,
+        "Neighbours that each text is drawn towards. 0 trains the published two-view BYOL "
+        "instead. Default: one for each 100 texts.",
+        at_least=0,
+    )
+    mlm_weight: float = option(
+        None, "Weight of the masked-LM loss. Default: 1, or 0 if the model lacks that head.", at_least=0
+    )
+    byol_weight: float = option(
+        None,
+        "Weight of the two-view or the neighbour loss; 0 leaves it out. Default: 1, or less in a "
+        "short run with masked LM.",
+        at_least=0,
+    )
+    ema_decay: float = option(
+        None,
+        "Decay of the target's moving average. At 1 the target stays the base model.",
+        at_least=0,
+        at_most=1,
+    )
+
+    learning_rate: float = option(None)
+    num_train_epochs: float = option(None)
+
+    @property
+    def uses_neighbors(self) -> bool:
+        is_off = self.num_neighbors == 0 or self.byol_weight == 0
+        return not is_off and self.recipe != "two_views"
+
+    def check(self) -> None:
+        super().check()
+        if self.recipe == "two_views" and self.num_neighbors:
+            raise UserError("--recipe two_views has no neighbours. Leave --num_neighbors out.")
+        if not self.uses_neighbors:
+            if self.recipe not in (None, "two_views"):
+                raise UserError(
+                    f"--recipe {self.recipe} is for neighbours, which --num_neighbors 0 and "
+                    "--byol_weight 0 turn off. Leave it out."
+                )
+            refuse_changed(self, NeighborOptions, "is for neighbours, which are off. Leave it out.")
+        elif self.bank_smoothing and self.ema_decay not in (None, 1):
+            raise UserError("--bank_smoothing needs a frozen target. Leave --ema_decay out.")
