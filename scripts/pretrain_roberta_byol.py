@@ -20,6 +20,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from byolkit.core.options import UserError, fill, option, parse_options, refuse_changed
@@ -44,7 +45,10 @@ class Options(RecipeOptions, TwoViewOptions):
     """Views and extra losses."""
 
     mlm_probability: float = option(
-        0.15, "Fraction of view 1's tokens to mask, or without masked LM to delete.", above=0, at_most=1
+        0.15,
+        "Fraction of view 1's tokens to mask, or without masked LM to delete.",
+        above=0,
+        at_most=1,
     )
     noise_probability: float = option(
         0.0, "Fraction of a view's words that get noise.", at_least=0, at_most=1
@@ -67,7 +71,9 @@ class Options(RecipeOptions, TwoViewOptions):
         if self.uses_neighbors:
             refuse_changed(self, TwoViewOptions, "is for two views. Add --num_neighbors 0.")
             if self.contrastive_weight and not self.num_neighbors:
-                raise UserError("--contrastive_weight needs --num_neighbors: 0 for two views, or more.")
+                raise UserError(
+                    "--contrastive_weight needs --num_neighbors: 0 for two views, or more."
+                )
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
@@ -81,8 +87,6 @@ from torch.nn.functional import cross_entropy, normalize
 from byolkit import encoders, update_ema
 from byolkit.core import pt
 from byolkit.core.data.randomness import Seeds
-from byolkit.core.pt.loaders import MicroBatches
-from byolkit.core.pt.state import Stateful
 from byolkit.core.runs import Run, ema_schedule, learning_rate_schedule
 from byolkit.encoders import PackedTexts, Packer
 from byolkit.jobs.text.bank import BankQueries, QueryMaker, TextBank
@@ -92,7 +96,7 @@ from byolkit.neighbors.bank import Entries
 from byolkit.text.base_model import load_base_model
 from byolkit.text.corpus import Corpus, TextData, TextExample
 from byolkit.text.encoder import TextEncoder
-from byolkit.text.export import export_encoder
+from byolkit.text.export import check_export, export_encoder
 from byolkit.text.masked_lm import predict_masked
 from byolkit.text.masking import Masks
 from byolkit.text.noise import WordNoise
@@ -200,7 +204,7 @@ class Method(Protocol[T]):
     """A way to train embeddings without labels. T is one micro-batch's targets."""
 
     name: str
-    state: Mapping[str, Stateful]  # what a checkpoint holds beside the online network
+    state: Mapping[str, pt.Stateful]  # what a checkpoint holds beside the online network
     head_rates: Mapping[nn.Module, float]  # the peak learning rates of any heads that it adds
     make_views: Callable[[TokenIds, TokenIds, Seeds], Views]
     needs_second_view: bool  # whether the online network embeds view 2 in training
@@ -240,7 +244,9 @@ class TwoViews:
         self.target = Target(online, self.projector)
         self.autocast = accelerator.autocast
         self.state = {"target": self.target}
-        self.head_rates = dict.fromkeys([self.projector, self.predictor], options.head_learning_rate)
+        self.head_rates = dict.fromkeys(
+            [self.projector, self.predictor], options.head_learning_rate
+        )
         self.make_views = partial(noisy_views, noise=noise)
 
     def before_first_step(self) -> None:
@@ -324,7 +330,7 @@ class NoTarget:
     needs_second_view = False
 
     def __init__(self, noise: WordNoise) -> None:
-        self.state: dict[str, Stateful] = {}
+        self.state: dict[str, pt.Stateful] = {}
         self.head_rates: dict[nn.Module, float] = {}
         self.make_views = partial(noisy_views, noise=noise)
 
@@ -364,7 +370,7 @@ def choose_method(
 
 
 def backward_pass(
-    batches: MicroBatches[Batch],
+    batches: pt.MicroBatches[Batch],
     online: nn.Module,
     method: Method[T],
     options: Options,
@@ -394,11 +400,13 @@ def backward_pass(
         for name, losses in method.losses(embeddings, targets[number]).items():
             terms.append((name, options.byol_weight, losses.mean() / len(batches)))
         if options.contrastive_weight:
-            terms.append(("contrastive", options.contrastive_weight, cache.surrogate_loss(embeddings)))
+            terms.append(
+                ("contrastive", options.contrastive_weight, cache.surrogate_loss(embeddings))
+            )
         loss = sum(weight * value for _, weight, value in terms)
         accelerator.backward(loss)
-        run.measure(loss=loss, tokens=batch.texts.lengths.sum())
-        run.measure(**{f"{name}_loss": value for name, _, value in terms})
+        run.add_up(loss=loss, tokens=batch.texts.lengths.sum())
+        run.add_up(**{f"{name}_loss": value for name, _, value in terms})
 
 
 def predict(
@@ -493,7 +501,9 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
 
     loader = pt.StepLoader(data.train, make_batch, options, accelerator)
     with_both_views = replace(make_batch, packs_second_view=True)
-    scores = EncoderScores(base_model, data, loader.order, with_both_views, options, accelerator, run)
+    scores = EncoderScores(
+        base_model, data, loader.order, with_both_views, options, accelerator, run
+    )
     state = pt.TrainingState(
         accelerator,
         exported=base_model.model,
@@ -510,6 +520,14 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         metrics = scores.evaluate(online, partial(predict, method=method, options=options), step)
         if run.log_evaluation(step, metrics, may_be_best=scores.may_be_best(step)):
             run.save_best(partial(export, encoder=scores.encoder_at(step)))
+
+    @torch.no_grad()
+    def check(folder: Path) -> None:
+        """What is exported must be what was trained, however the forward has been edited."""
+        batch = scores.first_batch()
+        with pt.evaluation_mode(model):
+            _, embeddings = Online.forward(model, batch)  # past Accelerate's mixed precision
+        check_export(folder, batch.texts, embeddings)
 
     summary = {"model": base_model.describe()}
     if options.do_train:
@@ -534,7 +552,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         backward_pass(batches, online, method, options, accelerator, run)
         grad_norm = pt.clip_gradients(accelerator, online, options.max_grad_norm)
         if run.all_finite(grad_norm=grad_norm):  # otherwise all processes skip the step
-            pt.set_learning_rate(optimizer, learning_rate(step))
+            pt.set_learning_rate(optimizer, learning_rate(step), options.learning_rate)
             optimizer.step()
             method.after_step(model, ema_decay(step))
         else:
@@ -549,7 +567,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         if run.should_evaluate(step):
             evaluate(step)
     run.conclude(scores.conclusion())
-    run.finish(export)
+    run.finish(export, check)
 
 
 if __name__ == "__main__":

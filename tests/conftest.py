@@ -17,6 +17,7 @@ os.environ.update(
     WANDB_CACHE_DIR=f"{_HOME}/wandb",
     WANDB_DATA_DIR=f"{_HOME}/wandb",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    ACCELERATE_MIXED_PRECISION="no",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
     TF_CPP_MIN_LOG_LEVEL="2",

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from byolkit.core.manifests import read_manifest
 from byolkit.encoders import choose_model
+from byolkit.formats.manifests import read_manifest
 from byolkit.formats.models import model_folder
 from byolkit.text.encoder import Origin, TextEncoder, load_encoder
-from byolkit.text.options import TextOptions
+from byolkit.text.options import EncoderOptions
 from byolkit.tokens.languages import check_reads
 
 _FLAG = "--model_name_or_path"
@@ -15,7 +15,7 @@ _MULTILINGUAL_MASKED_LM = "FacebookAI/xlm-roberta-base"
 
 
 def load_base_model(
-    options: TextOptions, texts: Sequence[str], checkpoint: Path | None, *, needs_mlm_head: bool
+    options: EncoderOptions, texts: Sequence[str], checkpoint: Path | None, *, needs_mlm_head: bool
 ) -> TextEncoder:
     """The checkpoint's encoder, or else the one that the options name, or else the default.
 

@@ -53,6 +53,9 @@ class TextExample(TypedDict):
     second: list[int] | None  # a pair's other text
 
 
+TextExamples = Examples[list[TextExample]]
+
+
 class CorpusStats(NamedTuple):
     examples: int
     mean_tokens: float
@@ -62,8 +65,8 @@ class CorpusStats(NamedTuple):
 class TextData:
     """A run's examples, and the lines of its summary that describe them."""
 
-    train: Examples | Stream
-    evaluation: Examples
+    train: TextExamples | Stream[TextExample]
+    evaluation: TextExamples
     summary: dict[str, str]
     labelled: Rows = field(default_factory=list)  # only ever scored
 
@@ -86,6 +89,7 @@ class Corpus:
                 text_column=options.text_column,
                 label_column=options.label_column,
                 exact=options.exact_labels,
+                has_corpus=options.has_data,
             )
             self._labelled, self._about_labels = rows_to_score(rows, name)
         self._training = file_source(options.train_file, "--train_file")
@@ -147,7 +151,7 @@ class Corpus:
         if training is None:
             assert given is not None
             return TextData(given, given, {"evaluation": notes})
-        train: Examples | Stream
+        train: TextExamples | Stream[TextExample]
         if options.streaming:
             train, head = self._streamed(training, tokenizer, holds_out=given is None)
             held_out = given or head
@@ -175,7 +179,7 @@ class Corpus:
                 raise _no_text(source)
 
         options = self._options
-        key = source.content(), options.text_column, options.pair_column, tokenizer.fingerprint
+        key = source.content(), options.text_column_key, options.pair_column, tokenizer.fingerprint
         return cached_table(cache_folder(options.cache_dir, "texts", *key), _SCHEMA, prepare)
 
     def _read(
@@ -191,7 +195,7 @@ class Corpus:
 
     def _streamed(
         self, source: Source, tokenizer: TextTokenizer, *, holds_out: bool
-    ) -> tuple[Stream, Examples]:
+    ) -> tuple[Stream[TextExample], TextExamples]:
         """The stream and its head. The head stands for its content, and is held out if need be."""
         options = self._options
         head = self._head(source, tokenizer, _HELD_OUT_RATIO * MAX_HELD_OUT)
@@ -206,7 +210,7 @@ class Corpus:
 
     def _evaluation_examples(
         self, source: Source, tokenizer: TextTokenizer
-    ) -> tuple[Examples, str]:
+    ) -> tuple[TextExamples, str]:
         most = self._options.max_eval_samples
         if self._options.streaming and not self._options.eval_file:
             head = self._head(source, tokenizer, most or MAX_HELD_OUT)
@@ -241,7 +245,7 @@ def _examples(
         yield examples
 
 
-def _demo_rows(held_out: Examples, tokenize: TextTokenizer) -> tuple[Rows, str]:
+def _demo_rows(held_out: TextExamples, tokenize: TextTokenizer) -> tuple[Rows, str]:
     """The demo's held-out sentences, each labelled with the section that it stands in."""
     held_out_ids = {tuple(example["first"]) for example in iterate(held_out)}
     sections = python_reference.sentence_sections()

@@ -8,17 +8,14 @@ from typing import TYPE_CHECKING
 
 import torch
 from accelerate import Accelerator
-from byolkit.core.data.examples import ExampleList
-from byolkit.core.pt.loaders import evaluation_loader
-from byolkit.evaluator import Evaluator
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoModelForMaskedLM
 
 from byolkit.core.data.cache import digest
+from byolkit.core.data.examples import ExampleList
 from byolkit.core.errors import UserError
-from byolkit.core.manifests import read_manifest
-from byolkit.core.pt.optimizers import freeze_unused
+from byolkit.core.pt.loaders import evaluation_loader
 from byolkit.encoders.packed import PackedTexts, Packer, encode
 from byolkit.encoders.pretrained import (
     load_tokenizer,
@@ -30,6 +27,8 @@ from byolkit.encoders.pretrained import (
 )
 from byolkit.encoders.prompts import default_prompts
 from byolkit.encoders.sentence_modules import Pooler, SentenceModules
+from byolkit.evaluator import Evaluator
+from byolkit.formats.manifests import read_manifest
 from byolkit.formats.trained_rows import read_trained_rows
 from byolkit.text.masking import Masker
 from byolkit.text.views import Corruption, TokenDeleter
@@ -220,8 +219,6 @@ def load_encoder(
         )
     if model is None:
         model = _with_random_weights(str(config_name), tokenizer)
-    encoder = model.base_model
-    freeze_unused(encoder, lambda: encoder(torch.full((1, 2), 5))[0])
 
     with loading(name, flag):
         stored = None if config_name else SentenceModules.load(name)
@@ -235,8 +232,12 @@ def load_encoder(
             max_seq_length=max_seq_length or modules.max_seq_length,
             modes=_POOLINGS.get(pooling or "", modules.modes),
         )
-        is_sentence_encoder = stored is not None and model is encoder
-        origin = replace(origin or Origin(name), is_sentence_encoder=is_sentence_encoder, trained_rows=read_trained_rows(name))
+        is_sentence_encoder = stored is not None and model is model.base_model
+        origin = replace(
+            origin or Origin(name),
+            is_sentence_encoder=is_sentence_encoder,
+            trained_rows=read_trained_rows(name),
+        )
         baseline = None
         if stored and requested != stored:
             baseline = TextEncoder(model, tokenizer, stored, origin)

@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from byolkit.core.manifests import write_manifest
+import torch
+from torch import Tensor
+
+from byolkit.core.errors import UserError
 from byolkit.core.runs import Run
+from byolkit.encoders.packed import PackedTexts, encode
+from byolkit.formats.manifests import write_manifest
 from byolkit.formats.trained_rows import write_trained_rows
 from byolkit.hub.cards import write_card
-from byolkit.text.encoder import TextEncoder
+from byolkit.text.encoder import TextEncoder, load_encoder
 
 _USAGE = """
 from sentence_transformers import SentenceTransformer
@@ -19,6 +24,7 @@ from transformers import AutoModelForMaskedLM
 
 masked_lm = AutoModelForMaskedLM.from_pretrained("path/to/this/folder")
 """
+_EXPORT_TOLERANCE = 1e-4  # of the embeddings' norm; rounding in fp32 is a hundred times less
 
 
 def export_encoder(
@@ -70,3 +76,21 @@ def export_encoder(
     write_manifest(
         folder, "text", pooling=encoder.pooling, max_seq_length=modules.max_seq_length, **history
     )
+
+
+@torch.no_grad()
+def check_export(folder: Path, texts: PackedTexts, embeddings: Tensor) -> None:
+    """Refuse an exported encoder that does not give these texts the trained network's embeddings.
+
+    Both are computed in fp32 and without dropout, and have the shape (texts, size).
+    """
+    exported = load_encoder(str(folder), "the exported model").to(embeddings.device)
+    exported.model.eval()
+    found = exported.pooler(encode(exported.encoder, texts), texts)
+    tolerance = _EXPORT_TOLERANCE * embeddings.norm()
+    if found.shape != embeddings.shape or (found - embeddings).norm() > tolerance:
+        raise UserError(
+            "model/ would give other vectors than the network that was trained, so something in "
+            "its forward is not exported. Merge that into the encoder when it is exported, as "
+            "docs/editing.md shows for LoRA, and run the command again: the checkpoint is kept."
+        )

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from transformers.modeling_outputs import BaseModelOutput
 
 
-def predict_masked(masked_lm: "PreTrainedModel", texts: PackedTexts, positions: Tensor) -> tuple[Tensor, Tensor]:
+def predict_masked(
+    masked_lm: "PreTrainedModel", texts: PackedTexts, positions: Tensor
+) -> tuple[Tensor, Tensor]:
     """All token states, (rows * width, hidden), and the logits at `positions` among them.
 
     Heads differ by architecture, but each reads its encoder's output. So a hook swaps that output
@@ -19,7 +21,9 @@ def predict_masked(masked_lm: "PreTrainedModel", texts: PackedTexts, positions: 
     """
     states: list[Tensor] = []
 
-    def keep_chosen(module: nn.Module, inputs: object, output: "BaseModelOutput") -> "BaseModelOutput":
+    def keep_chosen(
+        module: nn.Module, inputs: object, output: "BaseModelOutput"
+    ) -> "BaseModelOutput":
         assert output.last_hidden_state is not None
         states.append(output.last_hidden_state.flatten(0, 1))
         output["last_hidden_state"] = states[0].index_select(0, positions)[None]

@@ -37,7 +37,11 @@ class Masker:
     """
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerFast", probability: float, fixed_length: int | None = None, spared: int = 0
+        self,
+        tokenizer: "PreTrainedTokenizerFast",
+        probability: float,
+        fixed_length: int | None = None,
+        spared: int = 0,
     ) -> None:
         self._probability = probability
         self._spared = spared
@@ -73,7 +77,9 @@ class Masker:
         action = uniform(seeds[texts], _ACTION, offsets)
         picks = uniform(seeds[texts], _REPLACEMENT, offsets) * len(self._ordinary_ids)
         replacements = self._ordinary_ids[picks.astype(np.int64)]
-        tokens[chosen] = np.select([action < 0.8, action < 0.9], [self._mask_id, replacements], labels)
+        tokens[chosen] = np.select(
+            [action < 0.8, action < 0.9], [self._mask_id, replacements], labels
+        )
 
         if self._slots_per_text:
             spare = (0, self._slots_per_text * len(sequences) - len(chosen))

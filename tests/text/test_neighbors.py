@@ -19,7 +19,6 @@ from support.scripts import (
     assert_close_logs,
     assert_resumes_exactly,
     assert_same_run,
-    edited_copy,
     logged,
     refusal,
     results,
@@ -31,6 +30,7 @@ from support.scripts import (
 from support.text import neighbor_options, table_of, topical_rows
 
 from byolkit.formats.models import model_folder
+from byolkit.jobs.text.recipes import RECIPES
 from byolkit.tokens.languages import MULTILINGUAL
 
 
@@ -60,7 +60,7 @@ def test_the_bare_command_makes_an_encoder_better_and_proves_it(toy, capsys):
     best = json.loads(Path("run/best/byolkit.json").read_text())
     assert (best["metric"], best["value"]) == ("eval_map", max(maps.values()))
     card = Path("run/model/README.md").read_text()
-    assert all(fact in card for fact in ("masked LM + BYOL towards", "190 texts", "is better"))
+    assert all(fact in card for fact in ("masked LM + nearest-neighbour", "190 texts", "is better"))
     assert ".csv" not in card
 
     texts, labels = map(np.array, zip(*topical_rows(120, seed=1), strict=True))
@@ -130,6 +130,7 @@ def test_the_columns_are_found_and_rows_without_labels_skipped(toy, header, chan
         ("text,label\nw1,a\nw2,b\n", {}, "and one with two rows"),
         ("text,queue,team\nw1,a,b\nw2,a,b\n", {}, "Choose with --label_column"),
         ("text,label\n", {"train_file": None}, "--labels_file is only scored"),
+        ("text,label\n", {"recipe": "sentences", "num_neighbors": 0}, "is for neighbours"),
         ("text,label\n", {"mlm_weight": 0, "byol_weight": 0}, "every loss has weight 0"),
     ],
 )
@@ -174,7 +175,7 @@ def test_accumulation_and_two_processes_log_what_one_batch_logs(toy, tiny_model,
     options |= {"per_device_train_batch_size": 8}
     assert run_here(TEXT, **options | {"output_dir": "whole"}) == 0
     divided = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    run_on_two_processes(TEXT, options | divided, "model, target, bank")
+    run_on_two_processes(TEXT, options | divided, "model, *method.state.values()")
     assert_close_logs("run", "whole")
 
 
@@ -188,19 +189,17 @@ def test_duplicates_share_a_row_and_tiny_corpora_train(toy, lines, rows, capsys)
     assert results("run")["skipped_steps"] == 0
 
 
-def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy):
+def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy, monkeypatch):
     options = toy(learning_rate=None)
     assert run_here(TEXT, **options) == 0
-    later = [('"learning_rate": 3e-4', '"learning_rate": 1e-2')]
-    later.append(('"ema_decay": 0.9,', '"ema_decay": 0.5,'))
-    changed = edited_copy(TEXT, Path("later"), *later)
-    assert run_here(changed, config="run/config.yaml", output_dir="again") == 0
-    assert_same_run("again", "run")
-    shutil.rmtree("again")
     with signal_at(2):
-        assert run_here(TEXT, **options | {"output_dir": "again"}) == 143
-    assert run_here(changed, **options | {"output_dir": "again"}) == 0
+        assert run_here(TEXT, **options | {"output_dir": "resumed"}) == 143
+    changed = RECIPES["masked_lm"] | {"learning_rate": 1e-2, "ema_decay": 0.5}
+    monkeypatch.setitem(RECIPES, "masked_lm", changed)
+    assert run_here(TEXT, config="run/config.yaml", output_dir="again") == 0
     assert_same_run("again", "run")
+    assert run_here(TEXT, **options | {"output_dir": "resumed"}) == 0
+    assert_same_run("resumed", "run")
 
 
 def test_labels_that_arrive_after_training_get_the_same_proof(toy, capsys):
@@ -243,7 +242,7 @@ def test_a_flag_with_its_default_value_changes_nothing(toy):
     [("TwoViews", [{}, {"byol_weight": 0}]), ("Neighbors", [{"num_neighbors": 0}])],
 )
 def test_without_one_methods_block_the_others_still_run(toy, block, others):
-    source = re.sub(rf"^class {block}\(.*?\n\n\n", "", TEXT.read_text(), flags=re.S | re.M)
+    source = re.sub(rf"^class {block}:.*?\n\n\n", "", TEXT.read_text(), flags=re.S | re.M)
     assert source.count(block) == 1  # its branch of the line that chooses
     Path("mine.py").write_text(source.replace(block, "None"))
     for number, change in enumerate(others):
@@ -258,10 +257,10 @@ def test_the_final_weights_keep_a_share_of_the_start(
     toy, tiny_model, has_groups, monkeypatch, capsys
 ):
     if not has_groups:
-        monkeypatch.setattr("byolkit.neighbors.bank._CLEAR_GROUPS", 3)
+        monkeypatch.setattr("byolkit.neighbors.bank._CLEAR_CLUSTERS", 3)
     options = toy(recipe="sentences", labels_file=None)
     assert run_here(TEXT, **options) == 0
-    assert ("no clear groups" not in capsys.readouterr().out) == has_groups
+    assert ("no clear clusters" not in capsys.readouterr().out) == has_groups
     bank = torch.load("run/checkpoint-4/training_state.pt", weights_only=True)["bank"]
     assert run_here(TEXT, **options | {"output_dir": "whole", "target_share": 0}) == 0
     start, whole, final = map(weights, (tiny_model(), "whole/model", "run/model"))

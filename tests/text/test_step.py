@@ -1,6 +1,8 @@
 """The script's fast step against the plain one."""
 
+import pickle
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -17,7 +19,8 @@ from byolkit.core import pt
 from byolkit.core.data.examples import ExampleList
 from byolkit.core.data.randomness import mix
 from byolkit.core.options import fill, parse_options
-from byolkit.core.pt.loaders import MicroBatches
+from byolkit.jobs.text.recipes import with_recipe
+from byolkit.text.corpus import CorpusStats
 from byolkit.text.encoder import load_encoder
 from byolkit.text.masking import Masker
 
@@ -32,39 +35,44 @@ def accelerator():
     reset_accelerate()
 
 
+class Built(NamedTuple):
+    online: object
+    method: object
+    make_batch: object
+    options: object
+
+
 def build(accelerator, examples=(), kind="roberta", fixed_length=None, dropout=0.0, **settings):
-    """The online network and the method, set up as `train` does it."""
+    """The script's own set-up, on a tiny model and these training examples."""
     heads = {"head_hidden_size": 16, "projection_size": 8, "num_neighbors": 0}
     settings = ({} if settings.get("num_neighbors") else heads) | settings
     settings = {"contrastive_weight": 10, "pooling": "mean", "byol_weight": 1} | settings
-    save_tiny_model("start", kind, dropout)
-    start = load_encoder(
-        "start", max_seq_length=fixed_length, pooling=settings["pooling"], is_padded=fixed_length
+    save_tiny_model("base", kind, dropout)
+    base_model = load_encoder(
+        "base", max_seq_length=fixed_length, pooling=settings["pooling"], is_padded=fixed_length
     )
-    options = fill(parse_options(script.Options, flags(settings)), **start.settings)
-    options = script.with_recipe(options, start, (len(examples), 10), 1)
-    chosen = script.Neighbors if options.num_neighbors else script.TwoViews
-    method = (chosen if options.byol_weight else script.Plain)(start, options)
-    online = script.Online(start, options.mlm_weight > 0)
-    method.set_up(online, SimpleNamespace(train=ExampleList(examples, "")), accelerator)
-    for weight in method.target.parameters() if method.target else ():
-        weight += 0.05 * torch.randn_like(weight)  # it differs, as it does after a few steps
-    if method.bank:
-        method.bank.fill_with(method.target, batch_size=7)
-    return online, method
+    options = parse_options(script.Options, flags(settings | {"per_device_eval_batch_size": 7}))
+    options = fill(options, **base_model.settings, mlm_weight=1.0)
+    options = with_recipe(options, base_model, CorpusStats(max(1, len(examples)), 10), 1)
+    data = SimpleNamespace(train=ExampleList(examples, ""))
+    online, method, make_batch = script.build(base_model, data, options, accelerator)
+    for target in script.modules_of(method):
+        for weight in target.parameters():
+            weight += 0.05 * torch.randn_like(weight)  # it differs, as it does after a few steps
+    method.before_first_step()
+    return Built(online, method, make_batch, options)
 
 
-def fast_loss(examples, seeds, parts, online, method, accelerator):
+def fast_loss(examples, seeds, parts, built, accelerator):
     size = len(examples) // parts
-    both = method.options.contrastive_weight > 0 or isinstance(method, script.TwoViews)
     batches = [
-        method.make_batch(examples[i : i + size], seeds[i : i + size], both)
+        built.make_batch(examples[i : i + size], seeds[i : i + size])
         for i in range(0, len(examples), size)
     ]
-    batches = MicroBatches(send_to_device(batches, accelerator.device))
+    batches = pt.MicroBatches(send_to_device(batches, accelerator.device))
     losses = []
-    run = SimpleNamespace(step=1, measure=lambda **parts: losses.append(parts.get("loss", 0)))
-    script.backward_pass(batches, online, method, accelerator, run)
+    run = SimpleNamespace(step=1, add_up=lambda **parts: losses.append(parts.get("loss", 0)))
+    script.backward_pass(batches, built.online, built.method, built.options, accelerator, run)
     return sum(losses)
 
 
@@ -99,11 +107,11 @@ def gradients(model):
     ],
 )
 def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, accelerator):
-    online, method = built = build(accelerator, kind=kind, **settings)
+    online, method, _, options = built = build(accelerator, kind=kind, **settings)
     texts = sentences(6) + sentences(1, 1, 9, 9) + sentences(1, 2, 99, 99)
     examples = examples_of(texts, sentences(8, seed=3) if pairs else None)
     seeds = mix(np.arange(8))
-    loss = fast_loss(examples, seeds, parts, *built, accelerator)
+    loss = fast_loss(examples, seeds, parts, built, accelerator)
     fast = gradients(online)
 
     masked, masks = Masker(TOKENIZER, 0.15)([example["first"] for example in examples], seeds)
@@ -111,24 +119,25 @@ def test_loss_and_gradients_equal_the_plain_steps(kind, parts, pairs, settings, 
     for text, offset, label in zip(*(part.tolist() for part in masks[:3]), strict=True):
         labels[text][offset] = label
     clean = [example["second"] or example["first"] for example in examples]
-    expected = plain_loss(online, method.target, masked, clean, labels, method.options)
+    target = method.state.get("target")
+    expected = plain_loss(online, target, masked, clean, labels, options)
     expected.backward()
 
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(fast, gradients(online), atol=2e-5, rtol=1e-4)
-    assert not method.target or all(weight.grad is None for weight in method.target.parameters())
+    assert not target or all(weight.grad is None for weight in target.parameters())
 
 
 def test_cached_embeddings_have_the_dropout_of_the_forward_that_follows(accelerator):
-    online, _ = parts = build(accelerator, dropout=0.3)
+    built = build(accelerator, dropout=0.3)
     seen = []
-    online.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs[1]))
-    fast_loss(examples_of(sentences(8)), mix(np.arange(8)), 2, *parts, accelerator)
+    built.online.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs[1]))
+    fast_loss(examples_of(sentences(8)), mix(np.arange(8)), 2, built, accelerator)
     torch.testing.assert_close(seen[:2], seen[2:], rtol=0, atol=0)
 
 
 def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerator):
-    online, method = built = build(accelerator)
+    online, method, _, _ = built = build(accelerator)
     target, calls = method.target, []
     for name, module in [
         ("head", online.masked_lm.lm_head),
@@ -138,7 +147,7 @@ def test_the_head_runs_on_masked_positions_alone_and_each_encoder_once(accelerat
         module.register_forward_hook(
             lambda _, inputs, output, name=name: calls.append((name, inputs))
         )
-    fast_loss(examples_of(sentences(4, 0, 20, 20)), mix(np.arange(4)), 1, *built, accelerator)
+    fast_loss(examples_of(sentences(4, 0, 20, 20)), mix(np.arange(4)), 1, built, accelerator)
     assert [name for name, _ in calls] == ["target", "online", "head"]
     assert calls[2][1][0].shape == (1, 4 * 3, 16)
     assert not any("lm_head" in name for name in target.state_dict())
@@ -151,9 +160,9 @@ def test_the_neighbour_loss_and_its_gradient_equal_the_formulas(parts, accelerat
     settings |= {"pull_weight": 3}
     texts = sentences(30, 0, 6, 20)
     examples = examples_of(texts)
-    online, method = built = build(accelerator, examples, **settings)
-    options, target = method.options, method.target
-    loss = fast_loss(examples[:8], mix(np.arange(8)), parts, *built, accelerator)
+    online, method, _, options = built = build(accelerator, examples, **settings)
+    target = method.target
+    loss = fast_loss(examples[:8], mix(np.arange(8)), parts, built, accelerator)
     fast = gradients(online)
 
     def embedded(encoder, texts):
@@ -166,8 +175,10 @@ def test_the_neighbour_loss_and_its_gradient_equal_the_formulas(parts, accelerat
     for own, embedding in enumerate(embedded(online.encoder, texts[:8])):
         nearest = (rows @ rows[own]).argsort(descending=True)[:5]
         assert nearest[0] == own
-        surprises = -(rows @ embedding / options.neighbor_temperature).softmax(0).log()
-        expected += surprises[nearest] @ weights / weights.sum() / 8
+        negative_log_probabilities = (
+            -(rows @ embedding / options.neighbor_temperature).softmax(0).log()
+        )
+        expected += negative_log_probabilities[nearest] @ weights / weights.sum() / 8
         expected += 3 * (1 - rows[own] @ embedding) / 8
     expected.backward()
     torch.testing.assert_close(loss, expected)
@@ -177,57 +188,59 @@ def test_the_neighbour_loss_and_its_gradient_equal_the_formulas(parts, accelerat
 def test_a_long_text_gives_two_crops_and_one_row(accelerator):
     settings = {"num_neighbors": 2, "mlm_weight": 0, "mlm_probability": 1e-9, "crop_length": 9}
     examples = examples_of([" ".join(f"w{number}" for number in range(100))] * 6)
-    _, method = build(accelerator, examples, **settings)
-    batch = method.make_batch(examples, mix(np.arange(6)), both=False)
+    _, method, make_batch, _ = build(accelerator, examples, contrastive_weight=0, **settings)
+    batch = make_batch(examples, mix(np.arange(6)))
     views = [
         texts.input_ids.flatten()[texts.starts[:, None] + torch.arange(1, 10)]
-        for texts in (batch.texts, batch.clean.texts)
+        for texts in (batch.texts, batch.queries.texts)
     ]
-    assert batch.texts.lengths.tolist() == batch.clean.texts.lengths.tolist() == [11] * 6
+    assert batch.texts.lengths.tolist() == batch.queries.texts.lengths.tolist() == [11] * 6
     assert all((view.diff() == 1).all() for view in views)  # unbroken stretches
     assert len(torch.cat(views)[:, 0].unique()) > 8
-    assert (len(method.bank.vectors), len(batch.clean.keys.unique())) == (1, 1)
+    assert (len(method.bank.vectors), len(batch.queries.keys.unique())) == (1, 1)
 
 
 def test_a_smoothed_bank_has_the_target_encode_only_texts_without_a_row(accelerator):
     examples, seeds = examples_of(sentences(12)), mix(np.arange(8))
     settings = {"num_neighbors": 3, "recipe": "sentences", "contrastive_weight": 0}
-    _, method = built = build(accelerator, examples[:8], crop_length=5, **settings)
+    _, method, _, _ = built = build(accelerator, examples[:8], crop_length=5, **settings)
     calls, before = [], method.bank.vectors.clone()
     method.target.register_forward_hook(lambda *_: calls.append(1))
-    fast_loss(examples[:8], seeds, 2, *built, accelerator)
+    fast_loss(examples[:8], seeds, 2, built, accelerator)
     assert not calls
-    whole = fast_loss(examples[4:], seeds, 1, *built, accelerator)
+    whole = fast_loss(examples[4:], seeds, 1, built, accelerator)
     assert len(calls) == 1
-    torch.testing.assert_close(fast_loss(examples[4:], seeds, 2, *built, accelerator), whole)
+    torch.testing.assert_close(fast_loss(examples[4:], seeds, 2, built, accelerator), whole)
     assert torch.equal(method.bank.vectors, before)
 
 
 @pytest.mark.parametrize("recipe", ["masked_lm", "sentences"])
 def test_a_step_with_neighbours_on_the_meta_device_reads_no_value(recipe, accelerator):
     examples = examples_of(sentences(8))
-    online, method = built = build(accelerator, examples[2:], num_neighbors=3, recipe=recipe)
+    online, method, _, _ = built = build(
+        accelerator, examples[2:], num_neighbors=3, recipe=recipe
+    )
     state = method.bank.state_dict()
     accelerator.state.device = torch.device("meta")
-    method.set_up(
-        online.to("meta"), SimpleNamespace(train=ExampleList(examples[2:], "")), accelerator
-    )
+    online.to("meta")
+    method.target.to("meta")
+    method.bank._device = accelerator.device
     method.bank.load_state_dict(state)
-    assert fast_loss(examples, mix(np.arange(8)), 2, *built, accelerator).is_meta
+    assert fast_loss(examples, mix(np.arange(8)), 2, built, accelerator).is_meta
 
 
 @pytest.mark.parametrize("kind", ["roberta", "bert", "distilbert", "modernbert"])
 def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices(kind, accelerator):
     """A meta tensor has no values, so any hidden sync raises, as does a stray CPU tensor."""
-    online, method = build(accelerator, kind=kind, head_norm="batch")
-    options, target = method.options, method.target
+    online, method, _, options = built = build(accelerator, kind=kind, head_norm="batch")
+    target = method.target
     accelerator.state.device = torch.device("meta")
     online.to("meta"), target.to("meta")
     optimizer = pt.adamw(online, options)
     state = pt.TrainingState(accelerator, exported=online.masked_lm, online=online, target=target)
     state.snapshot()
     examples, seeds = examples_of(sentences(8)), mix(np.arange(8))
-    loss = fast_loss(examples, seeds, 2, online, method, accelerator)
+    loss = fast_loss(examples, seeds, 2, built, accelerator)
     norm = pt.clip_gradients(accelerator, online, 1.0)
     optimizer.step()
     update_ema(target, online, decay=0.9)
@@ -264,7 +277,20 @@ def test_a_one_word_text_is_masked_and_one_without_words_is_not():
 def test_a_stored_smoothed_bank_encodes_texts_that_it_was_not_filled_with(accelerator):
     old, new = examples_of(sentences(8)), examples_of(sentences(8, seed=1))
     settings = {"num_neighbors": 3, "recipe": "sentences"}
-    (_, trained), (_, scoring) = (build(accelerator, texts, **settings) for texts in (old, new))
+    trained = build(accelerator, old, **settings).method
+    _, scoring, make_batch, _ = build(accelerator, new, **settings)
     scoring.bank.load_state_dict(trained.bank.state_dict())
-    batch = scoring.make_batch(new, mix(np.arange(8)))
-    torch.testing.assert_close(scoring.wanted(batch).embeddings, scoring.target(batch.texts)[8:])
+    batch = make_batch(new, mix(np.arange(8)))
+    entries = scoring.bank.look_up(batch.queries, scoring.target)
+    torch.testing.assert_close(entries.embeddings, scoring.target(batch.texts)[8:])
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_neighbors": 3, "recipe": "sentences"}])
+def test_the_batch_maker_reaches_a_spawned_worker_without_any_weights(settings, accelerator):
+    examples = examples_of(sentences(8))
+    make_batch = build(accelerator, examples, **settings).make_batch
+    pickled = pickle.dumps(make_batch)
+    assert b"_rebuild_tensor" not in pickled
+    seeds = mix(np.arange(8))
+    copied = pickle.loads(pickled)(examples, seeds)
+    torch.testing.assert_close(copied.texts, make_batch(examples, seeds).texts)

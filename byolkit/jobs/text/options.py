@@ -7,11 +7,14 @@ from byolkit.core.options import (
     AdamOptions,
     TorchOptions,
     UserError,
+    WrittenConfig,
     adjustable,
+    check_files,
     option,
     refuse_changed,
 )
-from byolkit.text.options import TextOptions
+from byolkit.formats.configs import upgrade_text_config
+from byolkit.text.options import EncoderOptions, TextDataOptions
 
 Recipe = Literal["sentences", "documents", "passages", "adapted", "masked_lm", "two_views"]
 
@@ -62,7 +65,7 @@ class NeighborOptions:
 
 
 @dataclass(frozen=True)
-class RecipeOptions(TextOptions, AdamOptions, TorchOptions, NeighborOptions):
+class RecipeOptions(EncoderOptions, TextDataOptions, AdamOptions, TorchOptions, NeighborOptions):
     """The method."""
 
     recipe: Recipe | None = option(
@@ -77,7 +80,9 @@ class RecipeOptions(TextOptions, AdamOptions, TorchOptions, NeighborOptions):
         at_least=0,
     )
     mlm_weight: float = option(
-        None, "Weight of the masked-LM loss. Default: 1, or 0 if the model lacks that head.", at_least=0
+        None,
+        "Weight of the masked-LM loss. Default: 1, or 0 if the model lacks that head.",
+        at_least=0,
     )
     byol_weight: float = option(
         None,
@@ -92,8 +97,30 @@ class RecipeOptions(TextOptions, AdamOptions, TorchOptions, NeighborOptions):
         at_most=1,
     )
 
+    sts_file: str | None = adjustable(
+        None, "Sentence pairs with similarity scores, on which eval_sts_spearman is measured."
+    )
+
     learning_rate: float = option(None)
     num_train_epochs: float = option(None)
+
+    scored_files = ("sts_file",)
+    usual_options = (
+        "train_file", "labels_file", "output_dir", "model_name_or_path", "text_column",
+        "label_column", "recipe", "num_neighbors", "max_steps", "num_train_epochs", "learning_rate",
+        "per_device_train_batch_size", "max_seq_length", "do_train",
+    )  # fmt: skip
+
+    @classmethod
+    def migrate_config(cls, values: WrittenConfig, version: int) -> WrittenConfig:
+        values = super().migrate_config(values, version)
+        if version < 3:
+            values = upgrade_text_config(values)
+        weights = [values.get(name) for name in ("num_neighbors", "byol_weight")]
+        if version < 4 and {"0", "0.0"} & set(map(str, weights)):
+            # Without neighbours, a run took this recipe's values, whichever one it stored.
+            values = {**values, "recipe": "two_views", "num_neighbors": "0"}
+        return values
 
     @property
     def uses_neighbors(self) -> bool:
@@ -102,6 +129,7 @@ class RecipeOptions(TextOptions, AdamOptions, TorchOptions, NeighborOptions):
 
     def check(self) -> None:
         super().check()
+        check_files(self, "sts_file")
         if self.recipe == "two_views" and self.num_neighbors:
             raise UserError("--recipe two_views has no neighbours. Leave --num_neighbors out.")
         if not self.uses_neighbors:

@@ -116,7 +116,9 @@ def with_recipe(
     options: Options, base_model: "TextEncoder", corpus: "CorpusStats", num_processes: int
 ) -> Options:
     """The options of a new run, with a value for each that the user left open."""
-    batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * num_processes
+    batch = (
+        options.per_device_train_batch_size * options.gradient_accumulation_steps * num_processes
+    )
     examples_seen = options.max_steps * batch if options.max_steps else math.inf
     options = fill(options, max_eval_samples=_held_out_limit(options, corpus, examples_seen))
     if not options.uses_neighbors:

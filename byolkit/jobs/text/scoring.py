@@ -14,11 +14,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from byolkit.core.data.cache import digest
-from byolkit.core.data.examples import ExampleList, Stream, iterate
+from byolkit.core.data.examples import Stream, iterate
 from byolkit.core.data.order import SHUFFLE_BUFFER, DataOrder
 from byolkit.core.data.randomness import Purpose, Seeds, mix
 from byolkit.core.errors import UserError
 from byolkit.core.paths import find_data_files
+from byolkit.core.pt import to_device
 from byolkit.core.pt.loaders import evaluation_loader
 from byolkit.core.runs import Run
 from byolkit.core.runs.checkpoints import Writer
@@ -134,6 +135,10 @@ class EncoderScores(Generic[Batch]):
     def encoder_at(self, step: int) -> TextEncoder:
         """What is scored. Before training, that is the base model as it is without this run."""
         return self._encoder.baseline if self._is_baseline(step) else self._encoder
+
+    def first_batch(self) -> Batch:
+        """Some held-out examples, on the device."""
+        return to_device(next(iter(self._evaluator.loader)), self._accelerator.device)
 
     def may_be_best(self, step: int) -> bool:
         """Whether the encoder that was just scored is fit to stand for the run."""

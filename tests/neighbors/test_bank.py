@@ -82,13 +82,13 @@ def test_smoothing_is_repeated_averaging_over_mostly_mutual_links():
 
 
 @pytest.mark.parametrize(
-    ("distance", "grouping", "looseness"), [(0, 0, 1), (0.55, 1, 1), (2, 1, 0)], ids=str
+    ("distance", "strength", "looseness"), [(0, 0, 1), (0.55, 1, 1), (2, 1, 0)], ids=str
 )
-def test_smoothing_tells_a_cloud_from_wide_and_tight_groups(distance, grouping, looseness):
+def test_smoothing_tells_a_cloud_from_wide_and_tight_clusters(distance, strength, looseness):
     rng = np.random.default_rng(0)
     points = rng.normal(size=(2000, 64)) + distance * rng.normal(size=(5, 64)).repeat(400, 0)
     bank, stored = (Bank(torch.device("cpu"), smoothing=20) for _ in range(2))
     bank.fill(entries(range(2000))._replace(embeddings=torch.tensor(points)))
     stored.load_state_dict(bank.state_dict())
-    assert bank.grouping == stored.grouping == pytest.approx(grouping, abs=0.2)
+    assert bank.cluster_strength == stored.cluster_strength == pytest.approx(strength, abs=0.2)
     assert bank.looseness == stored.looseness == looseness
