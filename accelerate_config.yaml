@@ -10,8 +10,9 @@ compute_environment: LOCAL_MACHINE
 distributed_type: 'NO'
 num_processes: 1 # over all machines
 
-# bf16 on Ampere or newer GPUs and on recent CPUs; fp16 on older GPUs, such as Colab's T4.
-mixed_precision: 'no'
+# Left unset, training takes bf16 where the hardware has it natively: Ampere or newer GPUs, and
+# recent CPUs. 'no' is fp32. fp16 suits older GPUs, such as Colab's T4.
+# mixed_precision: 'no'
 
 # Several machines: the same file on each, with its own machine_rank. All must see --output_dir.
 num_machines: 1

@@ -18,12 +18,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import psutil
 
 from byolkit.checkpoints import checkpoint_step, list_checkpoints
+from byolkit.cli.comparing import first_differences, read_contents
 from byolkit.core.console import format_table
 from byolkit.core.options import option, parse_options
 
@@ -33,19 +35,21 @@ from support import models, scripts, workspace
 
 STEPS_PER_KILL = 5
 
+Launch = Callable[[], BaseProcess]
+
 
 @dataclass(frozen=True)
 class Options:
     """The campaign."""
 
-    kills: int = option(25, "For each job.", at_least=1)
+    kills: int = option(25, "The number of kills for each job.", at_least=1)
     jobs: tuple[Literal["text", "image", "coil", "tf", "index"], ...] = option(
-        ("text", "image", "coil", "tf", "index"), "What to kill."
+        ("text", "image", "coil", "tf", "index"), "The jobs to kill."
     )
-    seed: int = option(0, "Decides the moments, as far as timing allows.")
+    seed: int = option(0, "It decides the moments of the kills, as far as timing allows.")
 
 
-def start(script: Path, *words: str, **options: Any) -> Any:
+def start(script: Path, *words: str, **options: object) -> BaseProcess:
     def run() -> None:
         with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
             sys.exit(scripts.run_here(script, *words, **options))
@@ -55,14 +59,16 @@ def start(script: Path, *words: str, **options: Any) -> Any:
     return process
 
 
-def run_to_the_end(launch: Callable[[], Any]) -> None:
+def run_to_the_end(launch: Launch) -> None:
     process = launch()
     process.join()
     if process.exitcode:
         raise SystemExit(f"a launch ended with status {process.exitcode}")
 
 
-def freeze_in_a_write(process: Any, folder: Path, has_begun: Callable[[], bool]) -> None:
+def freeze_in_a_write(process: BaseProcess, folder: Path, has_begun: Callable[[], bool]) -> None:
+    """Stop the process with SIGSTOP at a moment when it has files half written."""
+    assert process.pid
     while process.is_alive() and not has_begun():
         time.sleep(0.02)
     while process.is_alive():
@@ -76,16 +82,19 @@ def freeze_in_a_write(process: Any, folder: Path, has_begun: Callable[[], bool])
 
 
 def kill_repeatedly(
-    launch: Callable[[], Any],
+    launch: Launch,
     progress: Callable[[], int],
     folder: Path,
     kills: int,
     rng: random.Random,
 ) -> int:
     """Returns how many of the kills cut a write or a removal short."""
-    cut_short, start_up = 0, 0.0
+    cut_short = 0
+    start_up = 0.0  # the seconds from a launch to its first progress
     for kill in range(kills):
-        process, began, before = launch(), time.monotonic(), progress()
+        process = launch()
+        began = time.monotonic()
+        before = progress()
         if kill == 0:  # one for certain, while files are half written
             freeze_in_a_write(process, folder, lambda: progress() > 0)
         elif start_up and rng.random() < 0.2:  # while it verifies, loads and tidies up
@@ -111,7 +120,8 @@ def training_campaign(name: str, kills: int, rng: random.Random) -> int:
     script, options = workspace.jobs_here()[name]
     options |= {"max_steps": STEPS_PER_KILL * kills + 10, "save_steps": 1, "save_total_limit": 1}
     options |= {"eval_steps": 7, "logging_steps": 3}
-    folder, unbroken = Path(name), Path(f"{name}-unbroken")
+    folder = Path(name)
+    unbroken = Path(f"{name}-unbroken")
     run_to_the_end(partial(start, script, **options | {"output_dir": unbroken}))
 
     def progress() -> int:
@@ -119,7 +129,8 @@ def training_campaign(name: str, kills: int, rng: random.Random) -> int:
 
     launch = partial(start, script, **options | {"output_dir": folder})
     cut_short = kill_repeatedly(launch, progress, folder, kills, rng)
-    scripts.assert_same_run(folder, unbroken)
+    if differences := first_differences(read_contents(unbroken), read_contents(folder)):
+        raise SystemExit(f"{name}: at step {differences[0].step}, {differences[0].description}")
     return cut_short
 
 
@@ -130,7 +141,8 @@ def index_campaign(name: str, kills: int, rng: random.Random) -> int:
     launch = partial(
         start, scripts.SEARCH, "index", model="run/model", corpus_file="passages.txt", shard_size=4
     )
-    folder, unbroken = Path(name), Path(f"{name}-unbroken")
+    folder = Path(name)
+    unbroken = Path(f"{name}-unbroken")
     run_to_the_end(partial(launch, index_dir=unbroken))
     cut_short = kill_repeatedly(
         partial(launch, index_dir=folder),
@@ -149,13 +161,10 @@ def index_campaign(name: str, kills: int, rng: random.Random) -> int:
 
 
 def import_frameworks() -> None:
-    ours = (
-        "byolkit.jobs.text.scoring",
-        "byolkit.jobs.image.features",
-        "byolkit.jobs.coil.base_model",
-        "byolkit.retrieval.index",
-    )
-    for module in ("bm25s", "transformers.models.bert.modeling_bert", *ours):
+    """Once, so that no launch has to. Importing a script does not run it."""
+    for script in (scripts.TEXT, scripts.IMAGE, scripts.COIL, scripts.SEARCH):
+        scripts.import_script(script)
+    for module in ("bm25s", "transformers.models.bert.modeling_bert"):
         importlib.import_module(module)
 
 
@@ -167,7 +176,7 @@ def main(options: Options) -> None:
         rows = [["", "kills", "in a write or removal", "result"]]
         for name in options.jobs:
             if name == "tf":
-                importlib.import_module("byolkit.jobs.tf.launching")
+                scripts.import_script(scripts.TF)
             campaign = index_campaign if name == "index" else training_campaign
             cut_short = campaign(name, options.kills, random.Random(options.seed))
             rows.append([name, str(options.kills), str(cut_short), "identical"])

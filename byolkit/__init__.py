@@ -1,11 +1,11 @@
 """Parts for training loops that teach encoders from your own data.
 
-The five names below each work alone in any PyTorch loop. They load on first use, so that
-`import byolkit` stays quick and needs no framework.
+The names below are the core API. Each works alone in any PyTorch loop. They load on first use, so
+that `import byolkit` stays quick and needs no framework.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from byolkit.checkpoints import rotate_checkpoints
@@ -16,17 +16,17 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 
-_HOMES = {
+_MODULES = {
     "Evaluator": "byolkit.evaluator",
     "SequentialDistributedSampler": "byolkit.samplers",
     "byol_loss": "byolkit.losses",
     "rotate_checkpoints": "byolkit.checkpoints",
     "update_ema": "byolkit.ema",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
         raise AttributeError(f"module 'byolkit' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -16,7 +16,7 @@ def checkpoint_step(path: Path) -> int:
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
-    """Oldest step first."""
+    """The `checkpoint-N` folders in `output_dir`, the oldest step first."""
     candidates = output_dir.glob("checkpoint-*")
     found = [path for path in candidates if _NAME.fullmatch(path.name) and path.is_dir()]
     return sorted(found, key=checkpoint_step)
@@ -46,7 +46,7 @@ def rotate_checkpoints(
         checkpoints.sort(key=lambda path: path.stat().st_mtime_ns)
     spared = [protect] if isinstance(protect, str | os.PathLike) else list(protect)
     protected = {(base / path).resolve() for path in spared for base in (folder, Path())}
-    doomed = [path for path in checkpoints[:-keep] if path.resolve() not in protected]
-    for path in doomed:
+    removed = [path for path in checkpoints[:-keep] if path.resolve() not in protected]
+    for path in removed:
         remove_folder(path)
-    return doomed
+    return removed

@@ -17,8 +17,8 @@ def byol_loss(prediction: Tensor, target: Tensor, *, reduction: str = "mean") ->
     # Near a cosine of 1, half precision has no digits left for the loss.
     precise = torch.promote_types(prediction.dtype, torch.float32)
     predicted = functional.normalize(prediction.to(precise), dim=-1)
-    wanted = functional.normalize(target.detach().to(precise), dim=-1)
-    losses = 2 - 2 * (predicted * wanted).sum(dim=-1)
+    projected = functional.normalize(target.detach().to(precise), dim=-1)
+    losses = 2 - 2 * (predicted * projected).sum(dim=-1)
     if reduction == "none":
         return losses
     if reduction not in ("mean", "sum"):
@@ -29,13 +29,13 @@ def byol_loss(prediction: Tensor, target: Tensor, *, reduction: str = "mean") ->
 def symmetric_byol_loss(
     predictions: Sequence[Tensor], targets: Sequence[Tensor], *, reduction: str = "mean"
 ) -> Tensor:
-    """Of two views: each one's prediction against the target's projection of the other."""
+    """BYOL's loss for two views: each one's prediction against the other's target projection."""
     forward = byol_loss(predictions[0], targets[1], reduction=reduction)
     return forward + byol_loss(predictions[1], targets[0], reduction=reduction)
 
 
 def contrastive_loss(first: Tensor, second: Tensor, *, temperature: float) -> Tensor:
-    """InfoNCE, both ways: by its cosine, each row must pick its partner among the other side's."""
+    """Symmetric InfoNCE on cosines. Both inputs are (examples, size), and equal rows are pairs."""
     logits = functional.normalize(first) @ functional.normalize(second).T / temperature
     partners = torch.arange(len(logits), device=logits.device)
     forward = functional.cross_entropy(logits, partners)

@@ -1,5 +1,6 @@
 """Sharding for evaluation."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Sized
@@ -9,7 +10,7 @@ class SequentialDistributedSampler:
     """Gives each process one contiguous shard, so that joining the shards restores the order.
 
     All shards have one length: those that run past the end start again from index 0. The first
-    `num_real` indices of a shard are its own, and the rest are that padding.
+    `num_real` indices of a shard are real, and the rest are that padding.
     """
 
     def __init__(
@@ -21,7 +22,7 @@ class SequentialDistributedSampler:
         if not 0 <= self.rank < self.num_replicas:
             raise ValueError(f"rank {self.rank} is not one of {self.num_replicas} replicas")
         self.dataset = dataset
-        self.num_samples = -(-len(dataset) // self.num_replicas)
+        self.num_samples = math.ceil(len(dataset) / self.num_replicas)
         self._first = self.rank * self.num_samples
         self.num_real = min(self.num_samples, max(0, len(dataset) - self._first))
 

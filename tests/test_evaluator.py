@@ -33,6 +33,31 @@ def test_compute_metrics_gets_predictions_of_differing_lengths_in_order():
     assert metrics == {"eval_count": 2}
 
 
+@pytest.mark.parametrize(
+    ("compute_metrics", "expected"),
+    [
+        (None, {"eval_is_odd": 3 / 7, "eval_batch_mean": 3, "eval_read": 3}),
+        (
+            lambda outputs: {"top": outputs.get("read").max()},
+            {"eval_is_odd": 3 / 7, "eval_batch_mean": 3, "eval_top": 6},
+        ),
+        (lambda outputs: {"count": len(dict(**outputs))}, {"eval_count": 5}),
+    ],
+)
+def test_an_output_that_nothing_reads_is_averaged(compute_metrics, expected):
+    def predict(model, x):
+        return {
+            "is_odd": x % 2 == 1,
+            "batch_mean": x.mean(),
+            "read": x,
+            "labels": x,
+            "wide": x[:, None],
+        }
+
+    evaluator = Evaluator(DataLoader(NUMBERS, batch_size=4), compute_metrics=compute_metrics)
+    assert evaluator.evaluate(nn.Identity(), predict) == pytest.approx(expected)
+
+
 def test_each_module_gets_its_mode_back_even_after_an_error():
     model = nn.Sequential(nn.Dropout(), nn.Dropout().eval())
 

@@ -16,8 +16,16 @@ from byolkit.core.errors import UserError
 
 _STAGING = ".byolkit-partial"
 _REPLACED = ".byolkit-replaced"
-_DISK_FAULTS = [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM]
-_DISK_FAULTS += [errno.EIO, errno.ENOTDIR]
+_DISK_FAULTS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EROFS,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EIO,
+    errno.ENOTDIR,
+)
 
 
 @contextmanager
@@ -49,7 +57,7 @@ def _disk_fault(error: BaseException | None) -> str | None:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Yield a path to write to, and move it onto `path` once the block has succeeded."""
-    path = path.resolve() if path.is_symlink() else path  # the link stays one
+    path = path.resolve() if path.is_symlink() else path  # so that the link stays a link
     staging = path.with_name(f".{path.name}{_STAGING}")
     with disk_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,8 +80,9 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _claimed(path: Path) -> Iterator[bool]:
-    """False if a living process holds it. A drive without locks always says yes."""
-    descriptor, is_ours = os.open(path, os.O_RDONLY), True
+    """Lock `path`, and yield False if another process has. A drive without locks yields True."""
+    descriptor = os.open(path, os.O_RDONLY)
+    is_ours = True
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -85,6 +94,7 @@ def _claimed(path: Path) -> Iterator[bool]:
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write a text file in UTF-8, whole or not at all."""
     with whole_file(path) as staging:
         staging.write_text(text, encoding="utf-8")
 
@@ -128,13 +138,15 @@ def _machine() -> str:
 
 
 def _remove_abandoned(stagings: Iterable[Path]) -> None:
-    """What killed writers left. An empty folder may be about to be claimed, so it stays."""
+    """Remove what killed writers left. An empty folder may be about to be claimed, so it stays."""
     for staging in stagings:
         with suppress(OSError):
             if staging.is_file() or any(staging.iterdir()):
                 with _claimed(staging) as is_abandoned:
-                    if is_abandoned:
-                        staging.unlink() if staging.is_file() else shutil.rmtree(staging)
+                    if is_abandoned and staging.is_file():
+                        staging.unlink()
+                    elif is_abandoned:
+                        shutil.rmtree(staging)
 
 
 def _put_back(replaced: Path) -> None:

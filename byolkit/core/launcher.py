@@ -6,8 +6,8 @@ command and environment do.
 """
 
 import os
-import signal
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ _ACCELERATE = {
     "accelerate.commands.accelerate_cli",
 }
 _TORCHRUN = {"torchrun", "torch.distributed.run"}
+_SECONDS_TO_COPY_A_MESSAGE = 2
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,17 @@ def dismiss_launcher() -> None:
     If it sees a script fail, it buries the script's message under a traceback of its own.
     """
     launcher = find_launcher()
-    if launcher and launcher.is_accelerate:
-        is_quiet = launcher.flag("quiet") is not None or launcher.flag("q") is not None
-        if not is_quiet:
-            with suppress(OSError):
-                os.kill(launcher.pid, signal.SIGTERM)
+    if launcher is None or not launcher.is_accelerate:
+        return
+    if launcher.flag("quiet") is not None or launcher.flag("q") is not None:
+        return
+    import psutil
+
+    with suppress(psutil.Error):
+        process = psutil.Process(launcher.pid)
+        # It copies our stderr, and a signal in the middle of that would lose the message.
+        deadline = time.monotonic() + _SECONDS_TO_COPY_A_MESSAGE
+        time.sleep(_POLL_SECONDS)
+        while process.status() != psutil.STATUS_SLEEPING and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        process.terminate()

@@ -1,3 +1,4 @@
+import re
 from dataclasses import FrozenInstanceError, dataclass
 from pathlib import Path
 from typing import Literal
@@ -7,7 +8,7 @@ from support.scripts import SEARCH, TEXT, import_script
 
 from byolkit.core.atomic import write_whole
 from byolkit.core.options import AdamOptions, fill, option, parse_options
-from byolkit.core.options.config_file import dump_config, read_config
+from byolkit.core.options.config_file import CONFIG_VERSION, dump_config, read_config
 from byolkit.jobs.tf.options import LabelledDataOptions
 
 
@@ -17,6 +18,8 @@ class Options(AdamOptions):
     pooling: Literal["mean", "first"] = option("mean", "Pooling.")
     added_by_a_user: float = 0.5
     learning_rate: float = 1e-3
+
+    usual_options = ("seed", "name")
 
 
 def parse(*words, config=None, encoding="utf-8"):
@@ -94,6 +97,8 @@ def test_a_config_is_read_by_the_options_types(encoding):
         ("", "seed: [1, 2]", "one value"),
         ("", "seed:\n  a: 1", "do not nest"),
         ("", "seed: 1\n  b: [", "line 2: not YAML"),
+        ("", "format_version: 99", "newer format version"),
+        ("", "format_version: new", "must be a whole number"),
         ("", "- seed", "not a list of options"),
         ("", "seed: " + "[" * 100_000, "nested too deeply"),
         ("", "# padding\n" * 200_000, "longer than a config may be"),
@@ -109,10 +114,12 @@ def test_a_mistake_gives_one_message_and_status_2(words, config, expected, capsy
     assert message.count("\n") == 1
 
 
-def test_help_shows_an_inherited_text_with_the_scripts_own_default(capsys):
+def test_help_shows_the_usual_options_first_and_the_scripts_own_defaults(capsys):
     with pytest.raises(SystemExit):
         parse("--help")
-    assert "The peak learning rate. Default: 0.001." in " ".join(capsys.readouterr().out.split())
+    shown = capsys.readouterr().out
+    assert re.findall(r"^  --(\w+)", shown, re.M)[:4] == ["config", "seed", "name", "pooling"]
+    assert "The peak learning rate. Default: 0.001." in " ".join(shown.split())
 
 
 @dataclass(frozen=True)
@@ -147,3 +154,16 @@ def test_only_a_runs_own_config_is_taken_for_an_earlier_releases():
         write_whole(Path(name), old)
     assert "num_neighbors" not in read_config(Path("config.yaml"), options)
     assert read_config(Path("run/config.yaml"), options)["num_neighbors"] == 0
+
+
+@pytest.mark.parametrize("version", range(1, CONFIG_VERSION + 1))
+def test_every_version_so_far_is_read_through_the_jobs_own_migration(version):
+    @dataclass(frozen=True)
+    class Migrating(Options):
+        @classmethod
+        def migrate_config(cls, values, version):
+            return {"name": f"from {version}", **super().migrate_config(values, version)}
+
+    Path("c.yaml").write_text(f"format_version: {version}\nseed: 1\n")
+    added = {"name": f"from {version}"} if version < CONFIG_VERSION else {}
+    assert read_config(Path("c.yaml"), Migrating) == {"seed": 1, **added}

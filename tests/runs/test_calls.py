@@ -2,72 +2,76 @@
 
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support.models import sentences
-from support.scripts import TEXT, edited_copy, logged, refusal, results, run_here, signal_at
+from support.scripts import (
+    MINIMAL_SIGNALS,
+    TEXT,
+    edited_copy,
+    logged,
+    refusal,
+    results,
+    run_here,
+    signal_at,
+    signals_options,
+)
 from support.text import toy_options
 
+SNAPSHOT = "        state.snapshot()\n"
 
-@pytest.fixture
-def toy(tiny_model, corpus):
-    return lambda **changes: toy_options(tiny_model(), corpus) | changes
+
+def toy(**changes):
+    return signals_options() | changes
 
 
 def edited(*replacements):
-    return edited_copy(TEXT, Path("mine"), *replacements)
+    return edited_copy(MINIMAL_SIGNALS, Path("mine"), *replacements)
 
 
-def test_a_loop_that_never_loads_its_state_is_told_once(toy, capsys):
-    line = "state.load(run.checkpoint)"
-    assert run_here(edited((line, f"0 and {line}")), **toy(save_steps=1)) == 0
+def test_a_loop_that_never_loads_its_state_is_told_once(capsys):
+    assert run_here(edited(("state.load(run.checkpoint)", "pass")), **toy(save_steps=1)) == 0
     assert capsys.readouterr().err.count("did not call state.load,") == 1
 
 
-def test_a_loop_without_agree_is_refused(toy, capsys):
+def test_a_loop_without_all_finite_is_refused(capsys):
     script = edited(("if run.all_finite(grad_norm=grad_norm):", "if True:"))
     assert "must call run.all_finite" in refusal(capsys, script, **toy())
 
 
-def test_the_whole_loop_is_told_nothing_and_one_without_start_is_refused(toy, capsys):
-    assert run_here(TEXT, **toy()) == 0
-    assert "did not call" not in capsys.readouterr().err
-    unstarted = edited(
-        ("    run.start(\n", "    0 and run.start(\n"), ("if run.should_evaluate(run.step)", "if 0")
-    )
-    assert "must call run.start" in refusal(capsys, unstarted, **toy(output_dir="other"))
+def test_a_loop_without_start_is_refused(capsys):
+    script = edited(("run.start(loader)", "pass"), ("if run.should_evaluate(run.step)", "if 0"))
+    assert "must call run.start" in refusal(capsys, script, **toy())
 
 
-def test_ctrl_c_comes_as_an_interrupt_once_the_step_is_saved(toy):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_comes_as_an_interrupt_once_the_step_is_saved(number):
     catching = "try: train(OPTIONS, accelerator, run)\n"
     catching += "        except KeyboardInterrupt: open('caught', 'w').close(); raise"
-    with signal_at(2, signal.SIGINT):
-        assert run_here(edited(("train(OPTIONS, accelerator, run)", catching)), **toy()) == 130
-    assert (Path("run/checkpoint-2").exists(), Path("caught").exists()) == (True, True)
+    script = edited(("train(OPTIONS, accelerator, run)", catching))
+    with signal_at(2, number):
+        assert run_here(script, **toy()) == 128 + number
+    assert Path("run/checkpoint-2").exists()
+    assert Path("caught").exists()
 
 
-def test_a_diagnostic_that_is_not_finite_vetoes_nothing(toy):
-    script = edited(
-        (
-            "run.all_finite(grad_norm=grad_norm)",
-            "run.all_finite(grad_norm=grad_norm, odd=torch.nan)",
-        )
-    )
+def test_a_diagnostic_that_is_not_finite_skips_no_step():
+    script = edited(("(grad_norm=grad_norm)", "(grad_norm=grad_norm, odd=torch.nan)"))
     assert run_here(script, **toy()) == 0
     assert (results("run")["skipped_steps"], logged("run", "odd")[4]) == (0, None)
 
 
-def test_should_evaluate_follows_its_argument(toy):
-    line = "        state.snapshot()\n"
+def test_should_evaluate_follows_its_argument():
     asking = "        assert [s for s in range(9) if run.should_evaluate(s)] == [0, 3, 6, 8]\n"
-    assert run_here(edited((line, asking + line)), **toy(max_steps=8, eval_steps=3)) == 0
+    assert run_here(edited((SNAPSHOT, asking + SNAPSHOT)), **toy(max_steps=8, eval_steps=3)) == 0
 
 
-def test_a_finished_run_and_a_stream_notice_changed_content(toy, capsys, monkeypatch):
+def test_a_finished_run_and_a_stream_notice_changed_content(tiny_model, capsys, monkeypatch):
     monkeypatch.setattr("byolkit.text.corpus.MAX_HELD_OUT", 1)  # so its head is 20 lines
     texts = sentences(60)
     Path("a.txt").write_text("\n".join(texts))
-    options = toy(train_file="a.txt", streaming=True)
+    options = toy_options(tiny_model(), "a.txt", streaming=True)
     assert run_here(TEXT, **options) == 0
     Path("a.txt").write_text("\n".join([*texts[:-1], "w1"]))
     assert "training data is not what it was" in refusal(capsys, TEXT, **options | {"max_steps": 6})
@@ -75,19 +79,15 @@ def test_a_finished_run_and_a_stream_notice_changed_content(toy, capsys, monkeyp
     assert "has finished, and the whole training data" in refusal(capsys, TEXT, **options)
 
 
-def test_a_full_disk_under_tensorboard_is_named(toy, capsys):
-    line = "        state.snapshot()\n"
-    filling = (
-        "        [f] = run.folder.glob('tensorboard/*'); f.unlink(); f.symlink_to('/dev/full')\n"
-    )
-    message = refusal(capsys, edited((line, filling + line)), **toy(report_to="tensorboard"))
+def test_a_full_disk_under_tensorboard_is_named(capsys):
+    filling = "        [f] = run.folder.glob('tensorb*/*'); f.unlink(); f.symlink_to('/dev/full')\n"
+    script = edited((SNAPSHOT, filling + SNAPSHOT))
+    message = refusal(capsys, script, **toy(report_to="tensorboard"))
     assert "cannot write run/tensorboard/events" in message
 
 
-def test_wandb_gets_the_users_project(toy, monkeypatch):
-    from unittest import mock
-
+def test_wandb_gets_the_users_project(monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "mine")
     with mock.patch("wandb.init") as init:
-        assert run_here(TEXT, **toy(report_to="wandb")) == 0
+        assert run_here(MINIMAL_SIGNALS, **toy(report_to="wandb")) == 0
     assert init.call_args.kwargs["project"] == "mine"

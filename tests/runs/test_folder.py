@@ -6,7 +6,17 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.scripts import TEXT, edited_copy, refusal, results, run_here, signal_at, snapshot
+from support.scripts import (
+    MINIMAL_SIGNALS,
+    TEXT,
+    edited_copy,
+    refusal,
+    results,
+    run_here,
+    signal_at,
+    signals_options,
+    snapshot,
+)
 from support.text import toy_options
 
 from byolkit.core.errors import UserError
@@ -18,15 +28,22 @@ def toy(tiny_model, corpus):
     return lambda **changes: toy_options(tiny_model(), corpus) | changes
 
 
-def scoring(*scores, may_be_best="True"):
-    """The text script, with a metric `eval_mine` that has these values at steps 0, 1 and so on."""
-    line = "    run.start(\n"
-    own = f"""    evaluated = run.log_evaluation
-    run.log_evaluation = lambda step, metrics, **_: evaluated(
-        step, {{**metrics, "eval_mine": {scores}[step]}}, may_be_best={may_be_best}
+def scoring(*scores, may_be_best="True", failure=""):
+    """An example with a metric `eval_mine` that has these values at steps 0, 1 and so on."""
+    metrics = f'{{"eval_mine": {scores}[step]}}, may_be_best={may_be_best}'
+    concluding = "    from byolkit.core.runs import Conclusion\n"
+    concluding += f"    run.conclude(Conclusion('', failure={failure!r}))\n"
+    return edited_copy(
+        MINIMAL_SIGNALS,
+        Path("mine"),
+        ("evaluator.evaluate(encoder, predict)", metrics),
+        ("    run.finish(", f"{concluding}    run.finish("),
     )
-"""
-    return edited_copy(TEXT, Path("mine"), (line, own + line))
+
+
+def scored_options(steps):
+    changes = {"max_steps": steps, "eval_steps": 1, "save_steps": 1}
+    return signals_options() | changes | {"metric_for_best_model": "mine:max"}
 
 
 @pytest.mark.parametrize(
@@ -40,16 +57,35 @@ def scoring(*scores, may_be_best="True"):
     ],
 )
 def test_a_folder_is_its_best_model_and_the_run_said_so(
-    toy, scores, may_be_best, taken, step, words, capsys
+    scores, may_be_best, taken, step, words, capsys
 ):
-    options = toy(max_steps=2, eval_steps=1, metric_for_best_model="mine:max")
-    assert run_here(scoring(*scores, may_be_best=may_be_best), **options) == 0
+    assert run_here(scoring(*scores, may_be_best=may_be_best), **scored_options(2)) == 0
+    assert results("run")["stands_for"] == taken
     ending = capsys.readouterr().out.rpartition("\n\n")[2]
     assert ending.splitlines()[0].endswith(f"is in run/{taken}")
     assert model_folder("run", "--model", "embed") == f"run/{taken}"
     assert json.loads(Path("run", taken, "byolkit.json").read_text())["step"] == step
     printed = capsys.readouterr()
     assert (printed.out, f"taking run/{taken}, {words}" in printed.err) == ("", True)
+
+
+def test_a_small_change_for_the_worse_is_shown_with_enough_digits(capsys):
+    assert run_here(scoring(10.3612, 10.3608), **scored_options(1)) == 0
+    assert "eval_mine got worse, from 10.3612 to 10.3608." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_earlier_best", [True, False])
+def test_a_failed_run_ends_with_status_2_and_never_stands_for_its_model(has_earlier_best, capsys):
+    may_be_best = "step == 0" if has_earlier_best else "True"
+    script = scoring(0.5, 0.6, may_be_best=may_be_best, failure="It collapsed.")
+    for _ in range(2):
+        assert "It collapsed." in refusal(capsys, script, **scored_options(1))
+    for name in ["run/model"] if has_earlier_best else ["run/model", "run"]:
+        with pytest.raises(UserError, match="It collapsed"):
+            model_folder(name, "--model", "embed")
+    if has_earlier_best:
+        assert model_folder("run", "--model", "embed") == "run/best"
+    assert model_folder("run/model", "--model", "score") == "run/model"
 
 
 @pytest.mark.parametrize(
@@ -109,7 +145,11 @@ def test_a_tilde_is_the_home_folder_in_flags_and_configs(
 def test_more_steps_delete_nothing_that_the_user_put_in_the_folder(toy):
     options = toy(max_steps=2, save_steps=1, save_total_limit=1, metric_for_best_model="step:max")
     assert run_here(TEXT, **options) == 0
-    added = ["model/onnx/server.py", "checkpoint-2/router.safetensors", "checkpoint-1/theirs.bin"]
+    added = [
+        "model/onnx/server.py",
+        "checkpoint-2/classifier.safetensors",
+        "checkpoint-1/theirs.bin",
+    ]
     for name in added:
         Path("run", name).parent.mkdir(exist_ok=True)
         Path("run", name).write_text(f"my {name}")
@@ -152,11 +192,20 @@ def test_a_card_that_was_moved_in_or_edited_in_a_checkpoint_is_kept(toy):
     assert {b"my model", b"my checkpoint-1"} <= {own for _, own in snapshot("run").values()}
 
 
-def test_a_run_that_goes_on_in_a_new_folder_keeps_its_best_model(toy):
+def test_a_run_that_goes_on_in_a_new_folder_keeps_its_best_model():
     script = scoring(0.5, 0.7, 0.6, 0.6)
-    options = toy(max_steps=3, eval_steps=1, save_steps=1, metric_for_best_model="mine:max")
+    options = scored_options(3)
     assert run_here(script, **options) == 0
     later = {"output_dir": "new", "resume_from_checkpoint": "run/checkpoint-2"}
     assert run_here(script, **options | later) == 0
     assert model_folder("new", "--model", "embed") == "new/best"
     assert results("new") == results("run")
+
+
+def test_the_only_checkpoint_resumes_after_its_card_was_edited(toy):
+    with signal_at(2):
+        assert run_here(TEXT, **toy(save_total_limit=1)) == 143
+    Path("run/checkpoint-2/README.md").write_text("my notes")
+    with signal_at(1):  # a run that started again would stop here
+        assert run_here(TEXT, **toy(save_total_limit=1)) == 0
+    assert Path("run/checkpoint-2/README.md").read_text() == "my notes"

@@ -1,4 +1,4 @@
-"""Real launchers, real signals and two real processes, on the text script."""
+"""Real launchers, real signals and two real processes."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.scripts import (
+    MINIMAL_SIGNALS,
     TEXT,
     assert_close_logs,
     assert_same_run,
@@ -23,10 +24,19 @@ from support.scripts import (
     run_forked,
     run_here,
     run_on_two_processes,
+    signals_options,
     started,
     wait_for,
 )
 from support.text import toy_options
+
+MODULES = "model, *modules_of(method)"  # those that must stay equal on all processes
+ENDLESS = {
+    "max_steps": 10**6,
+    "save_steps": 10**6,
+    "eval_steps": 10**6,
+    "dataloader_num_workers": 1,
+}
 
 
 @pytest.fixture
@@ -57,20 +67,20 @@ def test_two_processes_stay_equal_and_log_what_one_logs(toy, tiny_model, change)
     Path("sts.csv").write_text("w1,w2,1\nw1 w4,w3,2\nw5,w5 w6,3\n")
     options = toy(model_name_or_path=tiny_model(dropout=0.0), max_steps=8, eval_steps=3, **change)
     options |= {"max_eval_samples": 7, "per_device_eval_batch_size": 2, "sts_file": "sts.csv"}
-    run_on_two_processes(TEXT, options | {"per_device_train_batch_size": 3}, "model, target")
+    run_on_two_processes(TEXT, options | {"per_device_train_batch_size": 3}, MODULES)
     assert run_here(TEXT, **options | {"output_dir": "alone"}) == 0
     assert_close_logs("run", "alone")
 
 
-def test_two_machines_are_killed_and_end_in_the_unbroken_run(toy):
-    options = toy(max_steps=30, save_steps=1, save_total_limit=1, eval_steps=9, head_norm="batch")
-    run_on_two_processes(TEXT, options | {"output_dir": "unbroken"}, "model, target")
+def test_two_machines_are_killed_and_end_in_the_unbroken_run():
+    options = signals_options() | {"max_steps": 60, "save_steps": 1, "eval_steps": 9}
+    run_on_two_processes(MINIMAL_SIGNALS, options | {"output_dir": "unbroken"}, "model, target")
 
     pair = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     pair |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with (
-        forked(TEXT, env=pair | {"RANK": "0"}, **options) as first,
-        forked(TEXT, env=pair | {"RANK": "1"}, **options) as second,
+        forked(MINIMAL_SIGNALS, env=pair | {"RANK": "0"}, **options) as first,
+        forked(MINIMAL_SIGNALS, env=pair | {"RANK": "1"}, **options) as second,
     ):
         wait_for(reached(4), first)
         second.kill()
@@ -80,8 +90,12 @@ def test_two_machines_are_killed_and_end_in_the_unbroken_run(toy):
 
     shared = ["--num_machines", 2, "--main_process_port", free_port()]
     with (
-        started([*launcher(2, *shared, "--machine_rank", 0), TEXT, *flags(options)]) as first,
-        started([*launcher(2, *shared, "--machine_rank", 1), TEXT, *flags(options)]) as second,
+        started(
+            [*launcher(2, *shared, "--machine_rank", 0), MINIMAL_SIGNALS, *flags(options)]
+        ) as first,
+        started(
+            [*launcher(2, *shared, "--machine_rank", 1), MINIMAL_SIGNALS, *flags(options)]
+        ) as second,
     ):
         assert (first.wait(240), second.wait(240)) == (0, 0), first.log.read_text()
     assert "resuming from" in first.log.read_text()
@@ -126,7 +140,7 @@ def test_kills_in_the_middle_of_saves_lose_nothing(toy):
     for call, writer, step, half_written in [
         (
             "run.save_best({})",
-            "partial(export, encoder=scores.scored(step))",
+            "partial(export, encoder=scores.encoder_at(step))",
             4,
             ".best.*/model.safetensors",
         ),
@@ -143,9 +157,9 @@ def test_kills_in_the_middle_of_saves_lose_nothing(toy):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_to_the_launcher_saves_and_prints_the_command_that_resumes(toy, number):
-    options = toy(max_steps=10**6, save_steps=10**6, eval_steps=10**6, dataloader_num_workers=1)
-    with started([*launcher(), TEXT, *flags(options | {"output_dir": None})]) as process:
+def test_a_signal_to_the_launcher_saves_and_prints_the_command_that_resumes(number):
+    options = signals_options() | ENDLESS
+    with started([*launcher(), MINIMAL_SIGNALS, *flags(options | {"output_dir": None})]) as process:
         wait_for(lambda: "step 3/" in process.log.read_text(), process)
         os.killpg(process.pid, number) if number == signal.SIGINT else process.send_signal(number)
         assert process.wait(60) == 128 + number
@@ -155,22 +169,22 @@ def test_a_signal_to_the_launcher_saves_and_prints_the_command_that_resumes(toy,
     assert step == max(logged(checkpoint.parent, "loss"))
     assert "Traceback" not in output
     command = shlex.split(output.partition("To resume:\n")[2].splitlines()[0])
-    assert (Path(command[0]).name, command[1:3]) == ("accelerate", ["launch", str(TEXT)])
-    assert run_here(TEXT, *command[3:], max_steps=step + 1) == 0
+    assert (Path(command[0]).name, command[1:3]) == ("accelerate", ["launch", str(MINIMAL_SIGNALS)])
+    assert run_here(MINIMAL_SIGNALS, *command[3:], max_steps=step + 1) == 0
     assert max(logged(checkpoint.parent, "loss")) == step + 1
 
 
-def test_a_second_run_is_refused_until_the_first_ones_launcher_is_killed(toy, capsys):
-    options = toy(max_steps=10**6, save_steps=10**6, eval_steps=10**6, dataloader_num_workers=1)
-    with started([*launcher(), TEXT, *flags(options)]) as process:
+def test_a_second_run_is_refused_until_the_first_ones_launcher_is_killed(capsys):
+    options = signals_options() | ENDLESS
+    with started([*launcher(), MINIMAL_SIGNALS, *flags(options)]) as process:
         wait_for(reached(2), process)
-        assert "another process is writing to run" in refusal(capsys, TEXT, **options)
+        assert "another process is writing to run" in refusal(capsys, MINIMAL_SIGNALS, **options)
         [script], descendants = process.children(), process.children(recursive=True)
         [worker] = script.children()
         worker.suspend()  # so that it outlives the script
         try:
             process.kill()
-            assert run_here(TEXT, **toy(max_steps=2)) == 0
+            assert run_here(MINIMAL_SIGNALS, **signals_options()) == 0
         finally:
             worker.kill()
         _, alive = psutil.wait_procs(descendants, timeout=2)

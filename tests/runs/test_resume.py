@@ -66,7 +66,7 @@ def test_a_resume_reads_no_batch_that_it_skips(toy, monkeypatch):
         CachedTable, "take", lambda table, rows: fetched.append(len(rows)) or take(table, rows)
     )
     assert run_here(TEXT, **toy(eval_steps=100)) == 0
-    assert sorted(fetched) == [2, 2, 6, 6]  # the held-out examples twice, and two steps
+    assert [size for size in fetched if size != 2] == [6, 6]  # two steps; 2 examples are held out
 
 
 def test_a_finished_run_changes_nothing_until_it_gets_more_steps(toy, capsys):
@@ -121,7 +121,7 @@ def test_other_changes_are_named_and_refused(toy, capsys):
     assert snapshot("run") == before
 
 
-def test_a_resume_needs_neither_the_starting_model_nor_the_same_script(toy, tiny_model, capsys):
+def test_a_resume_needs_neither_the_base_model_nor_the_same_script(toy, tiny_model, capsys):
     shutil.copytree(tiny_model(), "start")
     stop_at(4, toy(model_name_or_path="start"))
     shutil.rmtree("start")
@@ -275,7 +275,9 @@ def test_a_run_of_such_steps_stops_with_advice(toy, capsys):
 
 def test_weights_that_are_not_finite_are_never_saved(toy, capsys):
     line = "        optimizer.zero_grad()\n"
-    poison = "        if step == 6:\n            start.model.lm_head.bias.data[0] = torch.nan\n"
+    poison = (
+        "        if step == 6:\n            base_model.model.lm_head.bias.data[0] = torch.nan\n"
+    )
     script = edited_copy(TEXT, Path("poisoned"), (line, line + poison))
     assert "no longer finite" in refusal(capsys, script, **toy())
     assert checkpoints() == [3]

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -27,7 +28,18 @@ COIL = SCRIPTS / "train_coil.py"
 SEARCH = SCRIPTS / "search_coil.py"
 TF = SCRIPTS / "train_tf.py"
 EMBED = SCRIPTS / "embed.py"
+STATIC = SCRIPTS / "train_static.py"
+MINIMAL_TEXT = SCRIPTS / "examples/minimal_text.py"
+MINIMAL_SIGNALS = SCRIPTS / "examples/minimal_signals.py"
 TIMINGS = ("step_seconds", "data_seconds", "tokens_per_second", "examples_per_second")
+_QUIET_RUN = {
+    "output_dir": "run",
+    "max_steps": 4,
+    "per_device_train_batch_size": 6,
+    "logging_steps": 1,
+    "num_threads": 1,
+    "report_to": "none",
+}
 
 
 def real_data(name):
@@ -280,9 +292,17 @@ def toy_jobs(model, corpus, pictures, beir, labelled):
     }
 
 
+def signals_options():
+    return _QUIET_RUN | {"max_train_samples": 40, "max_eval_samples": 9}
+
+
+def minimal_text_options(model, corpus):
+    return _QUIET_RUN | {"model_name_or_path": model, "train_file": corpus, "max_seq_length": 24}
+
+
 def run_on_two_processes(script, options, modules):
     """Train on two real processes, and check that their `modules` end up equal."""
-    line = "    run.finish(export)\n"
+    line = re.search(r"    run\.finish\(.*\n", script.read_text())[0]
     report = f"""    states = [module.state_dict() for module in [{modules}] if module is not None]
     name = f"{{run.folder}}-{{accelerator.process_index}}-of-{{accelerator.num_processes}}"
     torch.save(states, name)
@@ -313,15 +333,15 @@ def assert_resumes_exactly(script, options, stops):
 
 @contextmanager
 def signal_at(step, number=15):
-    """Send this process a real signal when a run in it logs `step`."""
+    """Send this process a real signal when a run in it is in `step`."""
     from byolkit.core.runs import Run
 
-    agree = Run.all_finite
+    all_finite = Run.all_finite
 
     def signalling(run, **measured):
         if run.step == step:
             os.kill(os.getpid(), number)
-        return agree(run, **measured)
+        return all_finite(run, **measured)
 
     with mock.patch.object(Run, "all_finite", signalling):
         yield

@@ -5,19 +5,24 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from byolkit.core.atomic import whole_folder
+from byolkit.core.atomic import whole_folder, write_whole
 from byolkit.core.console import warn
 from byolkit.core.errors import UserError, first_line
 
 _FORMAT_VERSION = 3  # raise it whenever the same files would give other rows
-_BYTES_HASHED = 2_000_000_000
+_SAMPLED_BYTES = 2_000_000_000
 
-Batches = Iterator[Sequence[tuple[Any, ...]]]  # of rows, whose cells are in the schema's order
+# What follows this in a fingerprint is not compared with a checkpoint that predates it.
+FINGERPRINT_EXTENSION = ";all="
+
+Cell = Any  # of the type that the table's schema gives its column
+Batches = Iterator[Sequence[tuple[object, ...]]]  # of rows, whose cells are in the schema's order
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -25,32 +30,54 @@ def cache_root(cache_dir: str | None) -> Path:
     return Path(cache_dir or default).expanduser()
 
 
-def cache_folder(cache_dir: str | None, kind: str, *ingredients: Any) -> Path:
-    """The entry for these ingredients: content hashes and settings, never paths."""
+def cache_folder(cache_dir: str | None, kind: str, *ingredients: object) -> Path:
+    """The cache entry for these ingredients, which are hashes and settings, and never paths."""
     return cache_root(cache_dir) / f"{kind}-{digest(_FORMAT_VERSION, *ingredients)}"
 
 
-def digest(*values: Any) -> str:
+def digest(*values: object) -> str:
+    """A short hash of values that JSON can hold."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def hash_files(paths: Iterable[Path]) -> str:
-    """Stands for the files' bytes, in this order."""
-    hashes = []
-    for path in paths:
-        try:
-            with path.open("rb") as file:
-                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}. Check the file.") from None
-    return digest(hashes)
+    """A hash of the files' bytes, in this order."""
+    return digest([_hash_file(path) for path in paths])
 
 
 def hash_sample(files: Sequence[Path]) -> str:
-    """All sizes, and the bytes of evenly spaced files: of every file, in a set under 2 GB."""
+    """A fingerprint of a stream's files: of their sizes, and of all their bytes.
+
+    Up to 0.3, only evenly spaced files of a set over 2 GB were hashed. That hash comes first, so
+    that those checkpoints resume, and the hash of all files follows it.
+    """
     sizes = [file.stat().st_size for file in files]
-    stride = max(1, math.ceil(sum(sizes) / _BYTES_HASHED))
-    return digest(sizes, hash_files(file for file in files[::stride] if os.access(file, os.R_OK)))
+    stride = max(1, math.ceil(sum(sizes) / _SAMPLED_BYTES))
+    hash_file = _hash_file if stride == 1 else _remembered_hash
+    hashes = [hash_file(file) if os.access(file, os.R_OK) else None for file in files]
+    sampled = digest(sizes, digest([found for found in hashes[::stride] if found]))
+    return sampled if stride == 1 else f"{sampled}{FINGERPRINT_EXTENSION}{digest(hashes)}"
+
+
+def _hash_file(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the file.") from None
+
+
+def _remembered_hash(path: Path) -> str:
+    """A large corpus is read once, and not at each launch. Any write changes a file's ctime."""
+    status = path.stat()
+    version = digest(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    entry = cache_root(None) / "file-hashes" / version
+    with suppress(OSError):
+        return entry.read_text()
+    content = _hash_file(path)
+    with suppress(UserError):  # another process may be writing it, or the cache is read-only
+        write_whole(entry, content)
+    return content
 
 
 class CachedTable:
@@ -72,10 +99,10 @@ class CachedTable:
     def __len__(self) -> int:
         return len(self.arrow)
 
-    def take(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+    def take(self, indices: Sequence[int]) -> list[dict[str, Cell]]:
         return [{name: cells[i].as_py() for name, cells in self._columns.items()} for i in indices]
 
-    def column(self, name: str, indices: Sequence[int]) -> list[Any]:
+    def column(self, name: str, indices: Sequence[int]) -> list[Cell]:
         """Cell by cell, since Arrow's own `take` would first copy the whole column."""
         return [self._columns[name][index].as_py() for index in indices]
 

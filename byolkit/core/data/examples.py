@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from byolkit.core.console import warn
 from byolkit.core.data.randomness import Purpose, permute
+from byolkit.core.errors import UserError
 
 MAX_HELD_OUT = 2000
 _HELD_OUT_FRACTION = 0.05
@@ -40,7 +41,7 @@ class Stream(Generic[Example]):
 
     read: Callable[[], Iterator[Example]]
     fingerprint: str  # of its first examples
-    details: str = ""  # a fingerprint of a sample of its files
+    details: str = ""  # a fingerprint of all its files
 
 
 @dataclass
@@ -118,8 +119,8 @@ def is_on_device(examples: object) -> bool:
 def training_fingerprints(training: Examples[object] | Stream[Example]) -> dict[str, str]:
     """What a resume checks.
 
-    Stored fingerprints cannot change, so what a data set has come to check since then stands in
-    further attributes. A checkpoint that predates one is not checked against it.
+    Stored fingerprints cannot change, so what a data set checks beyond its first one stands in its
+    `details`. A checkpoint that predates those is not checked against them.
     """
     fingerprints = {"training": training.fingerprint}
     if details := getattr(innermost(training), "details", ""):
@@ -184,6 +185,8 @@ def hold_out(training, evaluation=None, *, max_train=None, max_eval=None):  # ty
         return at_most(training, max_train), at_most(evaluation, max_eval)
     total = len(training)
     size = held_out_size(total, max_eval)
+    if total == 0:
+        raise UserError("there are no examples to train on. Check the training data.")
     if size == 0:
         warn("there is only one example, so it is used for both training and evaluation.")
         return training, training

@@ -6,6 +6,7 @@ from byolkit.core.options.data_groups import check_files
 from byolkit.core.options.fields import adjustable, fill, option, refuse_changed
 from byolkit.core.options.groups import (
     AdamOptions,
+    LoaderOptions,
     OptionGroup,
     RunOptions,
     ScoringOptions,

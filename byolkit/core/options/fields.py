@@ -8,7 +8,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -80,12 +80,30 @@ def fill(options: Options, **defaults: object) -> Options:
     return dataclasses.replace(options, **missing)
 
 
-def refuse_changed(options: object, group: type, cure: str) -> None:
-    """Raise UserError if an option of `group` was set, for a method that is not in use."""
+def refuse_changed(
+    options: object,
+    group: type | Iterable[str],
+    cure: str,
+    defaults: Mapping[str, object] | None = None,
+) -> None:
+    """Raise UserError if an option was set that belongs to a method which is not in use.
+
+    `group` is the dataclass that declares those options, or their names. `defaults` replaces their
+    declared defaults, as a recipe does. In `cure`, "{default}" stands for the option's.
+    """
     specs = specs_of(type(options))
-    for name in inspect.get_annotations(group):
-        if name in specs and getattr(options, name) != specs[name].default:
-            raise UserError(f"--{name} {cure}")
+    names = inspect.get_annotations(group) if isinstance(group, type) else group
+    for name in filter(specs.__contains__, names):
+        default = (defaults or {}).get(name, specs[name].default)
+        if getattr(options, name) not in (default, specs[name].default):
+            raise UserError(f"--{name} {cure.replace('{default}', as_typed(default))}")
+
+
+def as_typed(value: object) -> str:
+    """A value as the user would type it after its flag."""
+    if isinstance(value, tuple | list):
+        return " ".join(map(str, value)) or "none"
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -193,14 +193,20 @@ class AdamOptions(RunOptions):
 
 
 @dataclass(frozen=True)
-class TorchOptions(RunOptions):
-    """Speed and memory."""
+class LoaderOptions(RunOptions):
+    """Loading data."""
 
     dataloader_num_workers: int = adjustable(
         0,
         "The number of processes that make batches. Raise it if data_seconds is high.",
         at_least=0,
     )
+
+
+@dataclass(frozen=True)
+class TorchOptions(LoaderOptions):
+    """Compiling."""
+
     torch_compile: bool = adjustable(
         False, "Compile the model. That is slow to start, and pays in long runs."
     )

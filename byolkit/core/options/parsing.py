@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 from byolkit.core.errors import UserError, plain_errors, suggestion
 from byolkit.core.options.config_file import read_config
-from byolkit.core.options.fields import OptionValues, Spec, specs_of
+from byolkit.core.options.fields import OptionValues, Spec, as_typed, specs_of
 
 T = TypeVar("T")
 Recipes = Mapping[str, Mapping[str, object]]  # for each recipe's name, its options' values
@@ -169,9 +169,9 @@ def _help_sections(options_class: type) -> list[tuple[str, list[Spec]]]:
 def _argument_settings(spec: Spec, recipes: Recipes) -> OptionValues:
     text = spec.help
     if spec.default not in (None, ..., (), "") and "Default:" not in text:
-        text += f" Default: {_as_typed(spec.default)}."
+        text += f" Default: {as_typed(spec.default)}."
     by_recipe = [
-        f"{name}: {_as_typed(recipe[spec.name])}"
+        f"{name}: {as_typed(recipe[spec.name])}"
         for name, recipe in recipes.items()
         if spec.name in recipe
     ]
@@ -184,10 +184,3 @@ def _argument_settings(spec: Spec, recipes: Recipes) -> OptionValues:
     elif spec.kind is bool:
         settings |= {"nargs": "?", "const": "true"}
     return settings
-
-
-def _as_typed(value: object) -> str:
-    """A value as the user would type it after its flag."""
-    if isinstance(value, tuple | list):
-        return " ".join(map(str, value)) or "none"
-    return str(value).lower() if isinstance(value, bool) else str(value)

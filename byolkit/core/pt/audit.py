@@ -1,10 +1,10 @@
 """Noticing state that an edited script has left out of its TrainingState.
 
-It compares the script's variables before and after one step. That finds modules, tensors,
-optimizers and schedulers. It cannot see a Python counter; `byolkit check-resume` can.
+It compares the script's variables before and after one step, and those of the script's own objects.
+That finds modules, tensors, optimizers and schedulers. It does not look at Python's numbers and
+lists, which only `byolkit check-resume` covers.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -12,47 +12,55 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-_CURE = "A resume would not restore it. Give it to TrainingState."
+Variables = Mapping[str, object]
+TensorName = tuple[str, str]  # of its variable, and within that
 
 
 class StateAudit:
     """Make it before a step, and ask for its `findings` after that step."""
 
-    def __init__(self, variables: Mapping[str, object], parts: Sequence[object]) -> None:
+    def __init__(self, variables: Variables, parts: Sequence[object]) -> None:
         self._parts = parts
-        objects = [inner for part in parts for _, inner in _with_attributes("", part)]
-        saved = {id(item) for item in objects}
-        for module in (item for item in objects if isinstance(item, nn.Module)):
-            saved |= {id(value) for value in module.state_dict(keep_vars=True).values()}
+        saved = self._saved_ids()
+        self._before = {
+            name: None if id(tensor) in saved else _checksum(tensor)
+            for name, tensor in _named_tensors(variables)
+        }
 
-        self._unsaved_steppers: dict[int, str] = {}
-        self._unsaved_tensors: dict[int, tuple[str, Tensor, float]] = {}
-        for variable, value in variables.items():
-            is_scripts_own = type(value).__module__ == "__main__"
-            is_opened = is_scripts_own and not isinstance(value, nn.Module)
-            for name, item in (
-                _with_attributes(variable, value) if is_opened else [(variable, value)]
-            ):
-                if isinstance(item, Optimizer | LRScheduler) and id(item) not in saved:
-                    self._unsaved_steppers.setdefault(id(item), name)
-                for tensor in _tensors_of(item):
-                    if id(tensor) not in saved and id(tensor) not in self._unsaved_tensors:
-                        self._unsaved_tensors[id(tensor)] = name, tensor, _checksum(tensor)
-
-    def findings(self) -> Iterator[str]:
-        """One sentence for each thing that is amiss."""
-        changed = [
-            name
-            for name, tensor, before in self._unsaved_tensors.values()
-            if _checksum(tensor) != before
-        ]
-        for name in dict.fromkeys([*self._unsaved_steppers.values(), *changed]):
-            yield f"`{name}` changes in training, and is not in the checkpoints. {_CURE}"
-        if untrained := self._weights_without_optimizer():
+    def findings(self, variables: Variables) -> Iterator[str]:
+        """One warning for each thing that is amiss."""
+        saved = self._saved_ids()
+        steppers = {
+            id(value): name
+            for name, value in _named_objects(variables)
+            if isinstance(value, Optimizer | LRScheduler) and id(value) not in saved
+        }
+        changed: dict[int, str] = {}
+        for name, tensor in _named_tensors(variables):
+            is_unsaved = name in self._before and id(tensor) not in saved
+            if is_unsaved and _checksum(tensor) != self._before[name]:
+                changed.setdefault(id(tensor), name[0])
+        for variable in dict.fromkeys([*steppers.values(), *changed.values()]):
+            yield (
+                f"`{variable}` changes in training, and a resume would not restore all of it. Give "
+                "it to TrainingState. Inside a module, a tensor must be a parameter or a buffer."
+            )
+        untrained = self._weights_without_optimizer()
+        if untrained and not steppers:
             yield (
                 f"{untrained[0]} gets gradients, but is in no optimizer, so it is not trained. "
                 "Add its module before the optimizer is built."
             )
+
+    def _saved_ids(self) -> set[int]:
+        """Any part but a module, such as Accelerate's optimizer, is trusted with its attributes."""
+        saved = set()
+        for part in self._parts:
+            if isinstance(part, nn.Module):
+                saved |= set(map(id, part.state_dict(keep_vars=True).values()))
+            else:
+                saved |= {id(part), *map(id, getattr(part, "__dict__", {}).values())}
+        return saved
 
     def _weights_without_optimizer(self) -> list[str]:
         optimizers = [part for part in self._parts if isinstance(part, Optimizer)]
@@ -63,22 +71,28 @@ class StateAudit:
             name
             for module in modules
             for name, weight in module.named_parameters()
-            if weight.grad is not None and id(weight) not in trained and not self._unsaved_steppers
+            if weight.grad is not None and id(weight) not in trained
         ]
 
 
-def _with_attributes(name: str, value: object) -> Iterator[tuple[str, object]]:
-    """The object, and its attributes: a method's class, or Accelerate's wrapper, holds others."""
-    yield name, value
-    for attribute, item in getattr(value, "__dict__", {}).items():
-        yield f"{name}.{attribute}", item
+def _named_objects(variables: Variables) -> Iterator[tuple[str, object]]:
+    for name, value in variables.items():
+        yield name, value
+        if type(value).__module__ == "__main__" and not isinstance(value, nn.Module):
+            for attribute, item in getattr(value, "__dict__", {}).items():
+                yield f"{name}.{attribute}", item
 
 
-def _tensors_of(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, nn.Module):
-        yield from itertools.chain(value.parameters(), value.buffers())
+def _named_tensors(variables: Variables) -> Iterator[tuple[TensorName, Tensor]]:
+    for name, value in _named_objects(variables):
+        if isinstance(value, Tensor):
+            yield (name, ""), value
+        elif isinstance(value, nn.Module):
+            for path, module in value.named_modules():
+                members = {**vars(module), **module._parameters, **module._buffers}
+                for key, member in members.items():
+                    if isinstance(member, Tensor):
+                        yield (name, f"{path}.{key}"), member
 
 
 def _checksum(tensor: Tensor) -> float:

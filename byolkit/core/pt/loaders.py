@@ -21,7 +21,7 @@ from byolkit.core.data.examples import Examples, Part, Stream, innermost, is_on_
 from byolkit.core.data.order import DataOrder, StepPlan
 from byolkit.core.data.randomness import Purpose, Seeds, mix
 from byolkit.core.errors import UserError
-from byolkit.core.options import TorchOptions
+from byolkit.core.options import LoaderOptions
 from byolkit.core.pt.datasets import DatasetExamples, MapDataset
 from byolkit.core.pt.devices import to_device
 from byolkit.core.pt.seeding import host_generators_restored, seed_everything, seed_host
@@ -47,7 +47,7 @@ class StepLoader(Generic[Batch]):
         self,
         examples: Examples[object] | Stream[T] | MapDataset[object],
         make_batch: MakeBatch[Batch],
-        options: TorchOptions,
+        options: LoaderOptions,
         accelerator: Accelerator,
     ) -> None:
         source = examples if isinstance(examples, Stream) else _as_examples(examples)

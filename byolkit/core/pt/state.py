@@ -1,6 +1,6 @@
 """Everything that training changes, as a checkpoint stores it."""
 
-import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -85,11 +85,12 @@ class TrainingState:
         """
         self._snapshots += 1
         if self._snapshots == 1:
-            variables = inspect.stack(0)[1].frame.f_locals
-            self._audit = StateAudit(variables, [self._exported, *self._parts.values()])
+            parts = [self._exported, *self._parts.values()]
+            self._audit = StateAudit(sys._getframe(1).f_locals, parts)
             self._saved_statistics = [torch.empty_like(buffer) for buffer in self._statistics()]
-        else:
-            self._finish_audit()
+        elif self._snapshots == 2 and self._audit:
+            for finding in self._audit.findings(sys._getframe(1).f_locals):
+                warn(finding)
         if self._saved_statistics:
             torch._foreach_copy_(self._saved_statistics, self._statistics())
 
@@ -170,12 +171,6 @@ class TrainingState:
 
     def _statistics(self) -> list[Tensor]:
         return [buffer for norm in self._norms for buffer in running_statistics(norm)]
-
-    def _finish_audit(self) -> None:
-        if self._audit:
-            for finding in self._audit.findings():
-                warn(finding)
-        self._audit = None
 
 
 class _InPlace:

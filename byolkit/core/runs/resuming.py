@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from byolkit.core.data.cache import hash_files
+from byolkit.core.data.cache import FINGERPRINT_EXTENSION, hash_files
 from byolkit.core.data.order import DataOrder
 from byolkit.core.errors import UserError
 from byolkit.core.manifests import read_any_manifest
@@ -94,7 +94,8 @@ def _changed_options(folder: Path, options: RunOptions, also_fixed: Collection[s
 def _changed_data(saved: Mapping[str, str], now: Mapping[str, str]) -> str:
     """Names the first kind of data that differs. Earlier releases noted fewer kinds."""
     for name, fingerprint in now.items():
-        if saved.get(name, fingerprint) != fingerprint:
+        unextended = fingerprint.partition(FINGERPRINT_EXTENSION)[0]
+        if saved.get(name, fingerprint) not in (fingerprint, unextended):
             return f"the {name} data is not what it was"
     return ""
 

@@ -201,8 +201,7 @@ class Run:
         the calls, as the micro-batches' gradients are.
         """
         for name, value in values.items():
-            is_part = name.endswith("loss") or name == "tokens"  # TRANSITIONAL
-            self._meter.record(name, value, is_part=is_part)
+            self._meter.record(name, value, is_part=name == "loss")
 
     def add_up(self, **parts: SupportsFloat) -> None:
         """As `measure`, for a micro-batch's parts of the step's totals, such as a loss term."""
