@@ -18,7 +18,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 import pyarrow as pa
@@ -64,13 +63,15 @@ def write_files(rows: int) -> None:
 
 
 def work() -> dict[str, Callable[[], object]]:
-    def drain(items: Iterable[Any]) -> None:
+    """What is measured, by name. Each job reads the files of `write_files`."""
+
+    def drain(items: Iterable[object]) -> None:
         deque(items, maxlen=0)
 
     def table(name: str) -> Callable[[], None]:
         return lambda: drain(read_rows([Path(name)], [Column(("text",))]))
 
-    def script(job: str, **changes: Any) -> Callable[[], None]:
+    def script(job: str, **changes: object) -> Callable[[], None]:
         path, options = workspace.jobs_here()[job]
         return lambda: sys.exit(
             scripts.run_here(path, **options | {"max_steps": 1, "output_dir": None} | changes)
@@ -145,15 +146,11 @@ def main() -> None:
         for rows in (ROWS, 10 * ROWS):
             measure(partial(write_files, rows))  # in a child, so that it leaves no free memory here
             columns.append({name: measure(job) for name, job in work().items()})
-    table = [
-        [
-            name,
-            *(f"{size[name][0]:.1f}" for size in columns),
-            *(f"{size[name][1]:.0f}" for size in columns),
-        ]
-        for name in columns[0]
-    ]
-    print(format_table([["", "seconds, 1x", "10x", "MB, 1x", "10x"], *table]))
+    table = [["", "seconds, 1x", "10x", "MB, 1x", "10x"]]
+    for name in columns[0]:
+        seconds, megabytes = zip(*(column[name] for column in columns), strict=True)
+        table.append([name, *map("{:.1f}".format, seconds), *map("{:.0f}".format, megabytes)])
+    print(format_table(table))
 
 
 if __name__ == "__main__":

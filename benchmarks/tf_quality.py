@@ -9,9 +9,9 @@ It takes train_tf.py's flags, and --paired. Both sides are scored at their last 
 import json
 import sys
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +25,7 @@ from byolkit.core.options import option, parse_options
 from byolkit.core.options.config_file import dump_config
 from byolkit.core.options.fields import specs_of
 from byolkit.jobs.tf.batches import Padding, StepLoader
+from byolkit.jobs.tf.data import Split, TaskData
 from byolkit.jobs.tf.export import export_model
 from byolkit.jobs.tf.model import load_task_model
 from byolkit.jobs.tf.pretrained import HEAD_CLASSES
@@ -39,13 +40,21 @@ import train_tf
 class Options(train_tf.Options):
     """The benchmark."""
 
-    paired: bool = option(False, "The Trainer gets our starting head and our batches: less noise.")
+    paired: bool = option(
+        False, "Give the Trainer our random head and our batches, for less noise."
+    )
 
 
-def as_features(window: Window, task: str, is_regression: bool) -> dict[str, Any]:
-    features: dict[str, Any] = {"input_ids": window.ids, "token_type_ids": window.type_ids}
+Features = dict[str, list[int] | float]  # one sequence, as the Trainer takes it
+
+IGNORED = -100  # transformers' label for a token that has none
+EVAL_BATCH_SIZE = 16
+
+
+def as_features(window: Window, task: str, is_regression: bool) -> Features:
+    features: Features = {"input_ids": window.ids, "token_type_ids": window.type_ids}
     labels = [
-        int(label) if weight else -100
+        int(label) if weight else IGNORED
         for label, weight in zip(window.labels, window.weights, strict=True)
     ]
     if task == "question-answering":
@@ -55,14 +64,26 @@ def as_features(window: Window, task: str, is_regression: bool) -> dict[str, Any
     return features | {"labels": window.labels[0] if is_regression else labels[0]}
 
 
-def trainer_metrics(options: Options, folder: Path) -> dict[str, float]:
-    filled, data = train_tf.load_data(options)
-    options, pretrained, name = cast(Options, filled), data.pretrained, data.pretrained.name
-    if options.paired:
-        name = str(folder / "start")
-        Path(name).mkdir(parents=True, exist_ok=True)
-        start = load_task_model(pretrained, options.task, data.task.labels, seed=options.seed)
-        export_model(Path(name), start, pretrained, pretrained.name)
+def with_our_head(options: train_tf.Options, data: TaskData, folder: Path) -> str:
+    """Save the base model with the random head that train_tf.py starts from."""
+    folder.mkdir(parents=True, exist_ok=True)
+    model = load_task_model(data.pretrained, options.task, data.task.labels, seed=options.seed)
+    export_model(folder, model, data.pretrained, data.pretrained.name)
+    return str(folder)
+
+
+def our_order(options: train_tf.Options, data: TaskData) -> list[int]:
+    """The training windows in the order in which train_tf.py sees them, over all epochs."""
+    alone = StrategyProcesses(tf.distribute.OneDeviceStrategy("CPU"))
+    pad = Padding(data.pretrained.pad_id, options.max_seq_length)
+    order = StepLoader(data.train, pad, options, alone, by_length=options.group_by_length).order
+    return [row for _, _, rows in order.global_batches(0) for row in rows]
+
+
+def trainer_metrics(given: Options, folder: Path) -> dict[str, float]:
+    """Train with transformers' Trainer, and score its model as train_tf.py scores its own."""
+    options, data = train_tf.load_data(given)
+    name = with_our_head(options, data, folder / "base") if given.paired else data.pretrained.name
     transformers.set_seed(options.seed)
     auto_class = getattr(transformers, f"AutoModelFor{HEAD_CLASSES[options.task]}")
     model = auto_class.from_pretrained(name, num_labels=len(data.task.labels))
@@ -70,60 +91,66 @@ def trainer_metrics(options: Options, folder: Path) -> dict[str, float]:
         if isinstance(module, torch.nn.Dropout) and options.dropout is not None:
             module.p = options.dropout
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    is_tagging = options.task == "token-classification"
-    collator: Any = (
-        transformers.DataCollatorForTokenClassification
-        if is_tagging
-        else transformers.DataCollatorWithPadding
-    )
-    shared = (
-        "learning_rate weight_decay num_train_epochs per_device_train_batch_size max_grad_norm seed"
-    )
+    collate: Callable[[list[Features]], Mapping[str, torch.Tensor]]
+    if options.task == "token-classification":
+        collate = transformers.DataCollatorForTokenClassification(tokenizer)
+    else:
+        collate = transformers.DataCollatorWithPadding(tokenizer)
     arguments = transformers.TrainingArguments(
         str(folder),
-        **{setting: getattr(options, setting) for setting in shared.split()},
+        learning_rate=options.learning_rate,
+        weight_decay=options.weight_decay,
+        num_train_epochs=options.num_train_epochs,
+        per_device_train_batch_size=options.per_device_train_batch_size,
+        max_grad_norm=options.max_grad_norm,
+        seed=options.seed,
         warmup_steps=options.warmup_ratio,
         train_sampling_strategy="group_by_length" if options.group_by_length else "random",
         save_strategy="no",
         disable_tqdm=True,
     )
-    train, held_out = (
-        [as_features(window, options.task, data.task.is_regression) for window in split.windows]
-        for split in (data.train, data.evaluation)
-    )
-    if options.paired:
-        alone = StrategyProcesses(tf.distribute.OneDeviceStrategy("CPU"))
-        pad, by_length = (
-            Padding(pretrained.pad_id, options.max_seq_length),
-            options.group_by_length,
-        )
-        order = StepLoader(data.train, pad, options, alone, by_length=by_length).order
-        train = [train[row] for _, _, rows in order.global_batches(0) for row in rows]
-        arguments.train_sampling_strategy, arguments.num_train_epochs = "sequential", 1
-    transformers.Trainer(model, arguments, collator(tokenizer), train).train()
 
+    def features_of(split: Split) -> list[Features]:
+        return [as_features(w, options.task, data.task.is_regression) for w in split.windows]
+
+    train = features_of(data.train)
+    if given.paired:
+        train = [train[row] for row in our_order(options, data)]
+        arguments.train_sampling_strategy = "sequential"
+        arguments.num_train_epochs = 1
+    transformers.Trainer(model, arguments, collate, train).train()
+
+    held_out = features_of(data.evaluation)
     logits = []
+    model.eval()
     with torch.no_grad():
-        for first in range(0, len(held_out), 16):
-            output = model.eval()(
-                **collator(tokenizer)(held_out[first : first + 16]).to(model.device)
-            )
-            values = output.logits if "logits" in output else torch.stack(output[1:3], 1)
+        for first in range(0, len(held_out), EVAL_BATCH_SIZE):
+            batch = collate(held_out[first : first + EVAL_BATCH_SIZE])
+            output = model(**{key: value.to(model.device) for key, value in batch.items()})
+            if "logits" in output:
+                values = output.logits
+            else:
+                values = torch.stack([output.start_logits, output.end_logits], 1)
             logits += [np.atleast_2d(row) for row in values.cpu().numpy()]
     return data.task.metrics(data.evaluation.examples, data.evaluation.predictions(logits))
 
 
-if __name__ == "__main__":
-    OPTIONS = parse_options(Options, description=__doc__)
-    FOLDER = Path(OPTIONS.output_dir or "runs/tf_quality")
+def main(options: Options) -> None:
+    folder = Path(options.output_dir or "runs/tf_quality")
+    config = folder.with_name(f"{folder.name}.yaml")
+    settings = {name: getattr(options, name) for name in specs_of(train_tf.Options)}
+    write_whole(config, dump_config(settings))
+
     began = time.monotonic()
-    SETTINGS = {name: getattr(OPTIONS, name) for name in specs_of(train_tf.Options)}
-    CONFIG = FOLDER.with_name(f"{FOLDER.name}.yaml")
-    write_whole(CONFIG, dump_config(SETTINGS))
-    run_script("train_tf.py", config=CONFIG, output_dir=FOLDER)
+    run_script("train_tf.py", config=config, output_dir=folder)
     halfway = time.monotonic()
-    theirs = trainer_metrics(OPTIONS, FOLDER / "trainer")
-    ours = json.loads((FOLDER / "results.json").read_text())
-    rows = [[name, f"{ours[f'eval_{name}']:.3f}", f"{value:.3f}"] for name, value in theirs.items()]
+    theirs = trainer_metrics(options, folder / "trainer")
     minutes = [f"{seconds / 60:.1f}" for seconds in (halfway - began, time.monotonic() - halfway)]
+
+    ours = json.loads((folder / "results.json").read_text())
+    rows = [[name, f"{ours[f'eval_{name}']:.3f}", f"{value:.3f}"] for name, value in theirs.items()]
     print(format_table([["", "train_tf.py", "Trainer"], *rows, ["minutes", *minutes]]))
+
+
+if __name__ == "__main__":
+    main(parse_options(Options, description=__doc__))

@@ -1,14 +1,23 @@
 """The TensorFlow step, beside Keras' `fit` and transformers' Trainer on the same batches."""
 
+from __future__ import annotations
+
 import itertools
 import os
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from report import Settings, speed_row
 from text_contests import train_with_trainer
 from turns import Clock, run_script, script_options, take_turns
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    import train_tf
+
+    from byolkit.jobs.tf.batches import Arrays
+    from byolkit.jobs.tf.data import TaskData
 
 _STEPS = 4  # in a turn
 
@@ -29,11 +38,11 @@ def training(settings: Settings) -> Iterator[list[str]]:
     yield speed_row("TensorFlow step", "Trainer", records["ours"], records["trainer"], None)
 
 
-def tokens(batch: Any) -> float:
+def tokens(batch: Arrays) -> float:
     return float(batch["attention_mask"].sum())
 
 
-def keras_fit(flags: Mapping[str, Any], steps: int, clock: Clock) -> None:
+def keras_fit(flags: Mapping[str, object], steps: int, clock: Clock) -> None:
     """Our Keras model, with Keras' own AdamW and clipping. Its batches are made beforehand."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     import keras
@@ -41,18 +50,18 @@ def keras_fit(flags: Mapping[str, Any], steps: int, clock: Clock) -> None:
 
     from byolkit.jobs.tf.model import load_task_model
 
-    options, pretrained, data, batches = _our_batches(flags, steps)
-    model = load_task_model(pretrained, options.task, data.task.labels, seed=options.seed)
+    options, data, batches = _our_batches(flags, steps)
+    model = load_task_model(data.pretrained, options.task, data.task.labels, seed=options.seed)
 
     class WithDropout(keras.Model):
         def __init__(self) -> None:
             super().__init__()
             self.model = model
 
-        def call(self, batch: Any) -> Any:
+        def call(self, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
             return self.model(batch, seed=batch["seed"])
 
-    def on_train_batch_begin(step: int, logs: Any) -> None:
+    def on_train_batch_begin(step: int, logs: object) -> None:
         clock.tick()
         clock.work += tokens(batches[step])
 
@@ -70,10 +79,10 @@ def keras_fit(flags: Mapping[str, Any], steps: int, clock: Clock) -> None:
     fitted.fit(pairs, callbacks=[timing], verbose=0, shuffle=False)
 
 
-def trainer(flags: Mapping[str, Any], steps: int, clock: Clock) -> None:
+def trainer(flags: Mapping[str, object], steps: int, clock: Clock) -> None:
     import transformers
 
-    options, _, data, batches = _our_batches(flags, steps)
+    options, data, batches = _our_batches(flags, steps)
     rows = [
         {name: batch[name][row, :length].tolist() for name in ("input_ids", "token_type_ids")}
         | {"labels": int(batch["labels"][row, 0])}
@@ -90,7 +99,10 @@ def trainer(flags: Mapping[str, Any], steps: int, clock: Clock) -> None:
     train_with_trainer(model, collator, rows, options.per_device_train_batch_size, clock)
 
 
-def _our_batches(flags: Mapping[str, Any], steps: int) -> tuple[Any, Any, Any, list[Any]]:
+def _our_batches(
+    flags: Mapping[str, object], steps: int
+) -> tuple[train_tf.Options, TaskData, list[Arrays]]:
+    """The first batches of train_tf.py, without their axis of replicas."""
     import tensorflow as tf
     import train_tf
 
@@ -98,14 +110,13 @@ def _our_batches(flags: Mapping[str, Any], steps: int) -> tuple[Any, Any, Any, l
     from byolkit.jobs.tf.workers import StrategyProcesses
 
     options, data = train_tf.load_data(script_options(train_tf, flags))
-    pretrained = data.pretrained
     for gpu in tf.config.list_physical_devices("GPU"):  # the other contenders need room too
         tf.config.experimental.set_memory_growth(gpu, True)
     alone = StrategyProcesses(tf.distribute.OneDeviceStrategy("CPU"))
-    pad = Padding(pretrained.pad_id, options.max_seq_length)
+    pad = Padding(data.pretrained.pad_id, options.max_seq_length)
     loaded = StepLoader(data.train, pad, options, alone, by_length=options.group_by_length).after(0)
     batches = [
         {name: values[0] for name, values in batch.items()}
         for _, _, [batch] in itertools.islice(loaded, steps)
     ]
-    return options, pretrained, data, batches
+    return options, data, batches

@@ -4,12 +4,13 @@ Spellings that are plainly one class are merged. A cell such as `?` is no label.
 looks like a slip for another is refused, since only the user knows.
 """
 
+import itertools
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from byolkit.core.console import warn
+from byolkit.core.console import counted, warn
 from byolkit.core.errors import UserError
 from byolkit.readers.slips import is_non_answer, likely_slips
 
@@ -46,12 +47,13 @@ def unify_labels(
     known: Sequence[str] = (),
     multi_label: bool = False,
     texts: Sequence[str] = (),
+    checks_slips: bool = True,
 ) -> list[str]:
     """The class of each cell, which is given as its place and its label.
 
     A class is spelled as in `known`, or else as its writer mostly did. The result is empty for a
     row that is not labelled, and may be NO_CLASS. With `multi_label` it is a sorted `a|b`.
-    `exact` takes the labels as they are written. `texts`, the rows' own, help to spot a slip.
+    `exact` takes the labels as they are written. `texts`, the rows' own, are for `refuse_slips`.
     """
     rows = [_names_in(label, place, multi_label) for place, label in cells]
     places: dict[str, str] = {}  # where each name first stands
@@ -66,17 +68,41 @@ def unify_labels(
             del counts[name]
         classes = _merged_spellings(counts, known)
         _refuse_lists(classes, places, known, multi_label)
-        texts_of = defaultdict(list)
-        for names, text in zip(rows, texts, strict=False):
-            for name in classes.keys() & names:
-                texts_of[classes[name]].append(text)
-        _refuse_slips(classes, counts, places, known, texts_of)
 
     labels = []
     for names in rows:
         label = join_labels(classes[name] for name in names if name in classes)
         labels.append(label or (NO_CLASS if NO_CLASS in names else ""))
+    if checks_slips and not exact:
+        unified = [(place, label) for (place, _), label in zip(cells, labels, strict=True)]
+        refuse_slips(unified, known, texts, multi_label=multi_label)
     return labels
+
+
+def refuse_slips(
+    cells: Sequence[tuple[str, str]],
+    known: Sequence[str] = (),
+    texts: Sequence[str] = (),
+    *,
+    multi_label: bool = False,
+) -> None:
+    """Ask about each rare class that resembles a commoner one. `cells` hold unified labels."""
+    places: dict[str, str] = {}
+    texts_of = defaultdict(list)
+    for (place, label), text in itertools.zip_longest(cells, texts):
+        for name in split_labels(label) if multi_label else {label} - {"", NO_CLASS}:
+            places.setdefault(name, place)
+            texts_of[name].append(text or "")
+    slips = [
+        f"{places[slip]}: the label {slip[:60]!r} looks like a slip. Did you mean {meant[:60]!r}?"
+        for slip, meant in likely_slips(texts_of, known)
+    ]
+    if slips:
+        more = f" {len(slips) - _SHOWN:,} more follow." if len(slips) > _SHOWN else ""
+        raise UserError(
+            f"{' '.join(slips[:_SHOWN])}{more} Mend the labels, or give --exact_labels if they are "
+            "classes of their own."
+        )
 
 
 def folded(label: str) -> str:
@@ -119,6 +145,13 @@ def _non_answers(
     """The labels that say that their writer had none, such as `?` and `n/a`."""
     all_names = set(map(folded, counts))
     found = [n for n in counts if n not in known and is_non_answer(folded(n), all_names)]
+    garbled = [name for name in found if "??" in name]
+    if sum(counts[name] for name in garbled) > min(_FEW_ROWS, counts.total() / 2):
+        raise UserError(
+            f"{places[garbled[0]]}: labels such as {garbled[0]!r} have lost their letters, as "
+            "happens when Excel saves plain CSV. Save the sheet as CSV UTF-8 or as .xlsx. If they "
+            "mean that you do not know, empty those cells."
+        )
     for name in found:
         is_common = counts[name] > max(_FEW_ROWS, _SMALL_FRACTION * counts.total())
         if is_common and name.strip("?"):
@@ -127,10 +160,10 @@ def _non_answers(
                 f"class, give --exact_labels. If not, empty those cells, or write {NO_CLASS}."
             )
     if found:
+        rows = counted(sum(counts[name] for name in found), "row")
         warn(
-            f"took {_first_few([repr(name) for name in found])} for no label, in "
-            f"{sum(counts[name] for name in found):,} rows such as {places[found[0]]}. To keep "
-            "them as classes, give --exact_labels."
+            f"took {_first_few([repr(name) for name in found])} for no label, in {rows} such as "
+            f"{places[found[0]]}. To keep them as classes, give --exact_labels."
         )
     return found
 
@@ -193,28 +226,6 @@ def _lists_among(names: set[str]) -> set[str]:
         if len(parts) > 1 and names.issuperset(parts):
             found.add(name)
     return found
-
-
-def _refuse_slips(
-    classes: Mapping[str, str],
-    counts: Counter[str],
-    places: Mapping[str, str],
-    known: Sequence[str],
-    texts_of: Mapping[str, list[str]],
-) -> None:
-    sizes = Counter[str]()
-    for label, name in classes.items():
-        sizes[name] += counts[label]
-    slips = [
-        f"{places[slip]}: the label {slip[:60]!r} looks like a slip. Did you mean {meant[:60]!r}?"
-        for slip, meant in likely_slips(sizes, known, texts_of)
-    ]
-    if slips:
-        more = f" {len(slips) - _SHOWN:,} more follow." if len(slips) > _SHOWN else ""
-        raise UserError(
-            f"{' '.join(slips[:_SHOWN])}{more} Mend the labels, or give --exact_labels if they are "
-            "classes of their own."
-        )
 
 
 def _first_few(items: Sequence[str]) -> str:

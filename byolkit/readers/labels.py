@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from byolkit.core.console import listing, remark, say, warn
+from byolkit.core.console import counted, listing, remark, say, warn
 from byolkit.core.data.examples import ExampleList, at_most, iterate
 from byolkit.core.errors import UserError, suggestion
 from byolkit.core.paths import WORKBOOK_SUFFIXES, data_suffix, find_data_files
@@ -41,7 +41,7 @@ _RowKey = tuple[Path | None, tuple[str | None, str], int]
 
 class _Entry(NamedTuple):
     row: Input  # with its label as it is written
-    was_checked: bool  # it is a check row that the user has looked at
+    was_checked: bool  # the user has looked at it, so a blank label means that it has no class
 
 
 def read_labels(
@@ -75,7 +75,7 @@ def read_labels(
         rows = _read_table(file, (text, label, ids, PURPOSE))
         tables[file] = rows if exact else _without_notes(rows)
 
-    entries = _merged(tables)
+    entries = _merged(tables, multi_label)
     classes = unify_labels(
         [(row.name, row.label) for row, _ in entries],
         exact=exact,
@@ -240,13 +240,13 @@ def _word_count(label: str) -> int:
     return len(label.split())
 
 
-def _merged(tables: Mapping[Path, list[Input]]) -> list[_Entry]:
+def _merged(tables: Mapping[Path, list[Input]], multi_label: bool) -> list[_Entry]:
     """All rows in the files' order. Of a row in several sheets, the newest label counts."""
     keys = {file: _row_keys(file, rows) for file, rows in tables.items()}
     newest: dict[_RowKey, _Entry] = {}
     # Files that were copied together have one time, and then their order by name decides.
     for file in sorted(tables, key=lambda file: round(file.stat().st_mtime)):
-        checked = _checked_rows(tables[file])
+        checked = _checked_rows(tables[file], multi_label)
         for key, row in zip(keys[file], tables[file], strict=True):
             was_checked = row.name in checked
             earlier = newest.get(key)
@@ -269,28 +269,49 @@ def _row_keys(file: Path, rows: list[Input]) -> list[_RowKey]:
     return keys
 
 
-def _checked_rows(rows: list[Input]) -> set[str]:
-    """The places of the check rows that the user has looked at, whether labelled or left blank.
+def _checked_rows(rows: list[Input], multi_label: bool) -> set[str]:
+    """The places of the rows in which a blank label means that the row has no class.
 
-    Those are all of them, or none if none is labelled. Only if the sheet ends in more blank check
-    rows than chance explains has the user stopped there.
+    Those are a sheet's check rows. With `multi_label`, they are all rows of another table, unless
+    most are blank: then it is rather a corpus of which a few rows are labelled.
     """
-    checks = [row for row in rows if row.purpose == CHECK and row.content]
-    labels = [folded(row.label) for row in checks if row.label]
-    if not labels:
+    examples = [row for row in rows if row.content]
+    if not multi_label or any(row.purpose for row in rows):
+        return {row.name for row in _reached([row for row in examples if row.purpose == CHECK])}
+    blank = [row for row in examples if not row.label]
+    if 2 * len(blank) > len(examples):
+        say(
+            f"Most rows have a blank label, as in {blank[0].name}, and count as not labelled "
+            f"yet. Write {NO_CLASS} or [] for a row that has no class."
+        )
         return set()
-    reached = max(number for number, row in enumerate(checks, 1) if row.label)
+    blank = [row for row in _reached(examples) if not row.label]
+    if blank:
+        say(f"Took {counted(len(blank), 'blank label')} for no class, as in {blank[0].name}.")
+    return {row.name for row in blank}
+
+
+def _reached(rows: list[Input]) -> list[Input]:
+    """Those of the rows that the user has looked at, whether labelled or left blank.
+
+    That is all of them, or none if none is labelled. Only if they end in more blanks than chance
+    explains has the user stopped there.
+    """
+    labels = [folded(row.label) for row in rows if row.label]
+    if not labels:
+        return []
+    reached = max(number for number, row in enumerate(rows, 1) if row.label)
     blank_rate = (reached - len(labels) + 1) / (reached + 2)  # Laplace's rule of succession
-    has_stopped = blank_rate ** (len(checks) - reached) < _TOO_UNLIKELY
+    has_stopped = blank_rate ** (len(rows) - reached) < _TOO_UNLIKELY
     # Sorting by label also moves the blanks to the end.
     is_sorted = len(set(labels)) > 1 and len(list(itertools.groupby(labels))) == len(set(labels))
     if has_stopped and not (is_sorted and len(labels) >= 2 * len(set(labels))):
         say(
-            f"The {len(checks) - reached:,} check rows from {checks[reached].name} on are blank, "
+            f"The {len(rows) - reached:,} rows from {rows[reached].name} on are blank, "
             f"and are left out. Write {NO_CLASS} for a row that belongs to no class."
         )
-        checks = checks[:reached]
-    return {row.name for row in checks}
+        return rows[:reached]
+    return rows
 
 
 def _round_number(sheet: Path) -> list[int]:

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import regex
@@ -38,15 +37,16 @@ def is_non_answer(name: str, all_names: Collection[str]) -> bool:
 
 
 def likely_slips(
-    sizes: Counter[str], known: Collection[str], texts_of: Mapping[str, Sequence[str]]
+    texts_of: Mapping[str, Sequence[str]], known: Collection[str]
 ) -> Iterator[tuple[str, str]]:
     """Each label that looks like a slip, and the class that was probably meant.
 
-    `sizes` are the classes' numbers of rows. Those of a trained model, `known`, are never slips.
+    `texts_of` has a text for each row of each class. A trained model's classes, `known`, are never
+    slips, and count as common even without a row.
     """
+    sizes = dict.fromkeys(known, _POSSIBLE) | {name: len(texts) for name, texts in texts_of.items()}
     if len(sizes) > _MAX_CLASSES:
         return
-    sizes = sizes + Counter({name: _POSSIBLE for name in known if not sizes[name]})
     ranked = sorted(sizes, key=lambda name: (-sizes[name], name not in known, -len(name)))
     words = {name: re.findall(r"[^\W_]+|[+#]+", name.casefold()) for name in ranked}
     for rank, label in enumerate(ranked):
@@ -55,7 +55,7 @@ def likely_slips(
             if sizes[label] > _RARE_ROWS and ratio < _OVERWHELMING:
                 break
             if _is_hedged(label, name) or (
-                ratio >= _ratio_for_a_slip(words[label], words[name], texts_of.get(label, ()))
+                ratio >= _ratio_for_a_slip(words[label], words[name], texts_of[label])
                 and not _are_acronyms(label, name)
             ):
                 yield label, name

@@ -78,7 +78,7 @@ def test_samples_of_real_sets_pass_as_they_are(name):
 @pytest.mark.parametrize("cell", ["?", "??", "n/a", "N/A", "don't know", "Not sure", "-", "#N/A"])
 def test_a_non_answer_is_no_label(cell, capsys):
     assert classes(["card", "refund", cell]) == ["card", "refund", ""]
-    assert "for no label, in 1 rows such as row 3" in capsys.readouterr().err
+    assert "for no label, in 1 row such as row 3" in capsys.readouterr().err
 
 
 def test_a_common_non_answer_may_be_a_class():
@@ -170,3 +170,17 @@ def test_a_cell_of_several_labels_is_refused(cell):
     with pytest.raises(UserError, match=r"(?s)row 3: .* holds several labels.*--exact_labels"):
         classes(["card", "refund", cell])
     assert classes(["card", "refund", cell], exact=True)[2] == cell
+
+
+def test_with_several_labels_a_row_a_few_blank_rows_have_none():
+    def read(*cells):
+        save("a.csv", [["text", "label"], *([f"Text {n}", cell] for n, cell in enumerate(cells))])
+        return [row.label for row in read_labels("a.csv", multi_label=True)]
+
+    assert read("a|b", "", "b") == ["a|b", NO_CLASS, "b"]
+    assert read("", "a|b", "", "", "b") == ["", "a|b", "", "", "b"]
+
+
+def test_labels_that_excel_has_garbled_are_refused():
+    with pytest.raises(UserError, match="Save the sheet as CSV UTF-8"):
+        classes(["??", "????", "??", "VIP"])

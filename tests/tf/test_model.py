@@ -13,12 +13,12 @@ from support.hub import files_of, mock_hub
 from support.models import sentences
 
 from byolkit.core.errors import UserError
+from byolkit.jobs.tf.data import load_task_data
 from byolkit.jobs.tf.export import export_model
 from byolkit.jobs.tf.model import load_task_model
 from byolkit.jobs.tf.options import LabelledDataOptions
 from byolkit.jobs.tf.pretrained import Pretrained
 from byolkit.jobs.tf.state import build_optimizer
-from byolkit.jobs.tf.tasks import load_task_data
 
 AUTO = {
     "text-classification": transformers.AutoModelForSequenceClassification,
@@ -160,7 +160,7 @@ def test_an_export_names_no_path(tiny_model):
     assert not [name for name, content in files_of("out").items() if b"layoffs" in content]
 
 
-def test_a_start_must_read_the_texts_and_our_own_choice_gives_way(tiny_model, monkeypatch):
+def test_a_base_model_must_read_the_texts_and_our_default_gives_way(tiny_model, monkeypatch):
     Path("a.csv").write_text("text,label\n" + "บัตรของฉันหาย,a\nขอเงินคืน,b\n" * 2)
     options = LabelledDataOptions(task="text-classification", train_file="a.csv", max_seq_length=64)
     with pytest.raises(UserError, match="cannot read these texts: their Thai"):
@@ -169,8 +169,8 @@ def test_a_start_must_read_the_texts_and_our_own_choice_gives_way(tiny_model, mo
     tokenizer = Pretrained("thai").tokenizer
     tokenizer.add_tokens(["บัตรของฉันหาย", "ขอเงินคืน"])
     tokenizer.save("thai/tokenizer.json")
-    monkeypatch.setattr("byolkit.jobs.tf.tasks.MULTILINGUAL", "thai")
-    ours = Pretrained(tiny_model("bert"), is_our_choice=True)
+    monkeypatch.setattr("byolkit.jobs.tf.data.MULTILINGUAL", "thai")
+    ours = Pretrained(tiny_model("bert"), is_default=True)
     assert load_task_data(options, ours, is_new=True).pretrained.name == "thai"
 
 

@@ -245,7 +245,7 @@ def test_regression_with_a_value_clip_and_the_models_own_loss(toy):
         "learning_rate": 1,
         "per_device_train_batch_size": 6,
     }
-    line = "        gradients = kit.Gradients(model.trainable_variables)\n"
+    line = "        gradients = Gradients(model.trainable_variables)\n"
     penalty = (
         "        model.output_layer.bias.regularizer = lambda bias: 100 + tf.reduce_sum(bias)\n"
     )
@@ -343,3 +343,12 @@ def test_a_label_comes_from_the_whole_text_in_its_writers_spelling(toy):
     expected = [(f"T-{n}", "no" if n % 2 else "Yes") for n in range(24)]
     assert [(row["id"], row["label"]) for row in predictions()] == expected
     assert results("run")["eval_accuracy"] == 1
+
+
+def test_a_constant_model_is_no_result(toy, capsys):
+    """The texts say nothing of their labels, so the best that it can do is the commoner class."""
+    Path("a.csv").write_text("text,label\n" + "w1 w2,yes\nw1 w2,yes\nw1 w2,no\n" * 12)
+    options = toy(train_file="a.csv", eval_file=None, max_steps=12, eval_steps=12, save_steps=12)
+    assert run_here(TF, **options) == 2
+    assert "the model gives 'yes' for nearly every input" in capsys.readouterr().err
+    assert results("run")["stands_for"] is None

@@ -13,7 +13,9 @@ from tokenizers import BertWordPieceTokenizer
 
 from byolkit.core.errors import UserError
 from byolkit.core.paths import find_data_files
-from byolkit.jobs.tf.tasks import _TASKS, Split
+from byolkit.jobs.tf.assessment import assess
+from byolkit.jobs.tf.data import TASKS, Split, load_task_data
+from byolkit.jobs.tf.pretrained import Pretrained
 from byolkit.metrics.answers import answer_metrics
 from byolkit.metrics.classification import classification_metrics
 from byolkit.metrics.entities import entity_metrics
@@ -38,7 +40,7 @@ def letter_tokenizer():
 
 
 def split_of(path, task="text-classification", needs_labels=True, **options):
-    reader = _TASKS[task](Options(task=task, **{"max_seq_length": 128} | options))
+    reader = TASKS[task](Options(task=task, **{"max_seq_length": 128} | options))
     source = Source(str(path), find_data_files(str(path), "--f"))
     examples = list(reader.read(source, needs_labels=needs_labels))
     if needs_labels:
@@ -118,16 +120,16 @@ def test_answers_are_scored_by_squads_rules(prediction, answers, exact, f1):
 @pytest.mark.parametrize(
     ("name", "content", "inputs", "labels"),
     [
-        ("a.csv", "Label;Text\nNA;a b\nok;c\n", ("a b", None), ["NA", "ok"]),
-        ("a.csv", "text,label\na b,10.0\nc,2.0\n", ("a b", None), ["2.0", "10.0"]),
-        ("a.csv", "text,label\na b,003.1\nc,001.0\n", ("a b", None), ["001.0", "003.1"]),
-        ("a.csv", "body,label,id\na,x,1\nb,y,2\n", ("a", None), ["x", "y"]),
-        ("a.csv", "text,notes,label\na,seen,x\nb,no,y\n", ("a", None), ["x", "y"]),
-        ("a.csv", "text,label\na b,\u22121\nc,1\n", ("a b", None), ["\u22121", "1"]),
-        ("a.tsv", "A text.\t1\nAnother.\t0\n", ("A text.", None), ["0", "1"]),
+        ("a.csv", "Label;Text\nNA;a b\nok;c\n", ("a b",), ["NA", "ok"]),
+        ("a.csv", "text,label\na b,10.0\nc,2.0\n", ("a b",), ["2.0", "10.0"]),
+        ("a.csv", "text,label\na b,003.1\nc,001.0\n", ("a b",), ["001.0", "003.1"]),
+        ("a.csv", "body,label,id\na,x,1\nb,y,2\n", ("a",), ["x", "y"]),
+        ("a.csv", "text,notes,label\na,seen,x\nb,no,y\n", ("a",), ["x", "y"]),
+        ("a.csv", "text,label\na b,\u22121\nc,1\n", ("a b",), ["\u22121", "1"]),
+        ("a.tsv", "A text.\t1\nAnother.\t0\n", ("A text.",), ["0", "1"]),
         ("a.csv", "A text.;Its pair.;2,5\nMore.;Again.;1\n", ("A text.", "Its pair."), ["score"]),
-        ("a.csv", "id,text,label\n7,a b,x\n8,c,y\n", ("a b", None), ["x", "y"]),
-        ("a.csv", "question,category\nWhy?,x\nHow?,y\n", ("Why?", None), ["x", "y"]),
+        ("a.csv", "id,text,label\n7,a b,x\n8,c,y\n", ("a b",), ["x", "y"]),
+        ("a.csv", "question,category\nWhy?,x\nHow?,y\n", ("Why?",), ["x", "y"]),
         (
             "a.jsonl",
             '{"premise": "a", "hypothesis": "b", "label": 0}\n'
@@ -147,7 +149,7 @@ def test_columns_and_labels_are_found(name, content, inputs, labels):
 )
 def test_texts_without_labels(name, content):
     [example] = split_of(saved(name, content), needs_labels=False).examples
-    assert (example.inputs, example.label) == (("A text.", None), None)
+    assert (example.inputs, example.label) == (("A text.",), None)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +262,7 @@ def test_numbers_take_their_names_from_a_parquet_file_or_a_flag():
     Dataset.from_dict(rows).to_parquet("bare.parquet")
     for file, declared in {"named.parquet": (), "bare.parquet": names}.items():
         options = Options(label_names=declared)
-        [example] = _TASKS["token-classification"](options).read(Source(file, [Path(file)]))
+        [example] = TASKS["token-classification"](options).read(Source(file, [Path(file)]))
         assert example.label == names
 
 
@@ -275,3 +277,47 @@ def test_a_long_pair_is_read_whole_in_few_windows(lengths):
     assert all(len(window.ids) <= 16 and set(window.type_ids) == {0, 1} for window in windows)
     assert len(windows) <= len(whole) / 6
     assert len(split_of(path, max_seq_length=16, cut_texts=True).windows) == 2
+
+
+def assessed(tiny_model, rows, answer, **changes):
+    """The assessment at step 50 of a model that gives `answer(text)`."""
+    saved("a.csv", "text,label\n" + "".join(f"{text},{label}\n" for text, label in rows))
+    options = Options(task="text-classification", train_file="a.csv", max_seq_length=16, **changes)
+    data = load_task_data(options, Pretrained(tiny_model("bert")))
+
+    def predict(split):
+        return [{"label": answer(example.inputs[0])} for example in split.examples]
+
+    return assess(options, data, 50, predict(data.evaluation), predict)
+
+
+def test_a_model_is_constant_only_if_it_is_so_on_its_training_data(tiny_model):
+    rows = {f"w{n}": "common" if n else "rare" for n in range(100)}
+    right = assessed(tiny_model, rows.items(), rows.get)
+    assert (right.conclusion.failure, right.may_be_best, right.is_judge) == ("", True, False)
+    assert "only 5 examples, too few" in right.conclusion.sentence
+    assert "0.57 to 1.00" in right.conclusion.sentence  # Wilson's lower bound is n / (n + 1.96^2)
+
+    constant = assessed(tiny_model, rows.items(), lambda text: "common")
+    assert "gives 'common' for nearly every input" in constant.conclusion.failure
+    assert not constant.may_be_best
+    trial = assessed(tiny_model, rows.items(), lambda text: "common", max_steps=2).conclusion
+    assert (trial.failure, trial.sentence[:17]) == ("", "This is no result")
+
+
+def test_rows_without_a_class_are_left_out_and_a_slip_is_refused(tiny_model):
+    rows = [(f"w{n}", "billing" if n % 2 else "card") for n in range(20)]
+    assessed(tiny_model, [*rows, ("w30", "?"), ("w31", "(none)")], lambda text: "card")
+    options = Options(task="text-classification", train_file="a.csv", max_seq_length=16)
+    data = load_task_data(options, Pretrained(tiny_model("bert")))
+    assert data.task.labels == ["billing", "card"]
+    assert len(data.train.examples + data.evaluation.examples) == 20
+    with pytest.raises(UserError, match="Did you mean 'billing'"):
+        assessed(tiny_model, [*rows, ("w30", "biling")], lambda text: "card")
+
+
+def test_a_sheet_trains_a_model_that_predicts_from_several_columns():
+    settings = {"text_column": ("subject", "body"), "predict_file": "b.csv"}
+    sheet = split_of(saved("a.csv", "text,label\na b,x\nc,y\n"), **settings)
+    corpus = split_of(saved("b.csv", "subject,body\nHi,a b\n"), needs_labels=False, **settings)
+    assert (sheet.examples[0].inputs, corpus.examples[0].inputs) == (("a b",), ("Hi\na b",))

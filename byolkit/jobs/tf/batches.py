@@ -1,12 +1,16 @@
 """Padded batches for a strategy's replicas.
 
 A batch is a dict of arrays whose first axis is this process's replicas. So one graph serves every
-batch size and length, and each replica picks its slice inside it.
+batch size and length, and each replica picks its slice inside it. A slice holds:
+
+    input_ids, attention_mask, token_type_ids    (batch, length)
+    labels, weights                              (batch, choices)
+    seed                                         (2,), for dropout; in training only
+    fraction                                     (), its part of the whole step; in training only
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import numpy as np
@@ -17,18 +21,26 @@ from byolkit.core.data.examples import ExampleList
 from byolkit.core.data.order import DataOrder
 from byolkit.core.data.randomness import Purpose, mix
 from byolkit.core.options import RunOptions
-from byolkit.jobs.tf.tasks import Split
-from byolkit.jobs.tf.tasks.base import Window
+from byolkit.jobs.tf.data import Split
+from byolkit.jobs.tf.tasks.base import Logits, Window
+from byolkit.jobs.tf.workers import StrategyProcesses
+from byolkit.tokens.packing import round_width
 
-Batch = dict[str, Any]
+Arrays = dict[str, NDArray]  # a batch for all of this process's replicas
+Batch = dict[str, tf.Tensor]  # one replica's slice
 
-INPUTS, _TARGETS = ("input_ids", "attention_mask", "token_type_ids"), ("labels", "weights")
-_WINDOW_SPECS = dict.fromkeys(INPUTS, tf.TensorSpec([None] * 3, tf.int32))
-_WINDOW_SPECS |= dict.fromkeys(_TARGETS, tf.TensorSpec([None] * 3, tf.float32))
+INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+_WINDOW_SPECS = {
+    **dict.fromkeys(INPUTS, tf.TensorSpec([None, None, None], tf.int32)),
+    **dict.fromkeys(("labels", "weights"), tf.TensorSpec([None, None, None], tf.float32)),
+}
 _STEP_SPECS = {
     "seed": tf.TensorSpec([None, 2], tf.int64),
-    "share": tf.TensorSpec([None], tf.float32),
+    "fraction": tf.TensorSpec([None], tf.float32),
 }
+_SHORTEST_COMPILED_LENGTH = 32
+_UNUSED_SEED_BITS = np.uint64(34)  # 30 of 64 remain, so that adding a layer's offset fits an int32
 
 
 @dataclass
@@ -37,18 +49,20 @@ class Padding:
 
     pad_id: int
     limit: int
-    is_coarse: bool = False  # powers of two: XLA compiles again for each new length
-    is_fixed: bool = False  # always the limit, for a TPU
+    is_coarse: bool = False  # pad to powers of two, since XLA compiles again for each length
+    is_fixed: bool = False  # always pad to the limit, for a TPU
 
-    def __call__(self, replicas: Sequence[Sequence[Window]]) -> Batch:
-        windows = [window for own in replicas for window in own]
+    def __call__(self, replicas: Sequence[Sequence[Window]]) -> Arrays:
+        windows = [window for replica in replicas for window in replica]
         length = self.limit if self.is_fixed else max(len(window.ids) for window in windows)
         if self.is_coarse:
-            length = min(self.limit, max(32, 1 << (length - 1).bit_length()))
-        labels_every_token = all(len(w.labels) == len(w.ids) for w in windows)
+            length = round_width(max(length, _SHORTEST_COMPILED_LENGTH), self.limit)
+        labels_every_token = all(len(window.labels) == len(window.ids) for window in windows)
         choices = length if labels_every_token else len(windows[0].labels)
 
-        def padded(rows: list[Any], width: int, dtype: str, fill: int = 0) -> Any:
+        def padded(
+            rows: Sequence[Sequence[float]], width: int, dtype: str, fill: int = 0
+        ) -> NDArray:
             array = keras.utils.pad_sequences(rows, width, dtype, "post", value=fill)
             return array.reshape(len(replicas), -1, width)
 
@@ -61,29 +75,21 @@ class Padding:
         }
 
 
-def _on_replicas(strategy: Any, function: Callable[[Batch], Any], specs: Mapping[str, Any]) -> Any:
-    def on_own_part(batch: Batch) -> Any:
-        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        local = replica % len(strategy.extended.worker_devices)
-        return function({name: value[local] for name, value in batch.items()})
-
-    def on_all(batch: Batch) -> Any:
-        return strategy.experimental_local_results(strategy.run(on_own_part, (batch,)))
-
-    return tf.function(on_all, input_signature=[dict(specs)], autograph=False)
-
-
 class StepLoader:
-    """The training data, a step at a time, in batches of like length.
-
-    Besides the tokens, a batch has `labels` and `weights` for each choice, a dropout `seed`, and
-    its `share` of the step. The weights of a whole step, over all replicas, add up to 1.
-    """
+    """The training data, a step at a time. The weights of a whole step add up to 1."""
 
     def __init__(
-        self, split: Split, pad: Padding, options: RunOptions, processes: Any, *, by_length: bool
+        self,
+        split: Split,
+        pad: Padding,
+        options: RunOptions,
+        processes: StrategyProcesses,
+        *,
+        by_length: bool,
     ) -> None:
-        self._windows, self._pad, self._strategy = split.windows, pad, processes.strategy
+        self._windows = split.windows
+        self._pad = pad
+        self._strategy = processes.strategy
         first = processes.rank * processes.local_replicas
         self._replicas = np.arange(first, first + processes.local_replicas)
         lengths = np.array([len(window.ids) for window in split.windows]) if by_length else None
@@ -91,51 +97,85 @@ class StepLoader:
         count = self._strategy.num_replicas_in_sync
         self.order = DataOrder(examples, options, processes.rank, count, lengths=lengths)
 
-    def on_replicas(self, function: Callable[[Batch], Any]) -> Any:
-        """A tf.function that runs `function` on each replica's part, and gives their results."""
+    def on_replicas(
+        self, function: Callable[[Batch], tf.Tensor]
+    ) -> tf.types.experimental.PolymorphicFunction:
+        """A tf.function that runs `function` on each replica's slice, and gives their results."""
         return _on_replicas(self._strategy, function, _WINDOW_SPECS | _STEP_SPECS)
 
-    def after(self, steps_done: int) -> Iterator[tuple[int, float, list[Batch]]]:
-        accumulation, replicas, _ = self.order.layout
-        share, places = 1 / (accumulation * replicas), self._replicas[:, None]
+    def after(self, steps_done: int) -> Iterator[tuple[int, float, list[Arrays]]]:
+        """The step, its epoch and its micro-batches, for each later step."""
+        accumulation, replica_count, _ = self.order.layout
+        fractions = np.full(len(self._replicas), 1 / (accumulation * replica_count), np.float32)
         for step, epoch, indices in self.order.global_batches(steps_done):
-            total = sum(sum(self._windows[index].weights) for index in indices)
+            labelled_choices = sum(sum(self._windows[index].weights) for index in indices)
             batches = []
             for number, rows in enumerate(np.reshape(indices, self.order.layout)):
                 batch = self._pad([[self._windows[i] for i in rows[r]] for r in self._replicas])
-                batch["weights"] /= max(total, 1)
-                seeds = mix(Purpose.DROPOUT, self.order.seed, step, number, places, [0, 1])
-                batch["seed"] = (seeds >> np.uint64(34)).astype(np.int64)
-                batch["share"] = np.full(len(self._replicas), share, np.float32)
+                batch["weights"] /= max(labelled_choices, 1)
+                batch["seed"] = self._dropout_seeds(step, number)
+                batch["fraction"] = fractions
                 batches.append(batch)
             yield step, epoch, batches
+
+    def _dropout_seeds(self, step: int, micro_batch: int) -> NDArray[np.int64]:
+        """(replicas, 2), as stateless random operations take them."""
+        replicas = self._replicas[:, None]
+        seeds = mix(Purpose.DROPOUT, self.order.seed, step, micro_batch, replicas, [0, 1])
+        return (seeds >> _UNUSED_SEED_BITS).astype(np.int64)
 
 
 class Predictor:
     """Runs `forward(batch) -> (logits, losses)` over a split, on all replicas and workers."""
 
     def __init__(
-        self, forward: Callable[..., Any], pad: Padding, size: int, processes: Any
+        self,
+        forward: Callable[[Batch], tuple[tf.Tensor, tf.Tensor]],
+        pad: Padding,
+        batch_size: int,
+        processes: StrategyProcesses,
     ) -> None:
-        self._pad, self._size, self._processes = pad, size, processes
+        self._pad = pad
+        self._batch_size = batch_size
+        self._processes = processes
         self._forward = _on_replicas(processes.strategy, forward, _WINDOW_SPECS)
 
-    def __call__(self, split: Split) -> tuple[list[NDArray[np.float32]], float]:
+    def __call__(self, split: Split) -> tuple[list[Logits], float]:
         """Each window's logits, in order, and the mean loss over the labelled choices."""
-        windows, processes = split.windows, self._processes
+        windows = split.windows
+        processes = self._processes
         by_length = sorted(range(len(windows)), key=lambda index: len(windows[index].ids))
-        at_once = self._size * processes.local_replicas
-        logits: dict[int, NDArray[np.float32]] = {}
+        at_once = self._batch_size * processes.local_replicas
+        logits: dict[int, Logits] = {}
         loss_sum = 0.0
         for start in range(processes.rank * at_once, len(windows), processes.count * at_once):
             chosen = by_length[start : start + at_once]
-            rows = np.resize(chosen, (processes.local_replicas, self._size))  # repeats fill it up
+            # Repeats fill up the last batch, and are cut from its results.
+            rows = np.resize(chosen, (processes.local_replicas, self._batch_size))
             batch = self._pad([[windows[index] for index in row] for row in rows])
-            outputs = zip(*self._forward(batch), strict=True)
-            values, losses = (np.concatenate(parts)[: len(chosen)] for parts in outputs)
-            logits |= dict(zip(chosen, values, strict=True))
-            loss_sum += float((losses * np.concatenate(batch["weights"])[: len(chosen)]).sum())
+            replica_logits, replica_losses = zip(*self._forward(batch), strict=True)
+            logits.update(zip(chosen, np.concatenate(replica_logits), strict=False))
+            losses = np.concatenate(replica_losses) * np.concatenate(batch["weights"])
+            loss_sum += float(losses[: len(chosen)].sum())
+
         shards = processes.gather((logits, loss_sum))
-        logits = {index: value for own, _ in shards for index, value in own.items()}
-        weight = sum(sum(window.weights) for window in windows)
-        return [logits[i] for i in range(len(windows))], sum(s for _, s in shards) / max(weight, 1)
+        logits = {index: value for shard, _ in shards for index, value in shard.items()}
+        labelled_choices = sum(sum(window.weights) for window in windows)
+        loss = sum(shard_sum for _, shard_sum in shards) / max(labelled_choices, 1)
+        return [logits[index] for index in range(len(windows))], loss
+
+
+def _on_replicas(
+    strategy: tf.distribute.Strategy,
+    function: Callable[[Batch], object],
+    specs: Mapping[str, tf.TensorSpec],
+) -> tf.types.experimental.PolymorphicFunction:
+    def on_slice(batch: Batch) -> object:
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        local = replica % len(strategy.extended.worker_devices)
+        return function({name: value[local] for name, value in batch.items()})
+
+    def on_all(batch: Batch) -> tuple[object, ...]:
+        return strategy.experimental_local_results(strategy.run(on_slice, (batch,)))
+
+    return tf.function(on_all, input_signature=[dict(specs)], autograph=False)

@@ -5,7 +5,6 @@ import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,7 +13,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from byolkit.core.console import warn
-from byolkit.core.manifests import read_manifest, write_manifest
+from byolkit.formats.manifests import read_manifest, write_manifest
 from byolkit.hub.cards import write_card
 from byolkit.jobs.tf.batches import INPUTS
 from byolkit.jobs.tf.model import TaskModel, load_task_model
@@ -28,39 +27,44 @@ _USAGE = """
     outputs = model(**tokenizer("Some text.", return_tensors="pt"))
 """
 _OUTSIDE_THE_ENCODER = ("classifier", "pre_classifier", "qa_outputs")
+_STALE_CONFIG_KEYS = ("problem_type", "torch_dtype", "num_labels")
+_LABELS_ON_THE_CARD = 50
+# Texts on which tensorflow-text must agree with the model's own tokenizer.
 _TRIAL = ["Hello, World! It's 3.50€ at Café Müller\t(unaffordable).", "密码 ok", ""]
 
 
 def export_model(
-    folder: Path, model: TaskModel, pretrained: Pretrained, start: str, **settings: Any
+    folder: Path, model: TaskModel, pretrained: Pretrained, base_model: str, **settings: object
 ) -> None:
-    """`start` is the model that the run began with. `settings` say how to read texts for it."""
-    prefix, family = FAMILIES[pretrained.config["model_type"]]
+    """Write a folder that transformers loads. `settings` say how to read texts for the model."""
+    prefix, class_prefix = FAMILIES[pretrained.config["model_type"]]
     head = HEAD_CLASSES[model.task]
     weights = {}
-    for name, variable, transposed in model.stored_weights():
+    for name, variable, is_transposed in model.stored_weights():
         value = np.asarray(variable.numpy(), np.float32)
         full_name = name if name.startswith(_OUTSIDE_THE_ENCODER) else f"{prefix}.{name}"
-        weights[full_name] = np.ascontiguousarray(value.T if transposed else value)
+        weights[full_name] = np.ascontiguousarray(value.T if is_transposed else value)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
-    stale = ("problem_type", "torch_dtype", "num_labels")
-    config = {key: value for key, value in pretrained.config.items() if key not in stale}
+    config = {
+        key: value for key, value in pretrained.config.items() if key not in _STALE_CONFIG_KEYS
+    }
     config |= {
-        "architectures": [f"{family}For{head}"],
+        "architectures": [f"{class_prefix}For{head}"],
         "dtype": "float32",
         "id2label": dict(enumerate(model.labels)),
         "label2id": {label: number for number, label in enumerate(model.labels)},
     }
     if model.task == "text-classification":
-        is_single = len(model.labels) == 1
-        config["problem_type"] = "regression" if is_single else "single_label_classification"
+        is_regression = len(model.labels) == 1
+        config["problem_type"] = "regression" if is_regression else "single_label_classification"
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     for name, content in pretrained.tokenizer_files.items():
         (folder / name).write_bytes(content)
-    facts = {"Labels": ", ".join(model.labels[:50])}
-    title, usage = f"An encoder for {model.task}", _USAGE.format(head=head)
-    write_card(folder, title, facts, usage, [model.task], library="transformers", start=start)
+    facts = {"Labels": ", ".join(model.labels[:_LABELS_ON_THE_CARD])}
+    title = f"An encoder for {model.task}"
+    usage = _USAGE.format(head=head)
+    write_card(folder, title, facts, usage, [model.task], library="transformers", start=base_model)
     write_manifest(folder, model.task, **settings)
 
 
@@ -70,15 +74,7 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
     Both take int32 `input_ids`, `attention_mask` and `token_type_ids` of any one shape. Only the
     numbered one may take strings too, since those need tensorflow-text wherever it is loaded.
     """
-    # A copy outside the strategy and in fp32, so that one process can save it and any can serve it.
-    policy = keras.config.dtype_policy()
-    keras.config.set_dtype_policy("float32")
-    try:
-        config, offset = pretrained.config, pretrained.first_position
-        plain = type(model)(config, offset, model.task, model.labels, 0)
-    finally:
-        keras.config.set_dtype_policy(policy)
-    plain.set_weights(model.get_weights())
+    plain = _plain_copy(model, pretrained)
 
     def serve(
         input_ids: tf.Tensor, attention_mask: tf.Tensor, token_type_ids: tf.Tensor
@@ -97,8 +93,8 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
     tf.saved_model.save(module, str(folder / "saved_model"), signatures=signatures)
 
     length = read_manifest(folder).get("max_seq_length", pretrained.max_length)
-    tokenizing = pretrained.tokenizer, length, pretrained.pad_id
-    if model.task == "text-classification" and (inputs_of := _string_inputs(*tokenizing)):
+    is_for_texts = model.task == "text-classification"
+    if is_for_texts and (inputs_of := _string_inputs(pretrained, length)):
 
         def serve_texts(texts: tf.Tensor) -> dict[str, tf.Tensor]:
             outputs = serve(*inputs_of(texts))
@@ -119,8 +115,12 @@ def export_saved_model(folder: Path, model: TaskModel, pretrained: Pretrained) -
 
 
 def saved_model_of(source: Path, folder: Path) -> None:
-    """From a run's `model/`, `best/` or checkpoint. A SavedModel of its own is its script's."""
-    pretrained, manifest = Pretrained(source), read_manifest(source)
+    """Write the SavedModel of a run's `model/`, `best/` or checkpoint into `folder`.
+
+    One that `source` already holds is copied, since it has the forward of an edited script.
+    """
+    pretrained = Pretrained(source)
+    manifest = read_manifest(source)
     write_manifest(folder, "saved-model", max_seq_length=manifest["max_seq_length"])
     if (source / "saved_model/1").is_dir():
         shutil.copytree(source / "saved_model", folder / "saved_model")
@@ -129,8 +129,28 @@ def saved_model_of(source: Path, folder: Path) -> None:
     export_saved_model(folder, model, pretrained)
 
 
-def _string_inputs(tokenizer: Tokenizer, length: int, pad_id: int) -> Callable[..., Any] | None:
-    """From strings to ids, mask and types, for WordPiece. None unless they are `tokenizer`'s."""
+def _plain_copy(model: TaskModel, pretrained: Pretrained) -> TaskModel:
+    """A copy in fp32 and outside the strategy, which one process can save and any can serve."""
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        copy = type(model)(
+            pretrained.config, pretrained.first_position, model.task, model.labels, 0
+        )
+    finally:
+        keras.config.set_dtype_policy(policy)
+    copy.set_weights(model.get_weights())
+    return copy
+
+
+def _string_inputs(
+    pretrained: Pretrained, length: int
+) -> Callable[[tf.Tensor], tuple[tf.Tensor, ...]] | None:
+    """A tokenizer in TensorFlow's operations: from strings to ids, mask and token types.
+
+    None unless the vocabulary is WordPiece, and the result equals that of the model's tokenizer.
+    """
+    tokenizer = pretrained.tokenizer
     rules = json.loads(tokenizer.to_str())
     if rules["model"]["type"] != "WordPiece":
         return None
@@ -155,10 +175,10 @@ def _string_inputs(tokenizer: Tokenizer, length: int, pad_id: int) -> Callable[.
         ones = tf.ones([tf.size(texts), 1], tf.int32)
         ids = tf.concat([opening * ones, words, closing * ones], 1)
         mask = tf.ones_like(ids).to_tensor()
-        return ids.to_tensor(pad_id), mask, tf.zeros_like(mask)
+        return ids.to_tensor(pretrained.pad_id), mask, tf.zeros_like(mask)
 
     ids, mask, _ = inputs_of(tf.constant(_TRIAL))
     if tf.ragged.boolean_mask(ids, mask > 0).to_list() != [reference.encode(t).ids for t in _TRIAL]:
-        warn("tensorflow-text splits texts otherwise, so the SavedModel takes no raw strings.")
+        warn("tensorflow-text splits texts differently, so the SavedModel takes no raw strings.")
         return None
     return inputs_of

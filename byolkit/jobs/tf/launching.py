@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,8 +11,14 @@ import tensorflow as tf
 from byolkit.core.errors import MEMORY_ADVICE, UserError, first_line, plain_errors
 from byolkit.core.options import RunOptions
 from byolkit.core.runs import Run
-from byolkit.core.runs.hardware import keep_freed_memory, threads_per_process, warn_of_unused_gpu
+from byolkit.core.runs.hardware import (
+    is_cpu_requested,
+    keep_freed_memory,
+    threads_per_process,
+    warn_of_unused_gpu,
+)
 from byolkit.core.runs.lifetime import end_with_launcher
+from byolkit.core.runs.precision import choose_precision
 from byolkit.jobs.tf.workers import StrategyProcesses, configure_cluster
 
 _POLICIES = {"no": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
@@ -23,16 +28,17 @@ _LOST_PEER = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.Canc
 @contextmanager
 def launch(
     options: RunOptions, script: str, *, logical_cpus: int = 1, tpu: str | None = None
-) -> Iterator[tuple[tf.distribute.Strategy, Run]]:
+) -> Iterator[tuple[StrategyProcesses, Run]]:
     """Join the devices, claim the run folder, and turn the block's faults into plain messages."""
     with plain_errors():
         try:
             end_with_launcher()
-            _set_precision()
+            precision = choose_precision(options, has_native_bf16=False)  # fp32 unless asked
+            keras.config.set_dtype_policy(_POLICIES[precision])
             _configure_devices(options.num_threads or threads_per_process(), logical_cpus)
             processes = StrategyProcesses(_strategy(tpu))
             with closing(Run(options, Path(script), processes, _profile)) as run:
-                yield processes.strategy, run
+                yield processes, run
         except (tf.errors.ResourceExhaustedError, MemoryError):
             raise UserError(f"out of memory. {MEMORY_ADVICE}") from None
         except _LOST_PEER as error:
@@ -42,7 +48,7 @@ def launch(
             ) from None
 
 
-def trace_graph(run: Run, function: Any) -> None:
+def trace_graph(run: Run, function: tf.types.experimental.PolymorphicFunction) -> None:
     """Show a tf.function's graph in TensorBoard."""
     if run.processes.rank == 0:
         writer = tf.summary.create_file_writer(str(run.folder / "tensorboard" / "graph"))
@@ -51,20 +57,13 @@ def trace_graph(run: Run, function: Any) -> None:
         writer.close()
 
 
-def _profile(folder: Path) -> Any:
+def _profile(folder: Path) -> AbstractContextManager[object]:
     return tf.profiler.experimental.Profile(str(folder))
-
-
-def _set_precision() -> None:
-    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if precision not in _POLICIES:
-        raise UserError(f"Keras has no --mixed_precision {precision}. Choose fp16, bf16 or no.")
-    keras.config.set_dtype_policy(_POLICIES[precision])
 
 
 def _configure_devices(threads: int, logical_cpus: int) -> None:
     gpus = tf.config.list_physical_devices("GPU")
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+    if is_cpu_requested():
         gpus = []
     elif gpus and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:  # a process for each GPU
         gpus = [gpus[int(os.environ["LOCAL_RANK"]) % len(gpus)]]

@@ -1,8 +1,9 @@
 """A transformers model's files, read without transformers."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,15 +11,23 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 from byolkit.core.errors import refusing
-from byolkit.core.manifests import read_manifest
+from byolkit.formats.manifests import read_manifest
 from byolkit.hub.files import model_file
+from byolkit.readers.json_values import Json
 
-# Each model type's prefix in weight names, and in transformers' class names.
+Config = Mapping[str, Json]  # a config.json
+
+
+class Family(NamedTuple):
+    weight_prefix: str
+    class_prefix: str  # in transformers
+
+
 FAMILIES = {
-    "bert": ("bert", "Bert"),
-    "roberta": ("roberta", "Roberta"),
-    "xlm-roberta": ("roberta", "XLMRoberta"),
-    "distilbert": ("distilbert", "DistilBert"),
+    "bert": Family("bert", "Bert"),
+    "roberta": Family("roberta", "Roberta"),
+    "xlm-roberta": Family("roberta", "XLMRoberta"),
+    "distilbert": Family("distilbert", "DistilBert"),
 }
 HEAD_CLASSES = {
     "text-classification": "SequenceClassification",
@@ -31,10 +40,14 @@ _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json")
 
 
 class Pretrained:
-    """The config, tokenizer and weights of a folder or a Hub name."""
+    """The config, tokenizer and weights of a folder or a Hub name.
 
-    def __init__(self, name: str | Path, *, is_our_choice: bool = False) -> None:
-        self.name, self.is_our_choice = str(name), is_our_choice
+    `is_default` says that we chose it, and may choose another that suits the texts better.
+    """
+
+    def __init__(self, name: str | Path, *, is_default: bool = False) -> None:
+        self.name = str(name)
+        self.is_default = is_default
         read_manifest(Path(name))  # refuses a newer format
         with refusing(f"--model_name_or_path: cannot load {name}", _CURE):
             self.config = _settings(self._fetch("config.json"))
@@ -60,9 +73,14 @@ class Pretrained:
         classes = self.config.get("architectures") or ()
         return any(name.endswith(HEAD_CLASSES[task]) for name in classes)
 
+    def has_head(self, task: str, labels: Sequence[str]) -> bool:
+        """Whether its output layer was trained for this task with these labels."""
+        has_labels = task == "question-answering" or self.labels == list(labels)
+        return self.is_tuned_for(task) and has_labels
+
     def weights(self) -> dict[str, NDArray[np.float32]]:
-        """By today's names, without the family's prefix."""
-        prefix = FAMILIES[self.config["model_type"]][0] + "."
+        """In fp32, without the family's prefix, and with old models' gamma and beta renamed."""
+        prefix = FAMILIES[self.config["model_type"]].weight_prefix + "."
         renamed = {}
         for name, value in self._weights.items():
             name = name.removeprefix(prefix).replace("LayerNorm.gamma", "LayerNorm.weight")
@@ -76,7 +94,7 @@ class Pretrained:
         return Path(path)
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    """Without the paths that transformers leaves in them, which an export must not pass on."""
+def _settings(path: Path) -> Config:
+    """A JSON file, without the local paths in it, which an export must not pass on."""
     stored = json.loads(path.read_bytes())
     return {key: value for key, value in stored.items() if not key.endswith(("_path", "_file"))}

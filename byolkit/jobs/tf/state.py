@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,10 +11,17 @@ import tensorflow as tf
 from byolkit.core.errors import MISFIT_ADVICE, NOT_FINITE, UserError, refusing, suggestion
 
 _FIRST_LOSS_SCALE = 2.0**15
-_STEPS_BETWEEN_DOUBLINGS = 2000
+_STEPS_BETWEEN_DOUBLINGS = 2000  # both as in Keras' LossScaleOptimizer
+_ADAM_FAMILY = ("Adam", "AdamW", "Adamax", "Nadam", "Lamb")
+_ADAM_SETTINGS = ("beta_1", "beta_2", "epsilon")
+
+LossFunction = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+Gradient = (
+    tf.Tensor | tf.IndexedSlices | None
+)  # of an embedding it is sparse; of an unused weight None
 
 
-def loss_function(name: str | None, is_regression: bool) -> Callable[..., tf.Tensor]:
+def loss_function(name: str | None, is_regression: bool) -> LossFunction:
     """From labels (batch, choices) and logits (batch, choices, classes) to each choice's loss.
 
     A Keras loss gets probabilities, and one-hot labels unless its name has `sparse` in it.
@@ -36,8 +42,8 @@ def loss_function(name: str | None, is_regression: bool) -> Callable[..., tf.Ten
         if is_regression:
             return function(labels[..., None], logits)
         labels = tf.cast(labels, tf.int32)
-        wanted = labels if "sparse" in name.lower() else tf.one_hot(labels, tf.shape(logits)[-1])
-        return function(wanted, tf.nn.softmax(logits))
+        targets = labels if "sparse" in name.lower() else tf.one_hot(labels, tf.shape(logits)[-1])
+        return function(targets, tf.nn.softmax(logits))
 
     return losses
 
@@ -49,7 +55,7 @@ class Gradients:
     and its clipping comes before the sum over replicas. Make this in the strategy's scope.
     """
 
-    def __init__(self, variables: Sequence[Any]) -> None:
+    def __init__(self, variables: Sequence[keras.Variable]) -> None:
         local = {
             "synchronization": tf.VariableSynchronization.ON_READ,
             "aggregation": tf.VariableAggregation.SUM,
@@ -60,7 +66,7 @@ class Gradients:
         self.loss_scale = tf.Variable(scale, trainable=False)
         self.saved = {"loss_scale": self.loss_scale} if self._is_scaled else {}
 
-    def add(self, gradients: Sequence[Any]) -> None:
+    def add(self, gradients: Sequence[Gradient]) -> None:
         """On a replica: add a micro-batch's gradients of the scaled loss."""
         for total, gradient in zip(self._sums, gradients, strict=True):
             if gradient is not None:
@@ -68,16 +74,17 @@ class Gradients:
 
     def reduce(self) -> tuple[list[tf.Tensor], tf.Tensor]:
         """On a replica: the step's gradient over all replicas, and its norm. Clears the sums."""
-        own = [total.read_value() for total in self._sums]
+        local = [total.read_value() for total in self._sums]
         if self._is_scaled:
-            own = [total / self.loss_scale for total in own]
-        summed = tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, own)
+            local = [total / self.loss_scale for total in local]
+        summed = tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, local)
         with tf.control_dependencies(summed):
             for total in self._sums:
                 total.assign(tf.zeros_like(total))
         return summed, tf.linalg.global_norm(summed)
 
     def adjust_loss_scale(self, step: int, *, finite: bool) -> None:
+        """In fp16, halve the scale after an overflow, and double it at regular steps."""
         if self._is_scaled and (not finite or step % _STEPS_BETWEEN_DOUBLINGS == 0):
             self.loss_scale.assign(self.loss_scale.numpy() * (2 if finite else 0.5))
 
@@ -85,7 +92,9 @@ class Gradients:
 class TrainingState:
     """The model's and the optimizer's variables and the loss scale, as a tf.train.Checkpoint."""
 
-    def __init__(self, model: keras.Model, optimizer: Any, gradients: Gradients) -> None:
+    def __init__(
+        self, model: keras.Model, optimizer: keras.optimizers.Optimizer, gradients: Gradients
+    ) -> None:
         # As lists: tracking the Keras objects themselves leaves some of their state out.
         self._lists = {
             "model": [variable.value for variable in model.variables],
@@ -104,7 +113,7 @@ class TrainingState:
         tf.train.Checkpoint(**self._lists, **self._extra).write(str(folder / "variables"))
 
     def load(self, folder: Path | None) -> None:
-        """Go on from a checkpoint. With None there is nothing to do."""
+        """Restore a checkpoint. With None there is nothing to do."""
         if folder is None:
             return
         path = str(folder / "variables")
@@ -119,19 +128,21 @@ class TrainingState:
 def build_optimizer(model: keras.Model, name: str, **settings: float) -> keras.optimizers.Optimizer:
     """Any Keras optimizer by name, without decay on biases and norms. Call it in the scope.
 
-    `beta_1`, `beta_2` and `epsilon` are passed on only to Adam and its kin.
+    `beta_1`, `beta_2` and `epsilon` are passed on only to Adam and its variants.
     """
-    classes: dict[str, Any] = {
-        own.lower(): value
-        for own, value in vars(keras.optimizers).items()
-        if inspect.isclass(value) and own not in ("Optimizer", "LossScaleOptimizer")
+    classes = {
+        key.lower(): value
+        for key, value in vars(keras.optimizers).items()
+        if inspect.isclass(value) and key not in ("Optimizer", "LossScaleOptimizer")
     }
     if (chosen := classes.get(name.lower())) is None:
         hint = suggestion(name.lower(), classes) or f" There are {', '.join(classes)}."
         raise UserError(f"--optimizer: Keras has no {name!r}.{hint}")
-    if chosen.__name__ not in ("Adam", "AdamW", "Adamax", "Nadam", "Lamb"):
-        settings = {key: settings[key] for key in settings.keys() - {"beta_1", "beta_2", "epsilon"}}
-    optimizer = (FusedAdamW if chosen is keras.optimizers.AdamW else chosen)(**settings)
+    if chosen.__name__ not in _ADAM_FAMILY:
+        settings = {key: value for key, value in settings.items() if key not in _ADAM_SETTINGS}
+    if chosen is keras.optimizers.AdamW:
+        chosen = FusedAdamW
+    optimizer = chosen(**settings)
     optimizer.exclude_from_weight_decay([v for v in model.trainable_variables if v.ndim < 2])
     optimizer.build(model.trainable_variables)
     return optimizer
@@ -140,15 +151,16 @@ def build_optimizer(model: keras.Model, name: str, **settings: float) -> keras.o
 class FusedAdamW(keras.optimizers.AdamW):
     """Keras' formula in one kernel. Keras itself passes over each weight a dozen times."""
 
-    def build(self, variables: Any) -> None:
+    def build(self, variables: Sequence[keras.Variable]) -> None:
         super().build(variables)
-        self._places = {_identity(variable.value): n for n, variable in enumerate(variables)}
+        self._indices = {_identity(variable.value): n for n, variable in enumerate(variables)}
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        momentum, velocity = (
-            [v for v in self.variables if v.name.endswith(kind)][self._places[_identity(variable)]]
-            for kind in ("momentum", "velocity")
-        )
+    def update_step(
+        self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor
+    ) -> None:
+        index = self._indices[_identity(variable)]
+        momentum = [slot for slot in self.variables if slot.name.endswith("momentum")][index]
+        velocity = [slot for slot in self.variables if slot.name.endswith("velocity")][index]
         step = tf.cast(self.iterations + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,

@@ -10,23 +10,28 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import SupportsFloat, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from byolkit.core.atomic import write_whole
+from byolkit.core.console import counted
 from byolkit.core.errors import UserError
 from byolkit.core.runs.hardware import describe_precision, faster_precision
 from byolkit.core.runs.processes import Processes
 
+T = TypeVar("T")
+
 _SECONDS_TO_MEET = 120
+_PRECISIONS = {"mixed_float16": "fp16", "mixed_bfloat16": "bf16"}
 
 
 def configure_cluster() -> None:
     """`accelerate launch` starts several copies and sets no TF_CONFIG, so build one for them."""
-    count, rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
+    count = int(os.environ.get("WORLD_SIZE", "1"))
+    rank = int(os.environ.get("RANK", "0"))
     if count == 1 or "TF_CONFIG" in os.environ:
         return
     if count != int(os.environ.get("LOCAL_WORLD_SIZE", count)):
@@ -59,46 +64,48 @@ class StrategyProcesses(Processes):
         if self.count > 1:
             cluster = strategy.cluster_resolver
             follows_chief = cluster.task_type != "chief" and "chief" in cluster.cluster_spec().jobs
-            self.rank = cluster.task_id + follows_chief
-            os.environ["RANK"] = str(self.rank)  # so that only the first one speaks
+            self.rank = cluster.task_id + 1 if follows_chief else cluster.task_id
+            os.environ["RANK"] = str(self.rank)  # so that only the first one prints
         words = tf.TensorSpec([None], tf.int32)
         self._joined = tf.function(self._join, input_signature=[words], autograph=False)
 
     def describe(self) -> dict[str, str]:
         kind = tf.DeviceSpec.from_string(self.strategy.extended.worker_devices[0]).device_type
         threads = tf.config.threading.get_intra_op_parallelism_threads()
-        names = {"mixed_float16": "fp16", "mixed_bfloat16": "bf16"}
-        precision = names.get(keras.config.dtype_policy().name, "fp32")
+        precision = _PRECISIONS.get(keras.config.dtype_policy().name, "fp32")
         gpus = tf.config.get_visible_devices("GPU")
         details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
         faster = faster_precision(kind, details.get("compute_capability"))
+        processes = "1 process" if self.count == 1 else f"{self.count} processes"
+        replicas = f"{self.strategy.num_replicas_in_sync} x {kind}"
         return {
-            "devices": f"{self.strategy.num_replicas_in_sync} x {kind} in {self.count} "
-            f"process{'es' * (self.count > 1)}, {threads} thread{'s' * (threads > 1)} each",
+            "devices": f"{replicas} in {processes}, {counted(threads, 'thread')} each",
             "precision": describe_precision(precision, faster),
         }
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
+        """TensorFlow gathers only tensors, so each value travels pickled, as int32 words."""
         if self.count == 1:
             return [value]
         message = pickle.dumps(value)
         words = np.frombuffer(message + bytes(-len(message) % 4), np.int32)
-        rest, values = self._joined(np.insert(words, 0, len(words))).numpy(), []
+        rest = self._joined(np.insert(words, 0, len(words))).numpy()
+        values = []
         while len(rest):  # each worker's size, and then its words
-            own, rest = np.split(rest[1:], rest[:1])
-            values.append(pickle.loads(own.tobytes()))  # from this run's own workers
+            words, rest = np.split(rest[1:], rest[:1])
+            values.append(pickle.loads(words.tobytes()))  # from this run's own workers
         return values
 
-    def mean(self, values: Sequence[Any]) -> list[float]:
-        own = tf.stack([tf.cast(value, tf.float32) for value in values]).numpy()
-        return np.mean(self.gather(own), axis=0).tolist()
+    def mean(self, values: Sequence[SupportsFloat]) -> list[float]:
+        local = tf.stack([tf.cast(value, tf.float32) for value in values]).numpy()
+        return np.mean(self.gather(local), axis=0).tolist()
 
     def _join(self, words: tf.Tensor) -> tf.Tensor:
-        """All workers' words in a row. A worker's first replica speaks for it."""
+        """All workers' words in a row. Only a worker's first replica sends them."""
 
         def on_replica() -> tf.Tensor:
             context = tf.distribute.get_replica_context()
-            speaks = tf.equal(context.replica_id_in_sync_group % self.local_replicas, 0)
-            return context.all_gather(words[: tf.size(words) * tf.cast(speaks, tf.int32)], axis=0)
+            is_first = tf.equal(context.replica_id_in_sync_group % self.local_replicas, 0)
+            return context.all_gather(words[: tf.where(is_first, tf.size(words), 0)], axis=0)
 
         return self.strategy.experimental_local_results(self.strategy.run(on_replica))[0]
