@@ -372,11 +372,11 @@ class ImageEmbedder(Embedder[Tensor]):
         with self._mixed_precision():
             return self.encoder.embed(contents).float().cpu()
 
-    def small(self, path: str) -> "Image":
-        """A usable image for Pillow, quickly: perhaps not much over a thumbnail's size."""
+    def small(self, path: str, side: int = 96) -> "Image":
+        """A usable image for Pillow, quickly: perhaps not much over `side` pixels."""
         from byolkit.vision.decoding import decode
 
-        return decode(Path(path), 96, self.encoder.settings["pixel_range"])[0]
+        return decode(Path(path), side, self.encoder.settings["pixel_range"])[0]
 
     def _check(self, contents: list[str]) -> None:
         from byolkit.vision.decoding import check_contrast

@@ -1,20 +1,23 @@
 """A quicker dropout for CPUs, where torch's draws and keeps a whole number for each element."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from byolkit.core.pt.devices import full_precision
 
-_LEVELS = 1 << 16
+_LEVELS = 1 << 16  # each element gets 16 random bits
 _ATTENTION = "byolkit"
 _PLAIN_ATTENTION = ("bert", "roberta", "xlm-roberta", "distilbert")
 
 
-def use_quick_dropout(model: Any) -> None:
-    """Swap the model's dropout, and a BERT's attention, for those below. Other masks get drawn."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+def use_quick_dropout(model: nn.Module) -> None:
+    """Swap the model's dropout, and a BERT's attention, for those below.
+
+    The masks then differ from torch's for the same seed, and have the same distribution.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
     from transformers.masking_utils import sdpa_mask
 
     AttentionInterface.register(_ATTENTION, _attention)
@@ -22,7 +25,7 @@ def use_quick_dropout(model: Any) -> None:
     for module in model.modules():
         if type(module) is nn.Dropout:
             module.__class__ = _QuickDropout
-    if hasattr(model, "config") and model.config.model_type in _PLAIN_ATTENTION:
+    if isinstance(model, PreTrainedModel) and model.config.model_type in _PLAIN_ATTENTION:
         model.set_attn_implementation(_ATTENTION)
 
 
@@ -47,27 +50,37 @@ def _dropped(values: Tensor, p: float) -> Tensor:
     """Cuts each 64-bit draw into four, so `p` is rounded to a multiple of 1/65,536."""
     dropped = round(p * _LEVELS)
     draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    lots = draws.view(torch.int16)[: values.numel()].view(values.shape)
-    return (values * (lots >= dropped - _LEVELS // 2)).mul_(_LEVELS / (_LEVELS - dropped))
+    bits = draws.view(torch.int16)[: values.numel()].view(values.shape)
+    return (values * (bits >= dropped - _LEVELS // 2)).mul_(_LEVELS / (_LEVELS - dropped))
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **settings: Any
-) -> Any:
-    """torch's own, but for dropout on a CPU, for which it has no fused kernel."""
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    scaling: float,
+    dropout: float = 0.0,
+    **others: object,
+) -> tuple[Tensor, None]:
+    """torch's attention, except with dropout on a CPU, for which it has no fused kernel.
+
+    Inputs are (rows, heads, width, head size), and the output is (rows, width, heads, head size).
+    """
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    p = settings.get("dropout", 0.0)
-    if module.is_causal or not _is_quicker(query, p):
+    if module.is_causal or not _is_quicker(query, dropout):
+        fused = partial(sdpa_attention_forward, scaling=scaling, dropout=dropout, **others)
         if query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16:
             with full_precision(query.device):  # the kernel's backward is slow in bf16
-                parts = query.float(), key.float(), value.float()
-                return sdpa_attention_forward(module, *parts, attention_mask, **settings)
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
-    scores = (query @ key.mT).mul_(settings["scaling"])
+                return fused(module, query.float(), key.float(), value.float(), attention_mask)
+        return fused(module, query, key, value, attention_mask)
+    scores = (query @ key.mT).mul_(scaling)
     if attention_mask is not None and attention_mask.dtype == torch.bool:
         scores = scores.masked_fill(~attention_mask, -torch.inf)
     elif attention_mask is not None:
         scores = scores + attention_mask
-    weights = _dropped(scores.softmax(-1).to(value.dtype), p)
+    weights = _dropped(scores.softmax(-1).to(value.dtype), dropout)
     return (weights @ value).transpose(1, 2).contiguous(), None

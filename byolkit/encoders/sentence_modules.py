@@ -5,7 +5,7 @@ import inspect
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,9 +13,20 @@ from tokenizers import Tokenizer, normalizers
 from torch import Tensor, nn
 from torch.nn import functional
 
+from byolkit.core.manifests import MANIFEST
 from byolkit.encoders.packed import PackedTexts, pool
 from byolkit.encoders.pretrained import max_positions, quietly
-from byolkit.hub.files import model_file, model_json, sentence_config, sentence_modules
+from byolkit.hub.files import (
+    Json,
+    model_file,
+    model_json,
+    module_kinds,
+    sentence_config,
+    sentence_modules,
+)
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 _MODES = {  # in the order in which the older configs join them
     "cls": "pooling_mode_cls_token",
@@ -25,11 +36,14 @@ _MODES = {  # in the order in which the older configs join them
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
-_POOLED = "sentence_embedding"
+_PACKAGE = "sentence_transformers.models"
+_POOLED = "sentence_embedding"  # the feature that modules after the pooling read and write
+_OUR_PROMPT = "byolkit"  # the name of a prompt that the model had no name for
+_HARMLESS_TOKENIZER_CALLS = {"max_length", "padding", "truncation", "return_tensors"}
 
 
 class _Dense(nn.Module):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Json) -> None:
         super().__init__()
         self.config = config
         sizes = config["in_features"], config["out_features"]
@@ -53,18 +67,19 @@ class _Normalize(nn.Module):
 
 @dataclass
 class SentenceModules:
-    """For a plain encoder: mean pooling, and nothing more."""
+    """The defaults are those of a plain encoder: mean pooling, and nothing more."""
 
-    modes: tuple[str, ...] = ("mean",)
-    include_prompt: bool = True
-    layers: list[nn.Module] = field(default_factory=list)
+    modes: tuple[str, ...] = ("mean",)  # of pooling; their results are concatenated
+    include_prompt: bool = True  # whether the prompt's tokens are pooled
+    layers: list[nn.Module] = field(default_factory=list)  # Dense and Normalize, after the pooling
     max_seq_length: int | None = None
     lower_case: bool = False
-    settings: dict[str, Any] = field(default_factory=dict)  # the prompts, above all
+    settings: Json = field(default_factory=dict)  # config_sentence_transformers.json: the prompts
     side_lengths: dict[str, int] = field(default_factory=dict)  # query_length, document_length
 
     @property
     def prompt(self) -> str:
+        """What stands before each text by default."""
         prompts = self.settings.get("prompts") or {}
         return prompts.get(self.settings.get("default_prompt_name"), "")
 
@@ -72,38 +87,45 @@ class SentenceModules:
     def layer_kinds(self) -> list[str]:
         return [type(layer).__name__.lstrip("_") for layer in self.layers]
 
-    def length_for(self, model: Any, tokenizer: Any) -> int:
-        own = self.max_seq_length or tokenizer.model_max_length
-        return min(own, max_positions(model.base_model))
+    def length_for(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerFast") -> int:
+        """The number of tokens at which sentence-transformers cuts a text."""
+        length = self.max_seq_length or tokenizer.model_max_length
+        return min(length, max_positions(model.base_model))
 
     def use_prompt(self, prompt: str) -> None:
         """Make it the default, under the name that the model has for it, or a new one."""
         if prompt == self.prompt:
             return
         prompts = dict(self.settings.get("prompts") or {})
-        name = next((name for name in prompts if prompts[name] == prompt), "byolkit")
-        # encode_query and encode_document never fall back on the default. A model's own stay.
-        for side in ("query", "document"):
-            if prompts.get(side) in (None, "", prompts.get("byolkit")):
-                prompts[side] = (side == "document" and prompts.get("passage")) or prompt
+        name = next((name for name in prompts if prompts[name] == prompt), _OUR_PROMPT)
+        # encode_query and encode_document never fall back on the default, so they need it too,
+        # unless the model came with prompts for them.
+        replaceable = (None, "", prompts.get(_OUR_PROMPT))
+        if prompts.get("query") in replaceable:
+            prompts["query"] = prompt
+        if prompts.get("document") in replaceable:
+            prompts["document"] = prompts.get("passage") or prompt
         self.settings |= {"prompts": prompts | {name: prompt}, "default_prompt_name": name}
 
     @classmethod
-    def load(cls, name: str) -> "SentenceModules | None":
-        """None if the model has none. A ValueError names what we could not keep."""
+    def load(cls, name: str) -> Self | None:
+        """None for a plain encoder. A ValueError names a setting that we could not follow."""
+        if _is_cross_encoder(name):
+            raise ValueError("it is a CrossEncoder, which scores pairs of texts and has no vectors")
         listed = sentence_modules(name)
         if not listed:
             return None
         config = sentence_config(name)
         calls = config.get("processing_kwargs") or {}
         call = calls.get("text", {}) | calls.get("common", {})
-        changes = call.keys() - {"max_length", "padding", "truncation", "return_tensors"}
+        changes = call.keys() - _HARMLESS_TOKENIZER_CALLS
         changes |= set(filter(config.get, ("config_args", "config_kwargs", "query_expansion")))
         changes |= config.get("modality_config", {}).keys() & {"message"}  # a chat template
         if changes:
             raise ValueError(f"its sentence_bert_config.json sets {min(changes)}")
         length = call.get("max_length") or config["tokenizer_args"].get("model_max_length")
-        sides = () if "max_length" in call else ("query_length", "document_length")  # it overrules
+        # A length in the tokenizer's call overrules those for queries and documents.
+        sides = () if "max_length" in call else ("query_length", "document_length")
         found = cls(
             max_seq_length=length or config.get("max_seq_length"),
             side_lengths={side: config[side] for side in sides if config.get(side)},
@@ -112,6 +134,8 @@ class SentenceModules:
         )
         for module in listed[1:]:
             found._add(name, module["type"], module["path"])
+        if module_kinds(name)[1:2] != ["Pooling"]:
+            raise ValueError("its modules.json has no Pooling module after the transformer")
         return found
 
     def _add(self, name: str, kind: str, path: str) -> None:
@@ -127,7 +151,8 @@ class SentenceModules:
         elif not config:
             raise ValueError(f"{path}/config.json is missing")
         elif kind == "Pooling":
-            modes = config.get("pooling_mode") or [m for m in _MODES if config.get(_MODES[m])]
+            older_modes = [mode for mode, key in _MODES.items() if config.get(key)]
+            modes = config.get("pooling_mode") or older_modes
             self.modes = (modes,) if isinstance(modes, str) else tuple(modes) or ("mean",)
             self.include_prompt = config.get("include_prompt", True)
         else:
@@ -139,23 +164,27 @@ class SentenceModules:
             else:
                 raise ValueError(f"the weights of {path} are missing")
 
-    def save_with(self, folder: Path, model: Any, tokenizer: Any) -> None:
-        """A whole sentence encoder. Its tokenizer cuts where ours does."""
+    def save_with(
+        self, folder: Path, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerFast"
+    ) -> None:
+        """Save a whole sentence encoder. Its tokenizer cuts where ours does."""
         with quietly():
             model.save_pretrained(folder)
         tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.model_max_length, tokenizer.truncation_side = self.max_seq_length, "right"
+        tokenizer.model_max_length = self.max_seq_length
+        tokenizer.truncation_side = "right"
         tokenizer.init_kwargs.pop("max_length", None)
         tokenizer.backend_tokenizer.no_padding()
         tokenizer.backend_tokenizer.enable_truncation(self.max_seq_length)
         tokenizer.save_pretrained(folder)
-        encoder, arguments = model.base_model, {}
+        encoder = model.base_model
+        arguments: Json = {}
         can_pool = "add_pooling_layer" in inspect.signature(type(encoder)).parameters
         if can_pool and getattr(encoder, "pooler", None) is None:  # or it is reported as missing
             arguments = {"model_args": {"add_pooling_layer": False}}
         self._save(folder, model.config.hidden_size, arguments)
 
-    def plain_tokenizer(self, tokenizer: Any) -> Tokenizer:
+    def plain_tokenizer(self, tokenizer: "PreTrainedTokenizerFast") -> Tokenizer:
         """For use without transformers. It lower-cases by itself, and neither cuts nor pads."""
         plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         plain.no_padding()
@@ -165,23 +194,24 @@ class SentenceModules:
             plain.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
         return plain
 
-    def _save(self, folder: Path, hidden_size: int, arguments: dict[str, Any]) -> None:
+    def _save(self, folder: Path, hidden_size: int, transformer_arguments: Json) -> None:
         """In the older layout, which every version of sentence-transformers reads."""
-        pooling: dict[str, Any] = {"word_embedding_dimension": hidden_size}
-        if self.modes == tuple(mode for mode in _MODES if mode in self.modes):
-            pooling |= {_MODES[mode]: mode in self.modes for mode in ("cls", "mean", *self.modes)}
-        else:
-            pooling["pooling_mode"] = self.modes
-        if not self.include_prompt:
-            pooling["include_prompt"] = False
         kinds = ["Transformer", "Pooling", *self.layer_kinds]
-        paths = [f"{index}_{kind}" * (index > 0) for index, kind in enumerate(kinds)]
-        types = enumerate(f"sentence_transformers.models.{kind}" for kind in kinds)
-        listed = [{"idx": i, "name": str(i), "path": paths[i], "type": t} for i, t in types]
-        length = {"max_seq_length": self.max_seq_length, "do_lower_case": self.lower_case}
-        length |= self.side_lengths
-        files = {"modules.json": listed, "sentence_bert_config.json": length | arguments}
-        files["1_Pooling/config.json"] = pooling
+        paths = [f"{index}_{kind}" if index else "" for index, kind in enumerate(kinds)]
+        listed = [
+            {"idx": index, "name": str(index), "path": paths[index], "type": f"{_PACKAGE}.{kind}"}
+            for index, kind in enumerate(kinds)
+        ]
+        files: dict[str, object] = {
+            "modules.json": listed,
+            "sentence_bert_config.json": {
+                "max_seq_length": self.max_seq_length,
+                "do_lower_case": self.lower_case,
+                **self.side_lengths,
+                **transformer_arguments,
+            },
+            "1_Pooling/config.json": self._pooling_config(hidden_size),
+        }
         if self.settings:
             files["config_sentence_transformers.json"] = self.settings
         for path in paths:
@@ -193,6 +223,32 @@ class SentenceModules:
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
+    def _pooling_config(self, hidden_size: int) -> Json:
+        config: Json = {"word_embedding_dimension": hidden_size}
+        has_older_order = self.modes == tuple(mode for mode in _MODES if mode in self.modes)
+        if has_older_order:
+            config |= {_MODES[mode]: mode in self.modes for mode in ("cls", "mean", *self.modes)}
+        else:
+            config["pooling_mode"] = self.modes
+        if not self.include_prompt:
+            config["include_prompt"] = False
+        return config
+
+
+def _is_cross_encoder(name: str) -> bool:
+    """Older ones say so only by their head, which gives one score. train_tf.py's may too."""
+    if model_json(name, "config_sentence_transformers.json").get("model_type") == "CrossEncoder":
+        return True
+    if sentence_modules(name) or Path(name, MANIFEST).exists():
+        return False
+    config = model_json(name, "config.json")
+    architectures = config.get("architectures") or []
+    has_head = any(kind.endswith("ForSequenceClassification") for kind in architectures)
+    is_marked = (
+        "sentence_transformers" in config or "sbert_ce_default_activation_function" in config
+    )
+    return has_head and (is_marked or len(config.get("id2label", ())) == 1)
+
 
 class Pooler(nn.Module):
     """From token states to one embedding for each text. Its layers are frozen.
@@ -202,10 +258,11 @@ class Pooler(nn.Module):
 
     def __init__(self, modules: SentenceModules, hidden_size: int, prompt_tokens: int) -> None:
         super().__init__()
-        self._modes, self._skipped = modules.modes, 0 if modules.include_prompt else prompt_tokens
-        self._normalizes = bool(modules.layers) and isinstance(modules.layers[-1], _Normalize)
-        self._kept = modules.settings.get("truncate_dim")
-        self.layers = nn.Sequential(*modules.layers[: len(modules.layers) - self._normalizes])
+        self._modes = modules.modes
+        self._skipped = 0 if modules.include_prompt else prompt_tokens
+        self._truncated_size = modules.settings.get("truncate_dim")
+        self._normalizes = modules.layer_kinds[-1:] == ["Normalize"]
+        self.layers = nn.Sequential(*(modules.layers[:-1] if self._normalizes else modules.layers))
         self.size = hidden_size * len(modules.modes)
         for layer in self.layers:
             if isinstance(layer, _Dense):
@@ -215,6 +272,7 @@ class Pooler(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, states: Tensor, texts: PackedTexts) -> Tensor:
+        """From packed states (rows * width, hidden) to embeddings (texts, size)."""
         if self._modes in (("mean",), ("cls",)) and not self._skipped:  # these need no padding
             pooling = "mean" if self._modes == ("mean",) else "first"
             return self.layers(pool(states, texts, pooling)).float()
@@ -228,17 +286,24 @@ class Pooler(nn.Module):
         return self.layers(torch.cat(pooled, 1))
 
     def finished(self, embeddings: Tensor) -> Tensor:
+        """The vectors as sentence-transformers gives them: normalised and cut, if it does that."""
         embeddings = functional.normalize(embeddings) if self._normalizes else embeddings
-        return embeddings[:, : self._kept]
+        return embeddings[:, : self._truncated_size]
 
 
-def _pooled(tokens: Tensor, lengths: Tensor, mode: str, skipped: int) -> Tensor:
-    offsets, last = torch.arange(tokens.shape[1], device=tokens.device), lengths[:, None] - 1
-    counted = ((offsets >= skipped) & (offsets <= last))[..., None]
-    if mode in ("cls", "lasttoken"):
-        counted = (offsets == (last.clamp(max=skipped) if mode == "cls" else last))[..., None]
+def _pooled(states: Tensor, lengths: Tensor, mode: str, skipped: int) -> Tensor:
+    """One pooling of `states` (texts, width, hidden), without the first `skipped` tokens."""
+    offsets = torch.arange(states.shape[1], device=states.device)
+    last = lengths[:, None] - 1
+    if mode == "cls":
+        counted = offsets == last.clamp(max=skipped)
+    elif mode == "lasttoken":
+        counted = offsets == last
+    else:
+        counted = (offsets >= skipped) & (offsets <= last)
+    counted = counted[..., None]
     if mode == "max":
-        return tokens.masked_fill(~counted, -torch.inf).amax(1)
+        return states.masked_fill(~counted, -torch.inf).amax(1)
     weights = counted * (offsets[:, None] + 1.0 if mode == "weightedmean" else 1.0)
     total = weights.sum(1)
-    return (tokens * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+    return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)

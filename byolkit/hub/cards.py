@@ -10,9 +10,11 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData, try_to_load_fr
 
 from byolkit.core.console import escaped
 
-_MODELS = ("Started from", "Teacher")
+_FACTS_THAT_NAME_MODELS = ("Started from", "Teacher")
+_TORCHVISION_OR_RANDOM = re.compile(r"random weights|DEFAULT|IMAGENET1K_\w+")
+_HUB_NAME = re.compile(r"(\w+([.-]\w+)*/)?\w+([.-]\w+)*")
 _PATHS_IN_OLDER_CARDS = re.compile(r"^- (Started from|Teacher|Trained on|Scored on): .*\n", re.M)
-_TASKS_OF_OLDER_CARDS = {
+_TASKS_OF_OLDER_CARDS = {  # the library and the task, by the model's kind
     "text": ("sentence-transformers", "sentence-similarity"),
     "image": ("torchvision", "image-feature-extraction"),
     "coil": (None, "feature-extraction"),
@@ -37,7 +39,11 @@ def write_card(
     start: str | None = None,
     scores: Mapping[str, float] | None = None,
 ) -> None:
-    """The first of `tags` is the task. `start` is the model that training began from."""
+    """Write the folder's README.md, with the metadata that the Hub shows.
+
+    `facts` become a list, and `usage` a block of Python. The first of `tags` is the task. `start`
+    is the base model, which is named only if it is public.
+    """
     measured = [
         EvalResult(tags[0], "private", "The run's evaluation data", name, float(value))
         for name, value in (scores or {}).items()
@@ -53,7 +59,8 @@ def write_card(
         byolkit_card=2,
     )
     facts = {"Started from": start, **facts}
-    facts |= {name: _public_name(str(facts[name])) for name in _MODELS if facts.get(name)}
+    for name in filter(facts.get, _FACTS_THAT_NAME_MODELS):
+        facts[name] = _public_name(str(facts[name]))
     listed = "\n".join(f"- {name}: {literal(fact)}" for name, fact in facts.items() if fact)
     code = textwrap.dedent(usage).strip()
     card = f"---\n{about}\n---\n\n# {title}\n\n{listed}\n\n```python\n{code}\n```\n"
@@ -72,21 +79,21 @@ def migrate_card(path: Path, kind: str) -> None:
 
 
 def _public_name(name: str) -> str:
-    is_known = re.fullmatch(r"random weights|DEFAULT|IMAGENET1K_\w+", name) or _is_on_the_hub(name)
-    return name if is_known else "a local model"
+    is_public = _TORCHVISION_OR_RANDOM.fullmatch(name) or _is_on_the_hub(name)
+    return name if is_public else "a local model"
 
 
 def _is_on_the_hub(name: str) -> bool:
     """Only the cache tells a Hub model's name from the path of a folder that has gone."""
-    is_name = re.fullmatch(r"(\w+([.-]\w+)*/)?\w+([.-]\w+)*", name) and not Path(name).exists()
+    is_name = _HUB_NAME.fullmatch(name) and not Path(name).exists()
     return bool(is_name and try_to_load_from_cache(name, "config.json"))
 
 
-def _base_model(start: str) -> str | None:
+def _base_model(name: str) -> str | None:
     """The Hub takes no path as a base model, so a folder's own card is asked for its."""
-    if _is_on_the_hub(start):
-        return start
-    card = Path(start, "README.md")
+    if _is_on_the_hub(name):
+        return name
+    card = Path(name, "README.md")
     text = card.read_text("utf-8", "replace") if card.is_file() else ""
     found = re.search(r"^base_model: (\w[\w.-]*(/[\w.-]+)?)$", text, re.MULTILINE)
     return found[1] if found and not Path(found[1]).exists() else None

@@ -36,6 +36,15 @@ def model_file(name: str | Path, file: str) -> str | None:
     return cached or _download(str(name), file)
 
 
+def has_cached_tokenizer(name: str | Path) -> bool:
+    """Whether this is a model on the Hub, whose newest tokenizer has been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).exists() or not model_file(name, "tokenizer_config.json"):
+        return False
+    return isinstance(try_to_load_from_cache(str(name), "tokenizer.json"), str)
+
+
 def model_json(name: str | Path, file: str) -> Json:
     """One of a model's JSON files. It is empty if the model has no such file."""
     return _parsed(model_file(name, file)) or {}

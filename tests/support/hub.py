@@ -4,9 +4,11 @@ import base64
 import hashlib
 import json
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +19,8 @@ COMMIT = "1" * 40
 def mock_hub():
     """`repos` has each one's files by name, and whether it is "private". The user is "me".
 
-    A file that is a number is answered with that status.
+    A file that is a number is answered with that status, and with `is_down` everything is with 503.
+    `waits` has the seconds that the client would have slept before trying again.
     """
     from huggingface_hub import constants
     from huggingface_hub.utils import _http
@@ -26,7 +29,10 @@ def mock_hub():
         ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as server,
         pytest.MonkeyPatch.context() as patch,
     ):
-        server.repos, address = {}, f"http://127.0.0.1:{server.server_port}"
+        server.repos = {}
+        server.is_down = False
+        server.waits = []
+        address = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
@@ -34,7 +40,8 @@ def mock_hub():
         settings |= {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
         for name, value in settings.items():
             patch.setattr(constants, name, value)
-        patch.setattr(_http.time, "sleep", lambda seconds: None)  # between its retries
+        clock = SimpleNamespace(**vars(time) | {"sleep": server.waits.append})
+        patch.setattr(_http, "time", clock)
         for name, value in {"HF_TOKEN": "hf_test", "NO_PROXY": "127.0.0.1"}.items():
             patch.setenv(name, value)
         try:
@@ -50,6 +57,8 @@ def files_of(folder):
 
 class _Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.server.is_down:
+            return self.answer({}, 503)
         parts = self.path.partition("?")[0].removeprefix("/api/models").split("/")[1:]
         name = "/".join(parts[:2])
         if (repo := self.server.repos.get(name)) is None:
@@ -94,7 +103,8 @@ class _Hub(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body * (self.command != "HEAD"))
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass

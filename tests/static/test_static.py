@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ from support.scripts import (
 )
 from support.text import table_of, topical_rows
 
+from byolkit.jobs.static.student import load_teacher
+
 STATIC, EXPORT, CLASSIFY = (
     SCRIPTS / f"{name}.py" for name in ("train_static", "export", "classify")
 )
@@ -50,7 +53,7 @@ def embedded(model, texts):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, tiny_model):
     root = tmp_path_factory.mktemp("static")
-    (root / "pile.txt").write_text("\n".join(sentences(600, 3, 2, 6)))
+    (root / "corpus.txt").write_text("\n".join(sentences(600, 3, 2, 6)))
     (root / "labels.csv").write_text(table_of(topical_rows(40)))
     longer = {
         "dim": 16,
@@ -61,7 +64,7 @@ def run(tmp_path_factory, tiny_model):
     }
     places = {"labels_file": root / "labels.csv", "output_dir": root / "run"}
     assert (
-        run_here(STATIC, **toy_options(tiny_model("bert"), root / "pile.txt", **longer, **places))
+        run_here(STATIC, **toy_options(tiny_model("bert"), root / "corpus.txt", **longer, **places))
         == 0
     )
     return root / "run"
@@ -81,16 +84,20 @@ def test_other_libraries_give_our_vectors(run):
     ours, folder = embedded(run / "model", TEXTS), str(run / "model")
     np.testing.assert_allclose(SentenceTransformer(folder).encode(TEXTS), ours, atol=2e-3)
     np.testing.assert_allclose(StaticModel.from_pretrained(folder).encode(TEXTS), ours, atol=1e-3)
+    assert not SentenceTransformer(folder).encode(["", "🙂"]).any()  # and so no NaN
     assert str(run.parent) not in (run / "model/README.md").read_text()
 
 
-def test_the_proof_centres_the_teacher_as_the_student_is(run, tiny_model, capsys):
+def test_the_comparison_centres_the_teacher_as_the_student_is(run, tiny_model, capsys):
     scoring = {"do_train": False, "labels_file": run.parent / "labels.csv"}
     texts, labels = zip(*dict(topical_rows(40)).items(), strict=True)
     vectors = normalize(embedded(tiny_model("bert"), texts))
-    cosines, kin = cosine_similarity(vectors - vectors.mean(0)), np.equal.outer(labels, labels)
+    cosines = cosine_similarity(vectors - vectors.mean(0))
+    same_class = np.equal.outer(labels, labels)
     others = ~np.eye(len(texts), dtype=bool)
-    centred = [average_precision_score(kin[n, o], cosines[n, o]) for n, o in enumerate(others)]
+    centred = [
+        average_precision_score(same_class[n, o], cosines[n, o]) for n, o in enumerate(others)
+    ]
     results = json.loads((run / "results.json").read_text())
     assert results["teacher_eval_map"] == pytest.approx(np.mean(centred), abs=1e-3)
     assert results["eval_map"] == pytest.approx(logged(run, "eval_map")[60], abs=5e-3)
@@ -170,6 +177,21 @@ def test_onnx_labels_as_classify_does_and_nothing_gets_no_label(int8, error, run
     assert not as_the_docs_serve([""])["scores"].any()
 
 
-def test_a_static_model_is_no_teacher_or_start(run, corpus, capsys):
+def test_a_ruined_student_is_no_result(tiny_model, corpus, capsys):
+    options = toy_options(tiny_model("bert"), corpus, learning_rate=20, eval_steps=4)
+    assert "lower --learning_rate" in refusal(capsys, STATIC, **options)
+    assert "lower --learning_rate" in refusal(
+        capsys, EMBED, model="run", input=corpus, output="v.npy"
+    )
+
+
+def test_a_run_that_stored_no_prompt_resumes_without_one(tiny_model):
+    shutil.copytree(tiny_model("bert"), "e5-small-v2")
+    for is_resumed, expected in [(False, "query: "), (True, "")]:
+        teacher = load_teacher("e5-small-v2", None, [], torch.device("cpu"), is_resumed=is_resumed)
+        assert teacher.modules.prompt == expected
+
+
+def test_a_static_model_is_no_teacher_or_base_model(run, corpus, capsys):
     assert "is a static model" in refusal(capsys, STATIC, **toy_options(run, corpus))
     assert "is a static model" in refusal(capsys, TEXT, model_name_or_path=run, train_file=corpus)

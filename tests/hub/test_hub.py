@@ -14,6 +14,7 @@ from support.hub import files_of, mock_hub
 from support.scripts import EMBED, SCRIPTS, TEXT, refusal, run_here
 from support.text import neighbor_options, table_of, topical_rows
 
+from byolkit.formats.trained_rows import text_hash, write_trained_rows
 from byolkit.hub.cards import write_card
 
 EXPORT = SCRIPTS / "export.py"
@@ -46,11 +47,13 @@ def run(tmp_path_factory, tiny_model, corpus):
     config = json.loads((root / "start/config.json").read_text())
     classes = {"id2label": {"0": "acme keep"}, "label2id": {"acme keep": 0}}
     (root / "start/config.json").write_text(json.dumps(config | classes))
-    shutil.copy(corpus, root / "acme-pile.txt")
+    shutil.copy(corpus, root / "acme-corpus.txt")
     (root / "start/README.md").write_text("---\nbase_model: some/encoder\n---\n")
     (root / "acme.csv").write_text(table_of(topical_rows(20)))
     places = {"labels_file": root / "acme.csv", "output_dir": root / "run"}
-    assert run_here(TEXT, **neighbor_options(root / "start", root / "acme-pile.txt", **places)) == 0
+    assert (
+        run_here(TEXT, **neighbor_options(root / "start", root / "acme-corpus.txt", **places)) == 0
+    )
     return root / "run"
 
 
@@ -58,6 +61,7 @@ def test_an_upload_is_private_has_the_scores_and_names_no_file(run, hub):
     assert SentenceTransformer(str(run / "model"))[0].auto_model.pooler is None  # none is missing
     shutil.copytree(run / "checkpoint-4", "checkpoint")
     Path("checkpoint/acme-salaries.csv").write_text("left here by its owner")
+    write_trained_rows(Path("checkpoint"), [text_hash("a private text")])
     assert run_here(EXPORT, model="checkpoint", push_to_hub="new") == 0
     uploaded = hub.repos["me/new"]
     assert uploaded.pop("private")
@@ -104,7 +108,7 @@ def test_an_older_model_loses_its_paths_and_keeps_its_saved_weights(run, hub):
 def test_an_upload_replaces_the_last_models_files_and_no_others(run, hub):
     stale = ["onnx/model.onnx", "deploy/model.onnx.data", "2_Dense/model.safetensors"]
     stale += ["byolkit.json", "onnx/byolkit.json", "deploy/byolkit.json"]
-    own = ["LICENSE", "onnx/server.py", "router.safetensors"]
+    own = ["LICENSE", "onnx/server.py", "classifier.safetensors"]
     hub.repos = {"me/m": {"private": True} | dict.fromkeys(stale + own, b"old")}
     assert run_here(EXPORT, model=run, output_dir="acme-onnx", push_to_hub="me/m") == 0
     uploaded = hub.repos["me/m"]
@@ -130,7 +134,7 @@ def test_a_card_inherits_no_folder_as_its_base():
     assert "acme" not in Path("README.md").read_text()
 
 
-def test_a_card_names_a_start_only_if_it_came_from_the_hub(hub):
+def test_a_card_names_a_base_model_only_if_it_came_from_the_hub(hub):
     hub.repos = {"some/encoder": {"config.json": b"{}"}}
     huggingface_hub.hf_hub_download("some/encoder", "config.json")
     for start, base in [("some/encoder", "some/encoder"), ("deleted/acme", None), ("~/acme", None)]:
@@ -161,8 +165,9 @@ def test_a_cached_model_works_while_the_hub_does_not(tiny_model, corpus, hub):
     hub.repos = {"some/encoder": files}
     job = {"model": "some/encoder", "input": corpus}
     assert run_here(EMBED, **job, output="online.npy") == 0
-    hub.repos = {}
+    hub.is_down = True
     assert run_here(EMBED, **job, output="down.npy") == 0
+    assert not hub.waits
     shutil.rmtree("hub-cache/models--some--encoder/.no_exist")  # as `hf download` leaves it
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     assert run_here(EMBED, **job, output="offline.npy") == 0

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -14,7 +15,9 @@ from support.models import sentences
 from support.scripts import EMBED, ROOT, SCRIPTS, TF, refusal, run_here
 from support.text import table_of, topical_rows
 from tokenizers import Tokenizer
+from torch import nn
 
+from byolkit.encoders import matmul
 from byolkit.encoders.sentence_modules import Pooler
 
 EXPORT, CLASSIFY = SCRIPTS / "export.py", SCRIPTS / "classify.py"
@@ -31,39 +34,51 @@ def test_onnx_gives_sentence_transformers_vectors_and_classifys_answers(tiny_mod
     known = [text for text, _ in topical_rows(20)]
     texts = [*sentences(7, 0, 1, 90), *(text.upper() for text in known[:8]), "w3 " * 40]
     Path("labels.csv").write_text(table_of(topical_rows(20)))
-    Path("new.txt").write_text("\n".join(texts))
-    files = {"labels_file": "labels.csv", "input": "new.txt", "output": "out.csv"}
+    texts += ["", "\N{POUTING FACE}", "w1 </s> w2", " w4 \N{POUTING FACE} w5 w6 "]
+    with open("new.csv", "w", encoding="utf-8") as file:
+        csv.writer(file).writerows([("id", "text"), *enumerate(texts)])
+    files = {"labels_file": "labels.csv", "input": "new.csv", "output": "out.csv"}
     assert run_here(CLASSIFY, model="encoder", save_classifier="saved", threshold=0.5, **files) == 0
-    job = {"model": "encoder", "output_dir": "onnx", "classifier": "saved", "input": "new.txt"}
+    job = {"model": "encoder", "output_dir": "onnx", "classifier": "saved", "input": "new.csv"}
     assert run_here(EXPORT, **job, normalize=True) == 0
-    assert re.search("on 16 of your inputs.* 0 labels differ", capsys.readouterr().out)
+    assert re.search("on 20 of your inputs.* 0 labels differ", capsys.readouterr().out)
 
     served = as_the_docs_serve(texts)
     expected = SentenceTransformer("encoder").encode(texts, normalize_embeddings=True)
+    expected[texts.index("")] = 0
     np.testing.assert_allclose(served["embedding"], expected, atol=1e-5)
     with open("out.csv", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert served["predicted"] == [row["label"] for row in rows]
     assert "" in served["predicted"] and len(set(served["predicted"])) > 1
-    assert served["scores"].max(1) == pytest.approx([float(r["score"]) for r in rows], abs=2e-3)
+    scores = [float(row["score"] or 0) for row in rows]
+    assert served["scores"].max(1) == pytest.approx(scores, abs=2e-3)
+    assert served["scores"][-4:].any(1).tolist() == [False, False, True, True]
     assert served["about"]["prompt"] == ""
     assert as_the_docs_serve(texts[:1])["scores"] == pytest.approx(served["scores"][:1], abs=1e-4)
-    assert not as_the_docs_serve(["", texts[0]])["scores"][0].any()
+    assert not as_the_docs_serve([""])["scores"].any()
     inputs = AutoTokenizer.from_pretrained("onnx")(texts, padding=True, truncation=True)
     assert dict(inputs) == served["inputs"]
     assert "holds other files" in refusal(capsys, EXPORT, model="encoder", output_dir="encoder")
 
 
 def test_int8_ignores_the_batch_and_replaces_only_the_last_export(tiny_model, capsys, monkeypatch):
+    monkeypatch.setattr(matmul, "_is_quicker", lambda: True)  # as on AMD's CPUs with AVX-512
+    monkeypatch.setattr(matmul, "_SMALLEST", 1)
     encoder = save_sentence_encoder("encoder", tiny_model("distilbert"))
     Path("onnx/saved_model/2").mkdir(parents=True)
     Path("onnx/byolkit.json").write_text('{"format_version": 1, "kind": "onnx"}')
-    own, stale = ["README.md", "saved_model/2/saved_model.pb", "server.py"], ["model.onnx.data"]
+    own = ["README.md", "saved_model/2/saved_model.pb", "server.py"]
+    stale = ["model.onnx.data"]
     for name in own + stale:
         Path("onnx", name).write_text("earlier")
     assert run_here(EXPORT, model="encoder", output_dir="onnx", int8=True) == 0
     before = files_of("onnx")
     assert sorted(name for name in before if before[name] == b"earlier") == own
+
+    products = [node.op_type for node in onnx.load("onnx/model.onnx").graph.node]
+    linear_layers = [layer for layer in encoder.modules() if isinstance(layer, nn.Linear)]
+    assert products.count("MatMulInteger") == len(linear_layers)
 
     session = onnxruntime.InferenceSession("onnx/model.onnx")
 

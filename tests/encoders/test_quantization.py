@@ -29,6 +29,8 @@ def test_a_large_token_does_not_blur_the_others(engine):
     expected = model(inputs)
     for_inference(model, int8=True)
     assert 0.999 < torch.cosine_similarity(model(inputs), expected).min() < 1 - 1e-6
+    positive = inputs[1:2].abs()  # alone, it has another range than the batch
+    assert torch.equal(model(positive), model(torch.cat([positive, inputs]))[:1])
 
 
 def test_int8_gives_nearly_the_same_vectors_and_bank(tiny_model, corpus):

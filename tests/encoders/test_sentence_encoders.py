@@ -1,4 +1,4 @@
-"""Any encoder as the start, against sentence-transformers itself."""
+"""Any encoder as the base model, against sentence-transformers itself."""
 
 import json
 from pathlib import Path
@@ -28,7 +28,7 @@ from byolkit.tokens.tokenizing import TextTokenizer
 TEXTS = [*sentences(6), *sentences(2, 1, 60, 200), "W1 w2"]
 
 
-def save_start(
+def save_base_model(
     pooling="mean", later=(), include_prompt=True, lower_case=False, is_t5=False, **settings
 ):
     torch.manual_seed(0)
@@ -41,7 +41,7 @@ def save_start(
     encoder = modules.Transformer("bare", max_seq_length=24, do_lower_case=lower_case)
     pooler = modules.Pooling(16, pooling, include_prompt=include_prompt)
     layers = [make(pooler.pooling_output_dimension) for make in later]
-    SentenceTransformer(modules=[encoder, pooler, *layers], device="cpu", **settings).save("start")
+    SentenceTransformer(modules=[encoder, pooler, *layers], device="cpu", **settings).save("base")
 
 
 def dense(size):
@@ -76,20 +76,18 @@ PROMPTS = {"prompts": {"query": "w7 w8 ", "document": "w9 "}, "default_prompt_na
         {"is_t5": True, "later": [dense, unit]},
     ],
 )
-def test_a_step_that_learns_nothing_leaves_the_starts_vectors(settings, corpus, capsys):
-    save_start(**settings)
-    start = SentenceTransformer("start", device="cpu")
-    expected = start.encode(TEXTS)
-    assert (
-        run_here(TEXT, **neighbor_options("start", corpus, max_steps=1, learning_rate=1e-12)) == 0
-    )
+def test_a_step_that_learns_nothing_leaves_the_base_models_vectors(settings, corpus, capsys):
+    save_base_model(**settings)
+    base = SentenceTransformer("base", device="cpu")
+    expected = base.encode(TEXTS)
+    assert run_here(TEXT, **neighbor_options("base", corpus, max_steps=1, learning_rate=1e-12)) == 0
     assert "start at random" not in capsys.readouterr().err
     assert not logged("run", "mlm_loss")
 
     exported = SentenceTransformer("run/model", device="cpu")
-    assert (exported.max_seq_length, exported.prompts) == (24, start.prompts)
+    assert (exported.max_seq_length, exported.prompts) == (24, base.prompts)
     np.testing.assert_allclose(exported.encode(TEXTS), expected, atol=1e-5)
-    for model in ("start", "run/model", "run/best", "run/checkpoint-1"):
+    for model in ("base", "run/model", "run/best", "run/checkpoint-1"):
         np.testing.assert_allclose(embedded(model), expected, atol=1e-5)
     loader = transformers.AutoModelForTextEncoding
     assert not any(loader.from_pretrained("run/model", output_loading_info=True)[1].values())
@@ -97,26 +95,24 @@ def test_a_step_that_learns_nothing_leaves_the_starts_vectors(settings, corpus, 
 
 
 def test_a_prompt_is_kept_and_the_exported_tokenizer_cuts_where_we_cut(corpus):
-    save_start()
-    options = neighbor_options(
-        "start", corpus, learning_rate=1e-12, prompt="w3 ", max_seq_length=12
-    )
+    save_base_model()
+    options = neighbor_options("base", corpus, learning_rate=1e-12, prompt="w3 ", max_seq_length=12)
     assert run_here(TEXT, **options) == 0
-    start = SentenceTransformer("start", device="cpu")
-    start.max_seq_length = 12
-    expected = start.encode(TEXTS, prompt="w3 ")
+    base = SentenceTransformer("base", device="cpu")
+    base.max_seq_length = 12
+    expected = base.encode(TEXTS, prompt="w3 ")
     exported = SentenceTransformer("run/model")
     for encode in (exported.encode, exported.encode_query, exported.encode_document):
         np.testing.assert_allclose(encode(TEXTS), expected, atol=1e-5)
     np.testing.assert_allclose(embedded("run/model"), expected, atol=1e-5)
-    np.testing.assert_allclose(embedded("run/model", prompt=""), start.encode(TEXTS), atol=1e-5)
+    np.testing.assert_allclose(embedded("run/model", prompt=""), base.encode(TEXTS), atol=1e-5)
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/model")
     assert len(tokenizer(TEXTS[7], truncation=True)["input_ids"]) == 12
     assert len(Tokenizer.from_file("run/model/tokenizer.json").encode(TEXTS[7])) == 12
 
 
 def change_config(**settings):
-    path = Path("start/sentence_bert_config.json")
+    path = Path("base/sentence_bert_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
@@ -128,15 +124,15 @@ def change_config(**settings):
     ],
 )
 def test_newer_settings_of_the_length_are_followed_and_kept(settings, corpus):
-    save_start()
+    save_base_model()
     change_config(**settings)
-    start = SentenceTransformer("start", device="cpu")
-    np.testing.assert_allclose(embedded("start"), start.encode(TEXTS), atol=1e-5)
-    options = neighbor_options("start", corpus, max_steps=1, learning_rate=1e-12)
+    base = SentenceTransformer("base", device="cpu")
+    np.testing.assert_allclose(embedded("base"), base.encode(TEXTS), atol=1e-5)
+    options = neighbor_options("base", corpus, max_steps=1, learning_rate=1e-12)
     assert run_here(TEXT, **options) == 0
     exported = SentenceTransformer("run/model", device="cpu")
     for way in ("encode", "encode_query", "encode_document"):
-        expected = getattr(start, way)(TEXTS)
+        expected = getattr(base, way)(TEXTS)
         np.testing.assert_allclose(getattr(exported, way)(TEXTS), expected, atol=1e-5)
 
 
@@ -149,9 +145,9 @@ def test_newer_settings_of_the_length_are_followed_and_kept(settings, corpus):
     ],
 )
 def test_a_setting_that_would_change_the_vectors_is_refused(settings, expected, corpus, capsys):
-    save_start()
+    save_base_model()
     change_config(**settings)
-    assert expected in refusal(capsys, EMBED, model="start", input=corpus, output="out.npy")
+    assert expected in refusal(capsys, EMBED, model="base", input=corpus, output="out.npy")
 
 
 def test_training_sees_a_prompt_as_a_byte_level_tokenizer_joins_it():
@@ -164,28 +160,26 @@ def test_training_sees_a_prompt_as_a_byte_level_tokenizer_joins_it():
 
 
 def test_later_modules_stay_frozen_through_a_resume_and_on_two_processes(corpus):
-    save_start("max", [dense, unit], **PROMPTS)
-    options = neighbor_options("start", corpus, num_neighbors=3)
+    save_base_model("max", [dense, unit], **PROMPTS)
+    options = neighbor_options("base", corpus, num_neighbors=3)
     assert_resumes_exactly(TEXT, options, stops=[2])
     run_on_two_processes(TEXT, options | {"output_dir": "two"}, "model, target")
-    start, trained = (SentenceTransformer(name, device="cpu") for name in ("start", "two/model"))
-    assert torch.equal(start[2].linear.weight, trained[2].linear.weight)
-    assert not np.allclose(start.encode(TEXTS), trained.encode(TEXTS), atol=1e-3)
+    base, trained = (SentenceTransformer(name, device="cpu") for name in ("base", "two/model"))
+    assert torch.equal(base[2].linear.weight, trained[2].linear.weight)
+    assert not np.allclose(base.encode(TEXTS), trained.encode(TEXTS), atol=1e-3)
 
 
 def test_only_the_weights_tell_whether_there_is_a_head(corpus):
-    save_start()
-    config = json.loads(Path("start/config.json").read_text())
-    Path("start/config.json").write_text(
-        json.dumps(config | {"architectures": ["BertForMaskedLM"]})
-    )
+    save_base_model()
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps(config | {"architectures": ["BertForMaskedLM"]}))
     for folder, change, trains_a_head in [
         ("bare-command", {}, False),
         ("two-views", {"contrastive_weight": 1, "num_neighbors": 0}, False),
         ("asked", {"mlm_weight": 1}, True),
         ("nothing-else", {"byol_weight": 0}, True),
     ]:
-        assert run_here(TEXT, **neighbor_options("start", corpus, output_dir=folder, **change)) == 0
+        assert run_here(TEXT, **neighbor_options("base", corpus, output_dir=folder, **change)) == 0
         assert bool(logged(folder, "mlm_loss")) == trains_a_head
 
 
@@ -197,22 +191,22 @@ def test_only_the_weights_tell_whether_there_is_a_head(corpus):
     ],
 )
 def test_a_module_that_cannot_be_kept_is_refused(file, old, new, expected, corpus, capsys):
-    save_start(later=[dense, unit])
-    Path("start", file).write_text(Path("start", file).read_text().replace(old, new))
-    assert expected in refusal(capsys, TEXT, **neighbor_options("start", corpus))
-    assert expected in refusal(capsys, EMBED, model="start", input=corpus, output="out.npy")
+    save_base_model(later=[dense, unit])
+    Path("base", file).write_text(Path("base", file).read_text().replace(old, new))
+    assert expected in refusal(capsys, TEXT, **neighbor_options("base", corpus))
+    assert expected in refusal(capsys, EMBED, model="base", input=corpus, output="out.npy")
 
 
 def test_the_defaults_follow_the_model_and_the_corpus(tiny_model):
-    save_start()
+    save_base_model()
     Path("short.txt").write_text("\n".join(sentences(1100, 0, 8)))
     Path("long.txt").write_text("\n".join(sentences(30, 0, 110, 120)))
     for number, (model, file, change, expected) in enumerate(
         [
-            ("start", "short.txt", {}, ("sentences", 11, 1.0)),
-            ("start", "long.txt", {"recipe": "sentences"}, ("sentences", 2, 1.0)),
-            ("start", "long.txt", {}, ("documents", 2, 1.0)),
-            ("start", "long.txt", {"recipe": "passages"}, ("passages", 1, 0.995)),
+            ("base", "short.txt", {}, ("sentences", 11, 1.0)),
+            ("base", "long.txt", {"recipe": "sentences"}, ("sentences", 2, 1.0)),
+            ("base", "long.txt", {}, ("documents", 2, 1.0)),
+            ("base", "long.txt", {"recipe": "passages"}, ("passages", 1, 0.995)),
             (tiny_model(), "long.txt", {}, ("masked_lm", 2, 0.9)),
         ]
     ):
