@@ -21,7 +21,7 @@ from byolkit.core.console import muted_stderr
 from byolkit.core.options import AdamOptions, UserError, adjustable, fill, option, parse_options
 from byolkit.formats.models import model_folder, stored_task_settings
 from byolkit.jobs.tf.options import LabelledDataOptions
-from byolkit.tokens.default_models import FINE_TUNING_ENCODER, SENTENCE_ENCODER
+from byolkit.tokens.default_models import SENTENCE_ENCODER, TF_ENCODER
 
 DEMO = {
     "model_name_or_path": SENTENCE_ENCODER,
@@ -41,7 +41,7 @@ class Options(LabelledDataOptions, AdamOptions):
 
     model_name_or_path: str = option(
         None,
-        f"The base model: a run, a folder or a Hub name. Default: {FINE_TUNING_ENCODER}, or a "
+        f"The base model: a run, a folder or a Hub name. Default: {TF_ENCODER}, or a "
         "multilingual model for texts that are not in English.",
     )
     group_by_length: bool = option(True, "Batch sequences of similar length, which is faster.")
@@ -129,9 +129,7 @@ def compute_metrics(split: Split, predictions: list[Prediction]) -> dict[str, fl
 def load_data(options: Options, checkpoint: Path | None = None) -> tuple[Options, TaskData]:
     """The options with every default filled in, and the examples, tokenized for their model."""
     name = options.model_name_or_path
-    source = checkpoint or model_folder(
-        name or FINE_TUNING_ENCODER, "--model_name_or_path", "train"
-    )
+    source = checkpoint or model_folder(name or TF_ENCODER, "--model_name_or_path", "train")
     is_new = options.do_train and not checkpoint
     if not is_new:  # a fine-tuned model knows its own task
         options = fill(options, **stored_task_settings(Path(source)))

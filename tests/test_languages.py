@@ -9,6 +9,7 @@ from byolkit.encoders import choose_model
 from byolkit.tokens.languages import (
     MULTILINGUAL,
     check_reads,
+    knows_texts,
     main_languages,
     model_that_reads,
     unread_script,
@@ -87,6 +88,8 @@ def test_another_language_gets_the_multilingual_model_unless_one_is_named(kind, 
     english = trained(kind, ENGLISH)
     texts = LATIN[language]
     assert main_languages(texts) == [language]
+    assert knows_texts(english, ENGLISH)
+    assert not knows_texts(english, texts)
     assert model_that_reads(english, texts, "usual") == MULTILINGUAL
     assert model_that_reads(english, (ENGLISH * 4 + texts) * 9, "usual") == MULTILINGUAL
     assert model_that_reads(english, ENGLISH * 50 + texts, "usual") == "usual"

@@ -184,7 +184,7 @@ def _merged_spellings(counts: Counter[str], known: Sequence[str]) -> dict[str, s
     def preference(label: str) -> tuple[bool, int, bool]:
         return label in known, counts[label], label == " ".join(label.split())
 
-    classes = {}
+    classes: dict[str, str] = {}
     for labels in spellings.values():
         best = max(labels, key=preference)
         classes |= {label: label if label in known else best for label in labels}

@@ -7,11 +7,12 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from byolkit.core.atomic import whole_file
 from byolkit.core.console import warn
 from byolkit.core.errors import UserError
 from byolkit.core.lines import read_lines
+from byolkit.core.outputs import output_file
 from byolkit.core.paths import WORKBOOK_SUFFIXES, data_suffix, find_data_files
+from byolkit.formats.outputs import SEARCH_RESULTS
 from byolkit.metrics.ranking import ranked
 from byolkit.readers.columns import Column, as_number, parse_number
 from byolkit.readers.tables import JSON_SUFFIXES, column_names, read_rows
@@ -91,7 +92,7 @@ def _holds_ranks(path: Path, run: Scores) -> bool:
 
 def write_run(path: Path, rankings: Iterable[tuple[str, Mapping[str, float]]]) -> None:
     """Write each query's passages, the best first, as a TREC run."""
-    with whole_file(path) as staging, staging.open("w", encoding="utf-8") as file:
+    with output_file(path, SEARCH_RESULTS) as staging, staging.open("w", encoding="utf-8") as file:
         for query, scores in rankings:
             for rank, passage in enumerate(ranked(scores), 1):
                 file.write(f"{query} Q0 {passage} {rank} {scores[passage]:.9g} byolkit\n")

@@ -55,6 +55,11 @@ def main_languages(texts: Sequence[str]) -> list[str]:
     return list(_common_languages(sample, len(sample))) or ["en"]
 
 
+def knows_texts(tokenizer: Tokenizer, texts: Sequence[str]) -> bool:
+    """Whether the tokenizer's model reads the texts' script and knows their language."""
+    return not (unread_script(tokenizer, texts) or _unknown_languages(tokenizer, _sample(texts)))
+
+
 def model_that_reads(tokenizer: Tokenizer, texts: Sequence[str], usual: str) -> str:
     """Where the user names no model: `usual`, or the multilingual one if the texts need it.
 
