@@ -87,7 +87,7 @@ def test_adamw_spares_biases_and_norms_and_gives_heads_their_own_rate():
     model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.Linear(3, 3))
     options = AdamOptions(learning_rate=0.1, weight_decay=0.5)
     optimizer = adamw(model, options, module_rates={model[2]: 0.4})
-    set_learning_rate(optimizer, 0.05)
+    set_learning_rate(optimizer, 0.05, options.learning_rate)
     before = copy.deepcopy(model.state_dict())
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)

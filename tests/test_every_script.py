@@ -3,15 +3,18 @@
 import resource
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from support.scripts import (
     COIL,
     IMAGE,
     ROOT,
     TEXT,
     TF,
+    assert_close_logs,
     assert_same_run,
     edited_copy,
     flags,
@@ -24,13 +27,14 @@ from support.scripts import (
     signal_at,
     snapshot,
     toy_jobs,
+    weights,
 )
 
 from byolkit.core.options import parse_options
 from byolkit.hub.cards import literal
 
 
-@pytest.fixture(params=["text", "image", "coil", "tf"])
+@pytest.fixture(params=["text", "image", "coil", "tf", "static"])
 def job(request, tiny_model, corpus, pictures, beir, labelled):
     script, options = toy_jobs(tiny_model("bert"), corpus, pictures, beir, labelled)[request.param]
     return script, options | {"max_steps": 6, "save_steps": 2}
@@ -86,6 +90,27 @@ def test_a_step_that_is_not_finite_leaves_the_model_as_it_was(job):
     stored = [Path(f"run/checkpoint-{step}/model.safetensors").read_bytes() for step in (1, 2, 3)]
     assert stored[0] == stored[1] != stored[2]
     assert (results("run")["skipped_steps"], list(logged("run", "loss"))) == (1, [1, 3])
+
+
+@pytest.mark.parametrize("job", ["text", "image"], indirect=True)
+def test_compiling_traces_the_model_and_changes_no_number(job, monkeypatch):
+    """Dynamo traces the model as always, but its graphs run as they are, and need no compiler."""
+    script, options = job
+    options |= {"max_steps": 1}
+    if script == TEXT:
+        options["quick_dropout"] = False  # a compiled model has torch's, which draws other masks
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    assert run_here(script, **options | {"output_dir": "eager"}) == 0
+    assert run_here(script, **options, torch_compile=True) == 0
+    assert graphs
+    assert_close_logs("run", "eager")
+    assert weights("run/model").keys() == weights("eager/model").keys()
 
 
 def test_a_few_seeded_kills_end_in_the_unbroken_run():

@@ -45,7 +45,7 @@ def test_both_installs_copy_every_script_which_runs_and_is_never_overwritten(tin
     assert where.startswith(os.path.abspath("site"))
 
     copy = [sys.executable, "site/bin/byolkit", "copy"]
-    for script in SCRIPTS.glob("*.py"):
+    for script in SCRIPTS.rglob("*.py"):
         run_process([*copy, script.stem], **installed)
         assert Path(script.name).read_text() == script.read_text()
     assert contents("configs") == contents(ROOT / "configs")

@@ -19,11 +19,11 @@ JOBS = {f"jobs.{path.name}" for path in (LIBRARY / "jobs").glob("[a-z]*")}
 RINGS = [
     {"core"},
     {"byolkit"},  # the core API
-    {"formats"},
     {"core.options"},
     {"core.data"},
     {"core.runs"},
     {"core.pt"},
+    {"formats"},
     {"tokens", "hub"},
     {"metrics", "neighbors"},
     {"readers"},
@@ -39,6 +39,7 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in LIBRARY.rglob("*.py")
 }
+SCRIPT_FILES = {f"scripts/{path.relative_to(SCRIPTS)}": path for path in SCRIPTS.rglob("*.py")}
 
 
 def package_of(module):
@@ -53,7 +54,7 @@ def package_of(module):
 def imports_of(module):
     """Also those inside functions, those for type checkers, and those that a string names."""
     found = set()
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    for node in ast.walk(ast.parse((MODULES | SCRIPT_FILES)[module].read_text())):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -65,14 +66,30 @@ def imports_of(module):
     return found
 
 
-def frameworks_reached(module, seen):
-    """By the module, and by all that it imports of the library. Importing runs an __init__ too."""
-    seen.add(module)
-    reached = {name.partition(".")[0] for name in imports_of(module)} & (TORCH | TENSORFLOW)
-    for other in imports_of(module) & MODULES.keys() - {"byolkit"}:
-        for needed in {other, other.rpartition(".")[0]} - seen - {"byolkit"}:
-            reached |= frameworks_reached(needed, seen)
+def top_imports_of(script):
+    body = ast.parse(SCRIPT_FILES[script].read_text()).body
+    return {node.module for node in body if isinstance(node, ast.ImportFrom)}
+
+
+def modules_reached(start):
+    """The library's modules that importing `start` may run, with their packages' __init__ files.
+
+    The top __init__ is left out, since it loads the core API only on demand.
+    """
+    reached = set()
+    pending = [start]
+    while pending:
+        for module in imports_of(pending.pop()) & MODULES.keys():
+            while module not in reached and module != "byolkit":
+                reached.add(module)
+                pending.append(module)
+                module = module.rpartition(".")[0]
     return reached
+
+
+def frameworks_reached(module):
+    imported = {name for found in {module, *modules_reached(module)} for name in imports_of(found)}
+    return {name.partition(".")[0] for name in imported} & (TORCH | TENSORFLOW)
 
 
 def test_imports_point_down():
@@ -87,6 +104,27 @@ def test_imports_point_down():
     assert not faults
 
 
+def test_removing_a_job_and_its_script_leaves_every_other_script_whole():
+    """Each script reaches one job at most, by any import, however late it is made."""
+    scripts_of = {job: [] for job in JOBS}
+    for script in SCRIPT_FILES:
+        jobs = {package_of(module) for module in modules_reached(script)} & JOBS
+        if script == "scripts/export.py":  # it hands only that job's own models over to that job
+            assert not any(name.startswith("byolkit.jobs.tf") for name in top_imports_of(script))
+            jobs.discard("jobs.tf")
+        for job in jobs:
+            scripts_of[job].append(script)
+        assert len(jobs) <= 1, f"{script} needs {jobs}"
+    assert {job: scripts for job, scripts in scripts_of.items() if len(scripts) != 1} == {}
+
+
+def test_the_examples_need_nothing_but_the_core():
+    for script in SCRIPT_FILES:
+        if script.startswith("scripts/examples/"):
+            packages = {package_of(module).partition(".")[0] for module in modules_reached(script)}
+            assert packages == {"byolkit", "core"}
+
+
 def test_no_module_imports_itself_by_a_detour():
     graph = {module: imports_of(module) & MODULES.keys() for module in MODULES}
     assert "byolkit.core.runs.folder" in graph["byolkit.core.runs.run"]
@@ -97,7 +135,7 @@ def test_no_module_imports_itself_by_a_detour():
 def test_a_package_reaches_only_its_own_framework(package):
     allowed = set() if package in FRAMEWORK_FREE else TENSORFLOW if package == "jobs.tf" else TORCH
     own = [module for module in MODULES if package_of(module) == package]
-    assert not {m: wrong for m in own if (wrong := frameworks_reached(m, set()) - allowed)}
+    assert not {m: wrong for m in own if (wrong := frameworks_reached(m) - allowed)}
 
 
 def modules_loaded_by(code):
@@ -113,7 +151,7 @@ def test_the_framework_free_names_load_no_framework():
     assert not modules & (TORCH | TENSORFLOW)
 
 
-def test_the_five_parts_stand_first_and_alone():
+def test_the_core_api_stands_first_and_alone():
     done, modules = modules_loaded_by("from byolkit import *")
     assert done.returncode == 0
     assert len([name for name in modules if name.startswith("byolkit")]) <= 15

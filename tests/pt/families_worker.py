@@ -28,9 +28,11 @@ with pt.launch_job(several_processes=True) as accelerator:
         torch.distributed.barrier()
         retriever = start_retriever(folder)
         model = accelerator.prepare(retriever)
+        batches = pt.MicroBatches([retriever.preprocess([[0, 9, 2]], [[0, 9, 8, 2]])])
         for _ in range(2):  # DDP complains at the second
-            outputs = model(retriever.preprocess([[0, 9, 2]], [[0, 9, 8, 2]]))
-            sum(output.sum() for output in outputs).backward()
+            for batch in pt.accumulate(batches, model):
+                sum(output.sum() for output in model(batch)).backward()
+            model.zero_grad()
         trained.append(kind)
 
     # The default group now gives up after a second, as NCCL does after ten minutes.

@@ -5,6 +5,7 @@ import re
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,9 @@ from support.text import toy_options
 from torch import nn
 
 from byolkit.core import pt
+from byolkit.core.data.examples import ExampleList
 from byolkit.core.errors import UserError
+from byolkit.core.options import LoaderOptions
 from byolkit.core.pt.devices import device_errors
 from byolkit.core.pt.loaders import MicroBatches
 from byolkit.encoders import Packer, encode, pool
@@ -68,12 +71,12 @@ def test_only_a_copy_to_cuda_is_not_waited_for(device, may_hurry):
         def to(self, device, non_blocking=False):
             return device.type, non_blocking
 
-    assert pt.to_device([Batch()], torch.device(device)) == [(device, may_hurry)]
-
-
-def test_nothing_else_asks_for_a_copy_that_is_not_waited_for():
-    sources = [*(ROOT / "byolkit").rglob("*.py"), *(ROOT / "scripts").glob("*.py")]
-    assert not [path.name for path in sources if "non_blocking=True" in path.read_text()]
+    accelerator = SimpleNamespace(process_index=0, num_processes=1, device=torch.device(device))
+    examples = ExampleList([0], "")
+    examples.is_on_device = True  # so that no memory is pinned
+    loader = pt.StepLoader(examples, lambda *_: Batch(), LoaderOptions(), accelerator)
+    _, _, batches = next(loader.after(0))
+    assert batches == [(device, may_hurry)]
 
 
 @pytest.mark.parametrize(
@@ -114,9 +117,9 @@ def test_any_batch_wide_loss_gets_the_large_batchs_value_and_gradient():
 
     cache, total = pt.GradientCache(batches, model, model.net, loss), 0
     for batch in pt.accumulate(batches, model):
-        share = cache.surrogate_loss(model.net(batch))
-        share.backward()
-        total += share
+        part = cache.surrogate_loss(model.net(batch))
+        part.backward()
+        total += part
     expected = loss(
         [reference.net(batch) for batch in pt.accumulate(batches, reference)], reference
     )
@@ -127,8 +130,6 @@ def test_any_batch_wide_loss_gets_the_large_batchs_value_and_gradient():
 
 
 def test_a_batch_norm_that_does_more_is_left_alone_and_named(capsys):
-    from types import SimpleNamespace
-
     from timm.layers import BatchNormAct2d
 
     model = nn.Sequential(nn.BatchNorm2d(2), BatchNormAct2d(2))

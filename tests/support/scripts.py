@@ -289,6 +289,10 @@ def toy_jobs(model, corpus, pictures, beir, labelled):
         "image": (IMAGE, images.toy_options(pictures)),
         "coil": (COIL, retrieval.toy_options(model, beir)),
         "tf": (TF, labelled_data.toy_options(model, labelled)),
+        "static": (
+            STATIC,
+            _QUIET_RUN | {"teacher": model, "train_file": corpus, "dim": 8, "num_lone_words": 20},
+        ),
     }
 
 

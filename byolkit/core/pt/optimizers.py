@@ -78,7 +78,8 @@ class LARS(torch.optim.Optimizer):
     """SGD with momentum whose step for each weight tensor is scaled to that tensor's norm.
 
     As in BYOL, groups that `parameter_groups` does not mark as weights are not adapted.
-    (You, Gitman and Ginsburg 2017, arXiv 1708.03888.)
+    (You, Gitman and Ginsburg 2017, arXiv 1708.03888.) BYOL divides by the norm of the decayed
+    gradient. timm's Lars divides by a sum of two norms, and so takes other steps.
     """
 
     def __init__(self, groups: list[StateDict], *, momentum: float, trust: float) -> None:
