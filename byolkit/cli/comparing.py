@@ -43,7 +43,7 @@ def read_contents(run: Path) -> RunContents:
             place = Place(step, f"{name} (in {file.relative_to(run)})")
             tensors[place] = hashlib.sha256(content).hexdigest()
 
-    numbers = {}
+    numbers: dict[Place, object] = {}
     for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines():
         record = json.loads(line)
         step = record.pop("step")

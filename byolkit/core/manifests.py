@@ -48,7 +48,7 @@ def refuse_newer(folder: Path, manifest: Manifest, known_version: int) -> None:
 
 
 # TRANSITIONAL: these have moved to formats/manifests.py.
-_VERSIONS = {"index": 3, "coil": 2, "image": 2}
+_VERSIONS = {"index": 3, "coil": 3, "image": 2}
 
 
 def write_manifest(folder: Path, kind: str, **facts: object) -> None:

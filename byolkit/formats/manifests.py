@@ -10,7 +10,7 @@ from byolkit.core.manifests import (
     save_manifest,
 )
 
-VERSIONS = {"index": 3, "coil": 2, "image": 2}  # any other kind has FORMAT_VERSION
+VERSIONS = {"index": 3, "coil": 3, "image": 2}  # any other kind has FORMAT_VERSION
 
 
 def write_manifest(folder: Path, kind: str, **facts: object) -> None:

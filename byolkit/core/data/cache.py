@@ -21,7 +21,7 @@ _SAMPLED_BYTES = 2_000_000_000
 # What follows this in a fingerprint is not compared with a checkpoint that predates it.
 FINGERPRINT_EXTENSION = ";all="
 
-Cell = Any  # of the type that the table's schema gives its column
+Cell = Any  # or a row of cells; only the table's schema knows their types
 Batches = Iterator[Sequence[tuple[object, ...]]]  # of rows, whose cells are in the schema's order
 
 
@@ -99,7 +99,8 @@ class CachedTable:
     def __len__(self) -> int:
         return len(self.arrow)
 
-    def take(self, indices: Sequence[int]) -> list[dict[str, Cell]]:
+    def take(self, indices: Sequence[int]) -> list[Cell]:
+        """Each row as a dict, whose keys are the schema's."""
         return [{name: cells[i].as_py() for name, cells in self._columns.items()} for i in indices]
 
     def column(self, name: str, indices: Sequence[int]) -> list[Cell]:

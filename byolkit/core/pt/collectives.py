@@ -34,13 +34,15 @@ def join_patient_group() -> None:
     if world_size() == 1 or PATIENT_GROUP:
         return
     try:
-        PATIENT_GROUP.append(dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+        group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
     except RuntimeError as error:
         raise UserError(
             f"the processes cannot reach each other through gloo ({first_line(error)}), which "
             "does not follow --main_process_ip. On each machine, set GLOO_SOCKET_IFNAME to the "
             "interface of that network, such as eth0."
         ) from None
+    assert isinstance(group, dist.ProcessGroup)
+    PATIENT_GROUP.append(group)
 
 
 def leave_process_group() -> None:

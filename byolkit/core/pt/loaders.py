@@ -129,7 +129,7 @@ def _as_examples(data: Examples[object] | MapDataset[object]) -> Examples[object
     if hasattr(data, "take") and (
         hasattr(type(data), "fingerprint") or hasattr(data, "fingerprint")
     ):
-        return data  # type: ignore[return-value]
+        return data
     return DatasetExamples(data)  # type: ignore[arg-type]
 
 

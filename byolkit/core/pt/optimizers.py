@@ -27,7 +27,7 @@ def parameter_groups(
 
     `module_rates` gives submodules another peak rate, which follows the same schedule.
     """
-    rates = {}
+    rates: dict[int, float] = {}
     for module, rate in (module_rates or {}).items():
         rates |= {id(parameter): rate for parameter in module.parameters()}
     groups: dict[tuple[float, bool], list[Tensor]] = {}
