@@ -1,20 +1,21 @@
 """See what is in a corpus of texts or images, and which of its rows are worth labelling.
 
-    python scripts/explore.py --model runs/a --input pile.csv --output_dir seen --num_to_label 100
-    python scripts/explore.py --model runs/a --input pile.csv --output_dir seen \\
-        --labels_file seen/to_label.csv
+    python scripts/explore.py --model runs/a --input corpus.csv --output_dir seen
+    python scripts/explore.py --model runs/a --input corpus.csv --output_dir seen --labels_file seen
 
-Open seen/report.html, fill in seen/to_label.csv, and give that to classify.py. With labels or a
-classifier, it marks the groups that are new, and offers the rows to label next.
+The first command finds duplicates, clusters and outliers, and chooses rows to label. Label them in
+seen/report.html or in seen/to_label.csv, and give the folder to classify.py as its --labels_file.
+
+The second command is the next round. Given labels or a classifier, the report also shows suspect
+labels and new clusters, and offers the rows that the classifier is least sure of.
 """
 
-import warnings
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from byolkit.core.console import say
+from byolkit.core.console import counted, say
 from byolkit.core.options import UserError, check_files, option, parse_options
+from byolkit.core.outputs import check_outside_inputs
 from byolkit.embedding.options import InputOptions
 
 
@@ -22,246 +23,165 @@ from byolkit.embedding.options import InputOptions
 class Options(InputOptions):
     """Exploring."""
 
-    input: str = ...  # type: ignore[assignment]
-    output_dir: str = ...  # type: ignore[assignment]
-    num_groups: int | None = option(None, "Default: the number that parts best.", at_least=1)
-    num_to_label: int = option(100, "Rows chosen to teach a classifier most.", at_least=0)
-    num_to_check: int = option(50, "Rows drawn at random, to measure it on.", at_least=0)
-    seed: int = option(0, "Another gives other groups and rows.", at_least=0, below=2**32)
+    input: str = option(..., "The corpus: a file, folder or glob of texts or of images.")
+    output_dir: str = option(
+        ..., "The folder for the report and the tables. Keep it for all rounds."
+    )
+    num_groups: int | None = option(
+        None, "The number of clusters. Default: the number that fits the corpus best.", at_least=1
+    )
+    num_to_label: int = option(
+        100, "The number of fit rows, chosen to teach a classifier. Take two a class.", at_least=0
+    )
+    num_to_check: int = option(
+        100, "The number of check rows, drawn at random to measure the classifier.", at_least=0
+    )
+    seed: int = option(0, "Another seed gives other clusters and rows.", at_least=0, below=2**32)
+
+    usual_options = (
+        *("model", "input", "output_dir", "text_column", "id_column", "labels_file"),
+        *("num_groups", "num_to_label", "num_to_check"),
+    )
 
     def check(self) -> None:
         super().check()
         check_files(self, "input", "labels_file", "classifier")
+        for name in ("rows.csv", "groups.csv", "to_label.csv", "report.html"):
+            check_outside_inputs(
+                Path(self.output_dir, name), "--output_dir", {"--input": self.input}
+            )
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and mistakes answer at once
     OPTIONS = parse_options(Options, description=__doc__)
 
 import numpy as np
-import regex
 import torch
-from sklearn.cluster import KMeans
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-from sklearn.manifold import TSNE
-from sklearn.metrics import silhouette_score
-from threadpoolctl import threadpool_limits
 
 from byolkit.core import pt
-from byolkit.embedding.classifier import Classifier, one_hot
+from byolkit.embedding.classifier import Mask
 from byolkit.embedding.duplicates import first_duplicates
-from byolkit.embedding.embedders import Embedder, load_labelled, load_models
-from byolkit.jobs.explore.findings import Findings, write_findings
-from byolkit.neighbors.search import Floats, Rows, SmoothedCorpus, nearest, sample, sums_by, unit
+from byolkit.embedding.embedders import ImageEmbedder, load_labelled, load_models
+from byolkit.jobs.explore.boilerplate import RepeatedText, find_boilerplate, print_boilerplate
+from byolkit.jobs.explore.clusters import cluster, find_outliers
+from byolkit.jobs.explore.corpus import Corpus, centrality
+from byolkit.jobs.explore.layout import map_positions
+from byolkit.jobs.explore.names import name_image_clusters, name_text_clusters
+from byolkit.jobs.explore.outputs import keep_earlier_labels, write_outputs
+from byolkit.jobs.explore.report import Cluster, Report
+from byolkit.jobs.explore.rounds import Knowledge
+from byolkit.jobs.explore.selection import draw_sheet
+from byolkit.neighbors.search import Rows
+from byolkit.readers.inputs import Input
+from byolkit.readers.labels import CHECK
 
-FITTED_ROWS = 20_000  # k-means looks at no more, and then places the rest
-LANDMARKS = 2000  # and t-SNE at no more than these
-FILLERS = ENGLISH_STOP_WORDS - {"amount", "bill", "call", "fire", "interest", "system", "top"}
-# A word, but not half of "didn't"; in a script without spaces, a few letters stand in for one.
-WORD = regex.compile(
-    r"(?V1)(?=([\p{Han}\p{Hiragana}\p{Katakana}]{2}|\p{Line_Break=SA}{5}))"
-    r"|([[\p{L}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}]]{2,}+)(?!['\u2019]t)"
-)
-
-
-def main_axes(vectors: Floats, count: int = 64) -> Floats:
-    """k-means is quicker along these, and no worse."""
-    axes = np.linalg.eigh(vectors.T @ vectors)[1][:, -count:]
-    return unit(vectors @ axes)
+NEW_FRACTION = 1 / 3  # A cluster is new if no known class explains this fraction of its rows.
 
 
-def k_means(points: Floats, count: int, seed: int, starts: int = 1) -> Rows:
-    """Each row's cell, from the best of several starts. No number is left out."""
-    some = points[sample(len(points), max(FITTED_ROWS, count))]
-    model = KMeans(min(count, len(some)), n_init=starts, max_iter=50, random_state=seed)
-    # More threads would add up in any order. Equal points give fewer cells, which is no fault.
-    with threadpool_limits(1, "openmp"), warnings.catch_warnings(action="ignore"):
-        return np.unique(model.fit(some).predict(points), return_inverse=True)[1]
+def describe_clusters(
+    corpus: Corpus,
+    items: list[Input],
+    cluster_of: Rows,
+    is_new: Mask,
+    repeated: RepeatedText | None,
+) -> list[Cluster]:
+    """Each cluster's name, and its input rows with the most typical first.
 
-
-def centrality(vectors: Floats, cells: Rows) -> Floats:
-    return np.einsum("ij,ij->i", vectors, unit(sums_by(cells, vectors))[cells])
-
-
-def number_of_groups(points: Floats, seed: int) -> int:
-    """The one with the best silhouette, less a little for each group that the user must read."""
-    some, scores = points[sample(len(points), 3000)], {1: -2.0}
-    for count in np.unique(np.geomspace(2, np.clip(len(some) // 5, 2, 120), 16).astype(int)):
-        cells = k_means(some, count, seed)
-        if 0 < cells.max() < len(some) - 1:
-            scores[int(count)] = silhouette_score(some, cells) - count / 1000
-    return max(scores, key=scores.__getitem__)
-
-
-def far_from(known: Classifier, pile: SmoothedCorpus, points: Floats, seed: int) -> np.ndarray:
-    """Which rows lie in a small cell that no known class explains.
-
-    No known row would pass for a member of it, and its nearest class is no nearer than the
-    second nearest is to most other cells.
+    `cluster_of` and `is_new` have one value for each distinct row. Images have no `repeated`.
     """
-    cells = k_means(points, int(np.clip(len(points) // 20, 2, 300)), seed)
-    centres, own = unit(sums_by(cells, pile.vectors)), centrality(pile.vectors, cells)
-    fringes = [np.quantile(own[cells == cell], 0.1) for cell in range(len(centres))]
-    to_classes = nearest(centres, known.directions.numpy(), 2)[0]
-    to_rows = nearest(centres, known.anchors.numpy(), 1)[0]
-    is_held = np.maximum(to_classes[:, 0], to_rows[:, 0]) >= fringes
-    limit = np.quantile(to_classes[is_held, -1], 0.75) if is_held.any() else 1
-    return (~is_held & (to_classes[:, 0] < limit))[cells]
-
-
-def grouped(points: Floats, is_new: np.ndarray, count: int, seed: int) -> Rows:
-    """New rows get their share of the groups to themselves."""
-    if count == 1 or is_new.all() or not is_new.any():
-        return k_means(points, count, seed, starts=8)
-    share = int(np.clip(round(count * is_new.mean()), 1, count - 1))
-    groups = np.zeros(len(points), np.int64)
-    groups[is_new] = k_means(points[is_new], share, seed, starts=8)
-    groups[~is_new] = groups.max() + 1 + k_means(points[~is_new], count - share, seed, starts=8)
-    return groups
-
-
-def worth_labelling(
-    pile: SmoothedCorpus,
-    points: Floats,
-    is_free: np.ndarray,
-    count: int,
-    known: Classifier | None,
-    seed: int,
-) -> Rows:
-    """The most central free row of each of `count` cells, the cell that matters most first.
-
-    Where some rows are known there are more cells, and those count that are in doubt and hold
-    few of the known rows.
-    """
-    free = np.flatnonzero(is_free)
-    if not 0 < count < len(free):
-        return free[:count]
-    if known is None:
-        cells = k_means(points, count, seed)
-        worth = np.bincount(cells).astype(float)
+    typical_first = np.argsort(-centrality(corpus.centred, cluster_of), kind="stable")
+    members = [typical_first[cluster_of[typical_first] == n] for n in range(cluster_of.max() + 1)]
+    contents = [[items[row].content for row in corpus.originals[rows]] for rows in members]
+    if repeated is None:
+        names = name_image_clusters(contents)
     else:
-        cells = k_means(points, round(1.3 * (count + min(len(known.anchors), 4 * count))), seed)
-        homes = cells[nearest(known.anchors.numpy(), pile.vectors, 1)[1][:, 0]]
-        doubt = np.bincount(cells, 1 - known.scores(pile.vectors).max(1))
-        worth = doubt / (1 + np.bincount(homes, minlength=len(doubt)))
-    ranked = free[np.lexsort((-centrality(pile.centred, cells)[free], -worth[cells[free]]))]
-    is_first = np.zeros(len(ranked), bool)
-    is_first[np.unique(cells[ranked], return_index=True)[1]] = True
-    return np.append(ranked[is_first], ranked[~is_first])[:count]  # cells may be too few
+        names = name_text_clusters(contents, repeated.keys)
+    return [
+        Cluster(name, corpus.originals[rows], bool(is_new[rows].mean() > NEW_FRACTION))
+        for name, rows in zip(names, members, strict=True)
+    ]
 
 
-def sheet_of(
-    options: Options, pile: SmoothedCorpus, points: Floats, rows: Rows, known: Classifier | None
-) -> dict[int, str]:
-    """The rows to label, and their purposes. `rows` has each unlabelled one, once for each copy."""
-    is_free = np.isin(np.arange(len(points)), rows)
-    if known:  # a stored classifier holds its rows' vectors only
-        is_free &= nearest(pile.vectors, known.anchors.numpy(), 1)[0][:, 0] < 1 - 2e-6
-    # The check rows are drawn first, so that the choice of the others cannot bias them.
-    drawn = list(
-        dict.fromkeys(np.random.default_rng(options.seed).permutation(rows[is_free[rows]]))
+def print_summary(report: Report) -> None:
+    num_duplicates = len(report.items) - len(np.unique(report.first_duplicate))
+    say(
+        f"{counted(len(report.items), 'row')} in {counted(len(report.clusters), 'cluster')}. "
+        f"Duplicates of an earlier row: {num_duplicates:,}. Outliers: {len(report.outliers):,}."
     )
-    room = max(len(drawn) - options.num_to_label, len(drawn) // 3)  # a small corpus is shared out
-    to_check = drawn[: min(options.num_to_check, room)]
-    is_free[to_check] = False
-    to_fit = worth_labelling(pile, points, is_free, options.num_to_label, known, options.seed)
-    return dict.fromkeys(to_fit, "fit") | dict.fromkeys(to_check, "check")
-
-
-def map_of(points: Floats, seed: int) -> Floats:
-    """t-SNE places some landmarks, and each row goes between those that are nearest to it."""
-    landmarks = points[sample(len(points), LANDMARKS)]
-    if len(np.unique(landmarks, axis=0)) < 5:
-        return points[:, [-1, 0]]
-    tsne = TSNE(perplexity=min(30, len(landmarks) / 4), max_iter=500, random_state=seed)
-    with threadpool_limits(1, "openmp"):
-        places = tsne.fit_transform(landmarks)
-    cosines, near = nearest(points, landmarks, 4)
-    spread, weights = places.std(), np.exp(20 * (cosines - cosines[:, :1]))
-    weights *= np.linalg.norm(places[near] - places[near[:, :1]], axis=2) < spread / 4  # not afar
-    between = (weights[..., None] * places[near]).sum(1) / weights.sum(1, keepdims=True)
-    return between / spread + np.random.default_rng(seed).normal(0, 0.012, between.shape)
-
-
-def names_of(groups: list[list[str]]) -> list[str]:
-    """Each group's most telling words, by class-based TF-IDF. An image's are in its path."""
-
-    def words(text: str) -> set[str]:
-        return {a or b for a, b in WORD.findall(text[:2000].casefold())} - FILLERS
-
-    shares = []
-    for texts in groups:
-        some = [texts[row] for row in sample(len(texts), 300)]
-        counts = Counter(word for text in some for word in words(text))
-        shares.append({word: count / len(some) for word, count in counts.items()})
-    totals = Counter[str]()
-    for own in shares:
-        totals.update(own)
-    names = []
-    for number, own in enumerate(shares, 1):
-        weights = {w: s * np.log(s * max(len(groups), 2) / totals[w]) for w, s in own.items()}
-        telling = sorted((w for w in own if weights[w] > 0.02), key=lambda w: (-weights[w], w))[:20]
-        forms = {word[:5].removesuffix("s"): word for word in reversed(telling)}  # card, not cards
-        best = [word for word in telling if word in forms.values()][:4]
-        names.append(", ".join(best) or f"group {number}")
-    return names
-
-
-def what_is_known(options: Options, embedder: Embedder) -> tuple[Classifier, set[bytes]]:
-    """A classifier of the labels so far, and the keys of their rows."""
-    items, vectors = load_labelled(options, embedder)
-    if not items:
-        raise UserError(
-            f"--labels_file: no row of {options.labels_file} has a label. Fill some in."
-        )
-    labels, classes = np.unique([item.label for item in items], return_inverse=True)
-    known = Classifier.fit(labels.tolist(), vectors, one_hot(classes, len(labels)))
-    return known, set(map(embedder.key, items))
+    if report.classes:
+        num_new = sum(found.is_new for found in report.clusters)
+        say(f"Clusters that are far from every known class: {num_new:,}.")
+    if num_suspects := sum(bool(known.suspected) for known in report.known):
+        say(f"Labels that look wrong: {num_suspects:,}. The report lists them.")
 
 
 def explore(options: Options, device: torch.device) -> None:
-    embedder, known = load_models(options, device, "classify", options.classifier)
-    if known and known.version == 1:
+    embedder, classifier = load_models(options, device, "classify", options.classifier)
+    if classifier is not None and classifier.version == 1:
         raise UserError("--classifier is of an older format, without examples. Give --labels_file.")
-    known, done = what_is_known(options, embedder) if options.labels_file else (known, set())
+    labelled = load_labelled(options, embedder)[0]
+    if options.labels_file and not labelled:
+        raise UserError(f"--labels_file: no row of {options.labels_file} has a label. Label some.")
     inputs = list(embedder.inputs(options.input, "--input", options.text_column, options.id_column))
     items, vectors = embedder.encode(inputs)
     if not items:
         raise UserError("--input holds nothing that can be explored. Check the path.")
 
-    # Only the first of a row's copies takes part. The others share its group and its place.
+    # From here on, only the first of a row's duplicates takes part. The others follow it.
     firsts = first_duplicates(embedder, items, vectors)
-    originals, stand_in = np.unique(firsts, return_inverse=True)
-    vectors = vectors[originals]
-    pile, seed = SmoothedCorpus(vectors, options.num_groups or 10), options.seed
-    points = main_axes(pile.smooth)
-    del pile.smooth  # as large as the vectors
+    corpus = Corpus(vectors, firsts, options.num_groups or 10)
+    del vectors  # They may be a second copy of the corpus's.
+    distinct_items = [items[row] for row in corpus.originals]
 
-    is_new = far_from(known, pile, points, seed) if known else np.zeros(len(points), bool)
-    groups = grouped(points, is_new, options.num_groups or number_of_groups(points, seed), seed)
-    groups = np.argsort(-np.bincount(groups[stand_in]), kind="stable").argsort()[groups]  # by size
-    typical = np.argsort(-centrality(pile.centred, groups), kind="stable")
-    members = [typical[groups[typical] == group] for group in range(groups.max() + 1)]
-    names = names_of([[items[row].content for row in originals[own]] for own in members])
-    are_new = [bool(is_new[own].all()) for own in members] if known else None
+    known = None
+    if classifier is not None:
+        known = Knowledge.from_classifier(classifier, corpus)
+    elif labelled:
+        known = Knowledge.from_labels(labelled, embedder, items, corpus, multi_label=False)
 
-    is_done = np.array([bool(done) and embedder.key(item) in done for item in items])
-    sheet = sheet_of(options, pile, points, stand_in[~np.isin(stand_in, stand_in[is_done])], known)
-    company = np.einsum("ij,ij->i", vectors, vectors[pile.neighbors[:, -1]])
-    findings = Findings(
-        items=items,
-        groups=groups[stand_in],
-        places=map_of(points, seed)[stand_in],
-        firsts=firsts,
-        members=[originals[own] for own in members],
-        names=names,
-        are_new=are_new,
-        outliers=originals[np.argsort(company, kind="stable")[: min(30, len(points) // 10)]],
-        sheet={originals[row]: purpose for row, purpose in sheet.items()},
+    repeated = None
+    if not isinstance(embedder, ImageEmbedder):
+        texts = [item.content for item in items]
+        repeated = find_boilerplate(texts, [item.content for item in distinct_items])
+        print_boilerplate(repeated)
+
+    is_new = known.is_new(corpus, options.seed) if known else np.zeros(len(corpus), bool)
+    cluster_of = cluster(corpus, options.num_groups, options.seed, is_new)
+
+    is_readable = embedder.can_read(distinct_items)
+    if num_unreadable := corpus.counts[~is_readable].sum():
+        say(f"The model cannot read {counted(num_unreadable, 'row')}, which the sheet leaves out.")
+    earlier = known.earlier if known else None
+    sheet = draw_sheet(
+        corpus, options.num_to_label, options.num_to_check, options.seed, earlier, is_readable
     )
-    news = f" ({sum(are_new):,} new)" if are_new else ""
-    copies = len(items) - len(originals)
-    say(f"{len(items):,} rows in {len(names):,} groups{news}; {copies:,} repeat an earlier row.")
-    write_findings(Path(options.output_dir), findings, inputs, embedder)
+
+    # A check row shows no guess, nor do its duplicates: a guess would sway the user's label.
+    guesses = np.array(known.guesses(corpus) if known else [""] * len(corpus), object)
+    check_rows = [row for row, purpose in sheet.items() if purpose == CHECK]
+    guesses[corpus.distinct_of[check_rows]] = ""
+    guesses[~is_readable] = ""
+
+    report = Report(
+        items=items,
+        positions=map_positions(corpus.points, options.seed)[corpus.distinct_of],
+        cluster_of=cluster_of[corpus.distinct_of],
+        first_duplicate=firsts,
+        clusters=describe_clusters(corpus, items, cluster_of, is_new, repeated),
+        outliers=corpus.originals[find_outliers(corpus)],
+        sheet=sheet,
+        known=known.labels if known else (),
+        classes=known.classifier.labels if known else (),
+        guesses=guesses[corpus.distinct_of].tolist() if known else (),
+        multi_label=known.classifier.multi_label if known else False,
+        boilerplate=repeated.passages if repeated else (),
+        load_image=embedder.small if isinstance(embedder, ImageEmbedder) else None,
+    )
+    print_summary(report)
+    folder = Path(options.output_dir)
+    if options.labels_file:
+        keep_earlier_labels(folder, options.labels_file, labelled, embedder.column)
+    write_outputs(folder, report, inputs, embedder.column)
 
 
 if __name__ == "__main__":

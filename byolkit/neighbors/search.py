@@ -1,4 +1,6 @@
-"""Geometry on many unit vectors, in bounded time and memory. Every result repeats."""
+"""Nearest neighbours and means of many unit vectors, in bounded memory. Every result repeats."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -7,83 +9,117 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Rows = NDArray[np.int64]
 
-_COMPARED_WITH_ALL, _CELL, _CELLS_OF_A_ROW = 20_000, 500, 4
 _COSINES_AT_ONCE = 4_000_000  # 16 MB
+_EXACT_SEARCH_ROWS = 20_000  # An exact search among more rows takes minutes.
+_CELL_ROWS = 500
+_CELLS_PER_ROW = 4  # A row is a candidate in this many of the cells nearest to it.
+_SMOOTHING_NEIGHBORS = 10
 
 
 def unit(vectors: Floats) -> Floats:
+    """Each row at length 1. A row of zeros stays."""
     return torch.nn.functional.normalize(torch.from_numpy(vectors)).numpy()
 
 
 def sample(count: int, most: int) -> Rows:
-    """At most so many of the row numbers, in order."""
+    """A fixed random choice of at most `most` of the numbers below `count`, in order."""
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
+def blocks(count: int, size: int = 4096) -> Iterator[slice]:
+    """Slices that cover `count` rows, for work whose temporary arrays would be too large."""
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
 def nearest(queries: Floats, known: Floats, count: int) -> tuple[Floats, Rows]:
-    """For each query, the cosines and the numbers of the nearest known rows, the nearest first."""
+    """The cosines and the numbers of each query's nearest known rows, the nearest first.
+
+    Both results have the shape (queries, count), or fewer columns if fewer rows are known.
+    """
     count = min(count, len(known))
     cosines = torch.empty(len(queries), count)
     rows = torch.empty(len(queries), count, dtype=torch.int64)
     # One buffer serves all blocks. Small results between freed blocks would fragment the heap.
-    step = int(np.clip(_COSINES_AT_ONCE // max(len(known), 1), 1, max(len(queries), 1)))
-    buffer = torch.empty(step, len(known))
-    for start in range(0, len(queries), step):
-        block = torch.from_numpy(queries[start : start + step])
-        similarity = torch.mm(block, torch.from_numpy(known).T, out=buffer[: len(block)])
-        cosines[start : start + step], rows[start : start + step] = similarity.topk(count)
+    size = int(np.clip(_COSINES_AT_ONCE // max(len(known), 1), 1, max(len(queries), 1)))
+    buffer = torch.empty(size, len(known))
+    for block in blocks(len(queries), size):
+        some = torch.from_numpy(queries[block])
+        similarity = torch.mm(some, torch.from_numpy(known).T, out=buffer[: len(some)])
+        cosines[block], rows[block] = similarity.topk(count)
     return cosines.numpy(), rows.numpy()
 
 
 def neighbors(vectors: Floats, count: int) -> Rows:
-    """Each row's nearest rows, itself among them. A large corpus is searched cell by cell."""
-    if len(vectors) <= _COMPARED_WITH_ALL:
+    """(rows, count): each row's nearest rows, the nearest first, itself included.
+
+    A large corpus is divided into cells around random rows, and searched approximately.
+    """
+    if len(vectors) <= _EXACT_SEARCH_ROWS:
         return nearest(vectors, vectors, count)[1]
-    seeds = vectors[sample(len(vectors), len(vectors) // _CELL)]
-    cells = nearest(vectors, seeds, _CELLS_OF_A_ROW)[1]
+    centres = vectors[sample(len(vectors), len(vectors) // _CELL_ROWS)]
+    cells = nearest(vectors, centres, _CELLS_PER_ROW)[1]
     found = np.arange(len(vectors)).repeat(count).reshape(-1, count)
     for cell in np.unique(cells[:, 0]):
-        own, near = np.flatnonzero(cells[:, 0] == cell), np.flatnonzero((cells == cell).any(1))
-        found[own, : len(near)] = near[nearest(vectors[own], vectors[near], count)[1]]
+        members = np.flatnonzero(cells[:, 0] == cell)
+        candidates = np.flatnonzero((cells == cell).any(1))
+        # Many equal vectors all fall into one cell.
+        candidates = candidates[sample(len(candidates), _EXACT_SEARCH_ROWS)]
+        known = vectors[candidates]
+        for block in blocks(len(members)):
+            near = nearest(vectors[members[block]], known, count)[1]
+            found[members[block], : len(candidates)] = candidates[near]
     return found
 
 
 def mean_of(vectors: Floats, rows: Rows) -> Floats:
-    """For each line of row numbers, the direction of those rows' mean."""
-    bags = torch.nn.functional.embedding_bag(torch.from_numpy(rows), torch.from_numpy(vectors))
-    return unit(bags.numpy())
+    """For each line of `rows` (lines, count), the mean of those vectors, at unit length."""
+    means = torch.nn.functional.embedding_bag(torch.from_numpy(rows), torch.from_numpy(vectors))
+    return torch.nn.functional.normalize(means, out=means).numpy()
 
 
-def sums_by(groups: Rows, values: Floats) -> Floats:
-    sums = torch.zeros(groups.max() + 1, values.shape[1])
-    return sums.index_add_(0, torch.from_numpy(groups).long(), torch.from_numpy(values)).numpy()
+def sums_by(clusters: Rows, values: Floats) -> Floats:
+    """(clusters, size): the sum of the `values` (rows, size) in each cluster."""
+    sums = torch.zeros(clusters.max() + 1, values.shape[1])
+    return sums.index_add_(0, torch.from_numpy(clusters).long(), torch.from_numpy(values)).numpy()
 
 
 def condensed(vectors: Floats, targets: Floats, most: int) -> tuple[Floats, Floats]:
-    """About `most` rows that stand for them all: the means of small cells within each class."""
+    """About `most` vectors and targets that stand for all: the means of cells within each class."""
     if len(vectors) <= most:
         return vectors, targets
-    classes, cells = targets.argmax(1), np.zeros(len(vectors), np.int64)
-    for own in (np.flatnonzero(classes == number) for number in np.unique(classes)):
-        seeds = own[sample(len(own), 1 + most * len(own) // len(vectors))]
-        cells[own] = seeds[nearest(vectors[own], vectors[seeds], 1)[1][:, 0]]
+    classes = targets.argmax(1)
+    cells = np.zeros(len(vectors), np.int64)
+    for number in np.unique(classes):
+        members = np.flatnonzero(classes == number)
+        centres = members[sample(len(members), 1 + most * len(members) // len(vectors))]
+        cells[members] = centres[nearest(vectors[members], vectors[centres], 1)[1][:, 0]]
     _, cells, sizes = np.unique(cells, return_inverse=True, return_counts=True)
     return unit(sums_by(cells, vectors)), sums_by(cells, targets) / np.float32(sizes[:, None])
 
 
-class SmoothedCorpus:
-    """Unlabelled rows, each drawn towards its neighbours, which tells its topic from its wording.
+def smoothing_count(num_rows: int, num_clusters: int) -> int:
+    """How many neighbours a row is averaged with: at most half of an average cluster."""
+    return min(_SMOOTHING_NEIGHBORS, 1 + num_rows // (2 * num_clusters))
 
-    Rows have fewer neighbours where each of the expected `parts` has few rows.
+
+class SmoothedCorpus:
+    """Unlabelled rows, each averaged with its neighbours: that keeps the topic, not the wording.
+
+    Attributes:
+        vectors: (rows, size) unit vectors.
+        centred: (rows, size) the same without their mean, at unit length.
+        neighbors: (rows, count) each row's nearest rows, itself included.
+        smooth: (rows, size) the mean of those centred neighbours, at unit length.
     """
 
-    def __init__(self, vectors: Floats, parts: int) -> None:
-        self.vectors, self._centre = vectors, vectors.mean(0)
+    def __init__(self, vectors: Floats, num_clusters: int) -> None:
+        self.vectors = vectors
+        self._centre = vectors.mean(0)
         self.centred = unit(vectors - self._centre)
-        self.neighbors = neighbors(self.centred, min(10, 1 + len(vectors) // (2 * parts)))
+        self.neighbors = neighbors(self.centred, smoothing_count(len(vectors), num_clusters))
         self.smooth = mean_of(self.centred, self.neighbors)
 
     def around(self, vectors: Floats) -> Floats:
-        """For any rows, the mean of their smooth neighbours in the corpus."""
+        """For any unit vectors, the mean of their smoothed neighbours in the corpus."""
         count = self.neighbors.shape[1]
         return mean_of(self.smooth, nearest(unit(vectors - self._centre), self.centred, count)[1])

@@ -6,35 +6,81 @@ import numpy as np
 from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 
-from byolkit.neighbors.search import Floats, Rows, SmoothedCorpus, sample, sums_by, unit
+from byolkit.neighbors.search import (
+    Floats,
+    Rows,
+    blocks,
+    mean_of,
+    neighbors,
+    sample,
+    smoothing_count,
+    sums_by,
+    unit,
+)
 
+# More principal components than these take more time and memory, and cluster no better.
+_CENTRED_SIZE = 128
+_POINT_SIZE = 64
+_GRAPH_NEIGHBORS = 20
 _KMEANS_ROWS = 20_000  # k-means is fitted on at most this many rows, and then assigns the rest.
 
 
 class Corpus:
-    """The distinct rows of a corpus. Only the first of a row's duplicates takes part."""
+    """The distinct rows of a corpus: only the first of a row's duplicates takes part.
+
+    Attributes:
+        originals: (distinct,) the input row of each distinct row.
+        distinct_of: (inputs,) the distinct row that stands for each input row.
+        counts: (distinct,) the number of input rows that each stands for.
+        vectors: (distinct, size) the encoder's unit vectors.
+        centred: (distinct, 128) the same, centred, on their principal components.
+        neighbors: (distinct, 20) each row's nearest rows, the nearest first, itself included.
+        points: (distinct, 64) each centred vector averaged with its nearest neighbours, which
+            keeps the topic and loses the wording. The main component comes first.
+    """
 
     def __init__(self, vectors: Floats, firsts: Rows, expected_clusters: int = 10) -> None:
+        """`vectors` (inputs, size) have unit length, and `firsts` is from `first_duplicates`."""
         self.originals, self.distinct_of = np.unique(firsts, return_inverse=True)
         self.counts = np.bincount(self.distinct_of)
-        self.vectors = vectors[self.originals]
-        smoothed = SmoothedCorpus(self.vectors, expected_clusters)
-        self.centred = smoothed.centred
-        axes = np.linalg.eigh(smoothed.smooth.T @ smoothed.smooth)[1][:, -64:]
-        self.points = unit(smoothed.smooth @ axes)
+        self.vectors = vectors if len(self) == len(vectors) else vectors[self.originals]
+        self.centred = _on_main_axes(self.vectors, _CENTRED_SIZE, self.vectors.mean(0))
+        self.neighbors = neighbors(self.centred, min(_GRAPH_NEIGHBORS, len(self)))
+        near = self.neighbors[:, : smoothing_count(len(self), expected_clusters)]
+        self.points = _on_main_axes(mean_of(self.centred, near), _POINT_SIZE)
 
     def __len__(self) -> int:
         return len(self.originals)
 
 
-def k_means(points: Floats, count: int, seed: int, starts: int = 1) -> Rows:
-    """Each row's cluster, from the best of several starts. The numbers have no gaps."""
+def _on_main_axes(vectors: Floats, count: int, centre: Floats | float = 0.0) -> Floats:
+    """Unit vectors on the `count` principal axes through `centre`, without a full-size copy."""
+    scatter = np.zeros((vectors.shape[1],) * 2, np.float32)
+    for block in blocks(len(vectors)):
+        directions = unit(vectors[block] - centre)
+        scatter += directions.T @ directions
+    axes = np.linalg.eigh(scatter)[1][:, ::-1][:, :count].copy()
+    projected = np.empty((len(vectors), axes.shape[1]), np.float32)
+    for block in blocks(len(vectors)):
+        projected[block] = unit((vectors[block] - centre) @ axes)
+    return projected
+
+
+def k_means(points: Floats, count: int, seed: int, centres: Floats | None = None) -> Rows:
+    """Each row's cluster, starting from any `centres`. The clusters' numbers have no gaps."""
     fitted = points[sample(len(points), max(_KMEANS_ROWS, count))]
-    model = KMeans(min(count, len(fitted)), n_init=starts, max_iter=50, random_state=seed)
+    init = "k-means++" if centres is None else centres
+    model = KMeans(min(count, len(fitted)), init=init, n_init=1, max_iter=50, random_state=seed)
+    # Several threads would add up in a varying order. Equal points give fewer clusters, of which
+    # scikit-learn warns.
     with threadpool_limits(1, "openmp"), warnings.catch_warnings(action="ignore"):
         return np.unique(model.fit(fitted).predict(points), return_inverse=True)[1]
 
 
 def centrality(vectors: Floats, clusters: Rows) -> Floats:
     """Each row's cosine to the mean of its cluster."""
-    return np.einsum("ij,ij->i", vectors, unit(sums_by(clusters, vectors))[clusters])
+    centres = unit(sums_by(clusters, vectors))
+    cosines = np.empty(len(vectors), np.float32)
+    for block in blocks(len(vectors)):
+        cosines[block] = np.einsum("ij,ij->i", vectors[block], centres[clusters[block]])
+    return cosines

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from byolkit.jobs.explore.corpus import Corpus, centrality, k_means
 from byolkit.neighbors.search import Floats, Rows, nearest
+from byolkit.readers.labels import CHECK, FIT
 
 # A message that is this fraction of the corpus, and repeated this often, is always a fit row.
 _FREQUENT_FRACTION = 0.01
@@ -34,12 +35,14 @@ def draw_sheet(
     num_to_check: int,
     seed: int,
     earlier: EarlierRounds | None = None,
+    is_readable: NDArray[np.bool_] | None = None,
 ) -> dict[int, str]:
     """Map the input rows of a sheet to their purposes: the most useful fit row comes first.
 
     No two rows of the sheet are duplicates, and none repeats a row that is answered already.
+    `is_readable` (distinct rows,) leaves out those that no classifier will ever label.
     """
-    is_open = np.ones(len(corpus), bool)
+    is_open = np.ones(len(corpus), bool) if is_readable is None else is_readable.copy()
     if earlier:
         is_open[corpus.distinct_of[earlier.answered]] = False
 
@@ -53,11 +56,11 @@ def draw_sheet(
     is_open[check] = False
 
     fit = np.append(frequent, _representative_rows(corpus, is_open, num_to_label, seed, earlier))
-    sheet = dict.fromkeys(corpus.originals[fit].tolist(), "fit")
-    return sheet | dict.fromkeys(corpus.originals[check].tolist(), "check")
+    sheet = dict.fromkeys(corpus.originals[fit].tolist(), FIT)
+    return sheet | dict.fromkeys(corpus.originals[check].tolist(), CHECK)
 
 
-def _frequent_rows(corpus: Corpus, is_open: NDArray[np.bool]) -> Rows:
+def _frequent_rows(corpus: Corpus, is_open: NDArray[np.bool_]) -> Rows:
     """The open rows with very many duplicates, the most frequent first.
 
     As a check row, such a message would count once, although one mistake on it would be repeated
@@ -68,7 +71,7 @@ def _frequent_rows(corpus: Corpus, is_open: NDArray[np.bool]) -> Rows:
     return rows[np.argsort(-corpus.counts[rows], kind="stable")]
 
 
-def _random_rows(corpus: Corpus, is_open: NDArray[np.bool], seed: int) -> Rows:
+def _random_rows(corpus: Corpus, is_open: NDArray[np.bool_], seed: int) -> Rows:
     """The open rows, in the order in which a shuffle of all input rows first meets them.
 
     So a row with three duplicates is four times as likely to come early. A later round with the
@@ -81,7 +84,7 @@ def _random_rows(corpus: Corpus, is_open: NDArray[np.bool], seed: int) -> Rows:
 
 def _representative_rows(
     corpus: Corpus,
-    is_open: NDArray[np.bool],
+    is_open: NDArray[np.bool_],
     count: int,
     seed: int,
     earlier: EarlierRounds | None,
