@@ -34,7 +34,7 @@ _ROW_NOUNS = (
     "|(support)?ticket|case|issue|incident|complaint|image|product"
 )
 _ROW_ID_NAME = re.compile(
-    rf"no|nr|uuid|({_ROW_NOUNS})(id|uuid|no|nr|num|number|nummer|key)|id({_ROW_NOUNS})"
+    rf"no|nr|({_ROW_NOUNS})(id|uuid|no|nr|num|number|nummer|key)|id({_ROW_NOUNS})"
 )
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 _LONGEST_NAME = 100
@@ -106,6 +106,8 @@ class Column:
         shown = ", ".join(repr(name[:30]) for name in names[:12])
         cure = f"Choose one with {self.flag}." if self.flag else f"Name one {self.name!r}."
         hint = suggestion(self.given, names) if self.given else ""
+        if self.flag == TEXT.flag and "," in self.name:
+            cure = f"To join several, put spaces between their names: {self.flag} subject body."
         return UserError(f"{place}: no column {self.name!r}; there are {shown}.{hint} {cure}")
 
     def convert(self, cell: object, place: str) -> object:
@@ -165,7 +167,12 @@ LABEL = Column(
     ),
 )
 ID = Column(
-    ("id", "idx", "index", "uid", "guid"), "--id_column", kind="any", required=False, role="id"
+    ("id", "idx", "index"),
+    "--id_column",
+    kind="any",
+    required=False,
+    role="id",
+    likely=("uid", "guid", "uuid"),
 )
 PURPOSE = Column(("purpose",), required=False)
 
@@ -260,7 +267,9 @@ def _candidates(
     """Those of the `free` columns, given by their filled cells, that fit the column's role best."""
     if column.role == "id":  # never ambiguous, since row numbers will do
         unique = [index for index, cells in free.items() if distinct_fraction(cells) == 1]
-        return [index for index in unique if _names_the_row(names[index])][:1]
+        named = [index for index in unique if _names_the_row(names[index])]
+        likely = [index for index in unique if _is_among(names[index], ID.likely)]
+        return (named or likely)[:1]
     if column.role == "label":
         return _label_candidates(column, names, _without(free, names, TEXT.usual))
     if column.role == "text":
@@ -311,7 +320,8 @@ def _text_candidates(
 
 
 def _names_a_code(name: str) -> bool:
-    return _is_among(name, ID.usual) or _names_the_row(name) or bool(_CODE_NAME.fullmatch(name))
+    is_id = _is_among(name, ID.usual + ID.likely) or _names_the_row(name)
+    return is_id or bool(_CODE_NAME.fullmatch(name))
 
 
 def _names_the_row(name: str) -> bool:

@@ -66,12 +66,10 @@ def read_labels(
     - `has_corpus`: the command reads another table too, to which the column flags may refer.
     """
     label = LABEL.named(label_column)
-    ids = replace(ID, kind="text")
-    if id_column and not id_column.isdecimal():
-        ids = replace(ids, usual=(id_column, *ids.usual))
     tables = {}
     for file in label_files(pattern):
         text = text_column_in(file, content.named(text_column), label, has_corpus=has_corpus)
+        ids = _id_column(id_column, must_fit=not (has_corpus or _is_sheet(file, content)))
         rows = _read_table(file, (text, label, ids, PURPOSE))
         tables[file] = rows if exact else _without_notes(rows)
 
@@ -171,6 +169,14 @@ def rows_to_score(inputs: Sequence[Input], name: str, noun: str = "texts") -> tu
     return rows, "; ".join(notes)
 
 
+def _id_column(flagged: str | None, *, must_fit: bool) -> Column:
+    """Unless it `must_fit`, the flag may be meant for the corpus, and counts only as a name."""
+    ids = replace(ID, kind="text")
+    if must_fit or not flagged:
+        return ids.named(flagged)
+    return ids if flagged.isdecimal() else replace(ids, usual=(flagged, *ids.usual))
+
+
 def _read_table(file: Path, columns: Sequence[Column]) -> list[Input]:
     rows = []
     for place, cells in read_rows([file], columns, by_position=True):
@@ -219,11 +225,13 @@ def _without_notes(rows: list[Input]) -> list[Input]:
     """
     examples = [row for row in rows if row.content]
     classes = {folded(row.label) for row in examples}
-    has_ids = any(row.id or row.purpose for row in examples)
+    is_sheet = any(row.purpose for row in examples)
+    has_ids = is_sheet or any(row.id for row in examples)
     most_words = max(map(_word_count, classes), default=0)
 
     def is_note(row: Input) -> bool:
-        if row.content or row.id or not row.label or folded(row.label) in classes or not examples:
+        is_a_row = row.content or (row.purpose if is_sheet else row.id)
+        if is_a_row or not row.label or folded(row.label) in classes or not examples:
             return False
         return has_ids or _word_count(row.label) > max(most_words, _WORDS_OF_A_CLASS)
 

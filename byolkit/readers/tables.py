@@ -78,7 +78,8 @@ def matched_names(path: Path, columns: Sequence[Column]) -> list[str | None]:
     for row in _first_raw_rows(path, request):
         for number, index in enumerate(row.indices):
             if index is not None and matched[number] is None:
-                matched[number] = (row.names and row.names[index]) or str(index + 1)
+                name = row.names[index] if row.names else ""
+                matched[number] = name or str(index + 1)
     return matched
 
 

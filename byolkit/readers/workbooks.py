@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from byolkit.core.console import listing, warn
 from byolkit.core.errors import UserError
-from byolkit.readers.cells import distinct_fraction, filled_cells
+from byolkit.readers.cells import are_prose, distinct_fraction, filled_cells
 from byolkit.readers.columns import LABEL, Column, is_known_name
 from byolkit.readers.layout import (
     SAMPLE_ROWS,
@@ -20,7 +20,7 @@ from byolkit.readers.layout import (
 )
 from byolkit.readers.xlsx import load_sheets
 
-_ROWS_OF_DATA = 10  # a smaller sheet under other names is taken for notes
+_ROWS_OF_DATA = 10  # a sheet with fewer, and under half of the main sheet's, is taken for notes
 _CLASS_COLUMN = Column(LABEL.usual + LABEL.likely)
 
 
@@ -46,7 +46,7 @@ def workbook_rows(path: Path, request: Request) -> Iterator[RawRow]:
         sheet.name: main_layout if sheet is main else _layout_by_names(sheet, main_layout, request)
         for sheet in sheets
     }
-    named = [layout for layout in layouts.values() if layout]
+    named = [main_layout, *filter(None, layouts.values())]
     for sheet in sheets:
         layouts[sheet.name] = layouts[sheet.name] or _layout_by_shape(sheet, named, request)
 
@@ -87,7 +87,7 @@ def _layout_by_names(sheet: _Sheet, main: Layout, request: Request) -> Layout | 
 
 
 def _layout_by_shape(sheet: _Sheet, others: list[Layout], request: Request) -> Layout | None:
-    """The layout of a sheet that continues another, where one of the two has no header.
+    """The layout of a sheet that continues one of `others`, where one of the two has no header.
 
     None for notes, legends and summaries. Any other sheet is refused, lest its rows be lost.
     """
@@ -95,17 +95,33 @@ def _layout_by_shape(sheet: _Sheet, others: list[Layout], request: Request) -> L
     if layout is None or _is_legend(layout.header, layout.sample):
         return None
     for other in others:
-        pairs = zip(request.columns, layout.indices, other.indices, strict=True)
-        is_aligned = all(mine == theirs for column, mine, theirs in pairs if column.required)
-        if is_aligned and layout.width == other.width and not (layout.header and other.header):
-            is_note = layout.width == 1 and len(sheet.rows) < _ROWS_OF_DATA
-            return None if is_note else layout._replace(indices=other.indices)
-    if len(sheet.rows) < _ROWS_OF_DATA or layout.width == 1 < others[0].width:
+        if _continues(layout, other, request.columns):
+            return layout._replace(indices=other.indices)
+
+    main = others[0]
+    rows = len(sheet.rows) - 1 if layout.header else len(sheet.rows)
+    is_small = rows < min(_ROWS_OF_DATA, max(2, len(main.sample) / 2))
+    is_unlike = layout.width == 1 < main.width or _has_prose(main) > _has_prose(layout)
+    if is_small or is_unlike:
         return None
     raise UserError(
         f"{sheet.where} {layout.start}: this sheet holds data too, but lacks the others' header "
-        f"({listing(others[0].header)}). Give them the same header, or hide this sheet."
+        f"({listing(main.header)}). Give them the same header, or hide this sheet."
     )
+
+
+def _continues(layout: Layout, other: Layout, columns: Sequence[Column]) -> bool:
+    if layout.width != other.width or (layout.header and other.header):
+        return False
+    if layout.width == 1:  # under a header, nothing tells such rows from a sheet of instructions
+        return not (layout.header or other.header) and bool(layout.sample)
+    pairs = zip(columns, layout.indices, other.indices, strict=True)
+    return all(index == other_index for column, index, other_index in pairs if column.required)
+
+
+def _has_prose(layout: Layout) -> bool:
+    columns = filled_cells(layout.sample, layout.width)
+    return any(are_prose(columns[index]) for index in layout.indices if index is not None)
 
 
 def _layout_or_none(sheet: _Sheet, request: Request) -> Layout | None:

@@ -36,8 +36,9 @@ _RECALCULATE_ON_LOAD = re.compile(rb'fullCalcOnLoad="(1|true)"')
 _STRING = r'"(?:[^"]|"")*"'
 _REFERENCE = re.compile(r"=\$?([A-Z]{1,3})\$?(\d+)")
 _LONGEST_REFERENCE_CHAIN = 100
-# What no formula has outside its quotes: no operand at its start, or two words in a row.
-_PROSE = re.compile(r"^=\s*([^\w\s\"'(+\-$@{\[]|$)|\w\s+\w|\)\s*\w|\?")
+# What no formula is, outside its quotes: without an operand at its start, a smiley such as =D,
+# two words in a row, or a question.
+_PROSE = re.compile(r"^=\s*([^\w\s\"'(+\-$@{\[]|[A-Za-z]?$)|\w\s+\w|\)\s*\w|\?")
 
 
 def load_sheets(path: Path) -> dict[str, list[GridRow]]:

@@ -37,6 +37,10 @@ def test_a_column_that_names_the_row_is_the_id(name):
     assert ids(save("a.csv", [[name, "text"], ["7", A], ["9", B]])) == ["7", "9"]
 
 
+def test_a_uid_that_repeats_is_a_users():
+    assert ids(save("a.csv", [["uid", "text"], ["ann", A], ["ann", B]])) == ["1", "2"]
+
+
 @pytest.mark.parametrize("name", FORMS)
 def test_a_missing_id_is_never_another_rows(name):
     save(name, [["id", "text"], [2, A], [None, B], [1, C]])

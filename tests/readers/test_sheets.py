@@ -80,3 +80,5 @@ def test_a_mistyped_text_column_is_refused():
         read_labels("a.csv", text_column="detials")
     with pytest.raises(UserError, match="no column 'body'"):
         read_labels("a.csv", text_column="body", has_corpus=False)
+    with pytest.raises(UserError, match="no column 'ticket'"):
+        read_labels("a.csv", id_column="ticket", has_corpus=False)

@@ -48,17 +48,19 @@ def test_every_sheet_with_the_tables_columns_is_read(capsys):
         "Feb": [["Nr", "Nachricht"], *numbered(messages("Feb", 20))],
         "Mar": [["Label", "Nr", "NACHRICHT"], *(["x", *row] for row in numbered(messages("Mar")))],
         "Apr": numbered(messages("Apr")),
+        "Sums": [["Team", "Count"], *([f"Team {letter}", 3] for letter in "abcdefghijkl")],
         "Legend": [["label", "description"], *zip("abcdefghijkl", messages("x"), strict=True)],
     }
     expected = messages("Jan") + messages("Feb", 20) + messages("Mar") + messages("Apr")
     assert contents(save_sheets("a.xlsx", sheets)) == expected
-    assert "left out the sheets Info, Legend" in capsys.readouterr().err
+    assert "left out the sheets Info, Sums, Legend" in capsys.readouterr().err
 
 
-def test_a_sheet_of_data_under_another_header_is_not_dropped():
+@pytest.mark.parametrize("rows", [3, 12])
+def test_a_sheet_of_data_under_another_header_is_not_dropped(rows):
     sheets = {
-        "Jan": [["Nr", "Nachricht"], *numbered(messages("Jan", 20))],
-        "Feb": [["Nr", "Anliegen"], *numbered(messages("Feb"))],
+        "Jan": [["Nr", "Nachricht"], *numbered(messages("Jan", rows + 1))],
+        "Feb": [["Nr", "Anliegen"], *numbered(messages("Feb", rows))],
     }
     with pytest.raises(UserError, match=r"sheet Feb, row 1: this sheet holds data too"):
         contents(save_sheets("a.xlsx", sheets))

@@ -57,7 +57,7 @@ def trace_graph(run: Run, function: tf.types.experimental.PolymorphicFunction) -
         writer.close()
 
 
-def _profile(folder: Path) -> AbstractContextManager[object]:
+def _profile(folder: Path) -> AbstractContextManager[None]:
     return tf.profiler.experimental.Profile(str(folder))
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -16,9 +17,8 @@ _ADAM_FAMILY = ("Adam", "AdamW", "Adamax", "Nadam", "Lamb")
 _ADAM_SETTINGS = ("beta_1", "beta_2", "epsilon")
 
 LossFunction = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-Gradient = (
-    tf.Tensor | tf.IndexedSlices | None
-)  # of an embedding it is sparse; of an unused weight None
+# An embedding's is sparse, and an unused weight has none.
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 
 
 def loss_function(name: str | None, is_regression: bool) -> LossFunction:
@@ -130,7 +130,7 @@ def build_optimizer(model: keras.Model, name: str, **settings: float) -> keras.o
 
     `beta_1`, `beta_2` and `epsilon` are passed on only to Adam and its variants.
     """
-    classes = {
+    classes: dict[str, type[keras.optimizers.Optimizer]] = {
         key.lower(): value
         for key, value in vars(keras.optimizers).items()
         if inspect.isclass(value) and key not in ("Optimizer", "LossScaleOptimizer")

@@ -116,10 +116,11 @@ class TextClassification(Task[str]):
     def windows(self, example: Example[str], tokenizer: Tokenizer) -> list[Window]:
         """Each window of a long text learns the text's label.
 
-        In a pair, each part of either text stands beside the other's opening.
+        In a pair, each part of either text is paired with the beginning of the other.
         """
         tokenizer.enable_truncation(self.options.max_seq_length)
-        first = tokenizer.encode(*example.inputs)
+        text, *pair = example.inputs
+        first = tokenizer.encode(text, pair[0] if pair else None)
         encodings = [first]
         if not self.options.cut_texts:
             encodings += [more for more in first.overflowing if _starts(more) & _starts(first)]
