@@ -10,7 +10,8 @@ methods trains its embedding:
 - Two views (--num_neighbors 0) is BYOL as published. From each view of a text, the online network
   predicts what its moving average, the target, makes of the other.
 - Neighbours (the default) is nearest-neighbour self-distillation. The embedding must pick the
-  text's neighbours out of a memory bank of the target's embeddings.
+  text's neighbours out of a memory bank of the target's embeddings, into which those of any
+  --teacher are blended.
 
 Labels are only scored, before and after. Run the same command again to resume.
 """
@@ -91,6 +92,7 @@ from byolkit.core.runs import Run, ema_schedule, learning_rate_schedule
 from byolkit.encoders import PackedTexts, Packer
 from byolkit.jobs.text.bank import BankQueries, QueryMaker, TextBank
 from byolkit.jobs.text.scoring import EncoderScores
+from byolkit.jobs.text.teachers import choose_teachers, rows_seen_by
 from byolkit.losses import contrastive_loss, symmetric_byol_loss
 from byolkit.neighbors.bank import Entries
 from byolkit.text.base_model import load_base_model
@@ -451,12 +453,13 @@ def load(options: Options, run: Run) -> tuple[TextEncoder, TextData, Options]:
     main_first = run.processes.main_first  # the main process fills the caches for the others
     corpus = main_first(partial(Corpus, options))
     has_only_mlm = options.do_train and options.byol_weight == options.contrastive_weight == 0
-    needs_mlm_head = bool(options.mlm_weight) or has_only_mlm
-    base_model = load_base_model(
-        options, corpus.first_texts(), run.checkpoint, needs_mlm_head=needs_mlm_head
-    )
+    mlm_head = True if options.mlm_weight or has_only_mlm else None  # None: if the model has one
+    texts = corpus.first_texts()
+    base_model = load_base_model(options, texts, run.checkpoint, mlm_head=mlm_head)
     options = fill(options, **base_model.settings, mlm_weight=float(base_model.has_mlm_head))
     if not run.checkpoint:  # a resumed run has the options that it began with
+        options = replace(options, teacher=choose_teachers(options, base_model, texts))
+        base_model.add_trained_rows(rows_seen_by(options.teachers))
         stats = main_first(partial(corpus.measure, base_model.tokenize))
         options = with_recipe(options, base_model, stats, run.processes.count)
         if options.do_train:
@@ -532,6 +535,8 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     summary = {"model": base_model.describe()}
     if options.do_train:
         summary["method"] = f"{title}; recipe {options.recipe}, rate {options.learning_rate:.2g}"
+        if options.teachers:
+            summary["teachers"] = ", ".join(options.teachers)
     run.start(
         loader,
         summary=summary | scores.summary,

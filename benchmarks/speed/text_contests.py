@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from report import Settings, met, speed_row
@@ -132,18 +133,14 @@ def plain_step(flags: Mapping[str, Any], clock: Clock) -> None:
 
     from byolkit import byol_loss
     from byolkit.core import pt
-    from byolkit.core.options import fill
-    from byolkit.text.base_model import load_base_model
-    from byolkit.text.corpus import Corpus
+    from byolkit.core.runs.processes import Processes
 
-    options, accelerator = script_options(script, flags), Accelerator()
-    corpus = Corpus(options)
-    start = load_base_model(options, corpus, None, needs_mlm_head=True)
-    options = fill(options, **start.settings, **script.RECIPES["two_views"])
-    pad_id, data = start.tokenizer.pad_token_id, corpus.load(start.tokenize)
-    method, online = script.TwoViews(start, options), script.Online(start, True).train()
-    method.set_up(online, data, accelerator)
-    loader = pt.StepLoader(data.train, method.make_batch, options, accelerator)
+    accelerator = Accelerator()
+    run = SimpleNamespace(checkpoint=None, processes=Processes())
+    base_model, data, options = script.load(script_options(script, flags), run)
+    online, method, make_batch = script.build(base_model, data, options, accelerator)
+    pad_id = base_model.tokenizer.pad_token_id
+    loader = pt.StepLoader(data.train, make_batch, options, accelerator)
     target = copy.deepcopy(online).eval()
     optimizer = torch.optim.AdamW(online.parameters(), options.learning_rate)
 
@@ -159,8 +156,8 @@ def plain_step(flags: Mapping[str, Any], clock: Clock) -> None:
         (loss, first), (_, second) = forward(online, masked, labels), forward(online, clean)
         with torch.no_grad():
             targets = [forward(target, ids)[1] for ids in (clean, masked)]
-        for projection, wanted in zip((first, second), targets, strict=True):
-            loss = loss + byol_loss(method.predictor(projection), wanted)
+        for projection, other_view in zip((first, second), targets, strict=True):
+            loss = loss + byol_loss(method.predictor(projection), other_view)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(online.parameters(), options.max_grad_norm)
         optimizer.step()

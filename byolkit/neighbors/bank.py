@@ -14,6 +14,7 @@ from byolkit.neighbors.diffusion import diffuse, num_links
 
 _STEPS_BETWEEN_FITS = 20  # of the mean and the whitening, which move slowly
 _RIDGE = 0.01  # of the mean eigenvalue, so that whitening does not blow up pure noise
+_TEACHER_WEIGHT = 1.5  # beside 1 for the target, which the student knows already
 _ROWS_AT_ONCE = 256
 # Mean vector norms after diffusion. Near 0 means that the corpus has no clusters.
 _CLEAR_CLUSTERS = 0.15
@@ -70,12 +71,20 @@ class Bank:
         """From 0, for small and tight clusters, to 1 for wide ones. Without diffusion, 1."""
         return float(np.interp(self._diffused_norm, [_WIDE_CLUSTERS, _TIGHT_CLUSTERS], [1, 0]))
 
-    def fill(self, entries: Entries) -> None:
-        """Give the bank all the rows that it will ever have. Their keys must differ."""
+    def fill(self, entries: Entries, teachers: Sequence[Tensor] = ()) -> None:
+        """Give the bank all the rows that it will ever have. Their keys must differ.
+
+        `teachers` are other encoders' embeddings of the same examples, of any size. A frozen bank
+        blends them into its rows before the diffusion.
+        """
         self._keys = entries.keys.to(self._device)
         self._words = entries.words.to(self._device)
         self._embeddings = _finite_unit(entries.embeddings.to(self._device))
         self._fit()
+        if teachers:
+            assert self.is_frozen, "a refresh would replace the blended rows"
+            rotated = sum(_rotated_onto(self.vectors, teacher) for teacher in teachers)
+            self.vectors = normalize(self.vectors + _TEACHER_WEIGHT * rotated)
         if self.is_frozen:
             self._diffuse()
 
@@ -174,6 +183,17 @@ class Bank:
         weights = normalize(idf[self._words])
         word_cosines = embedding_bag(self._words, queries, mode="sum", per_sample_weights=weights)
         return cosines.lerp_(word_cosines.T, self._word_weight)
+
+
+def _rotated_onto(vectors: Tensor, embeddings: Tensor) -> Tensor:
+    """Another encoder's embeddings, centred and rotated to lie as near to `vectors` as they can.
+
+    This is the orthogonal Procrustes problem. A rotation keeps the cosines among the embeddings.
+    """
+    unit = _finite_unit(embeddings.to(vectors.device))
+    centred = normalize(unit - unit.mean(0))
+    left, _, right = torch.linalg.svd((centred.T @ vectors).cpu().double(), full_matrices=False)
+    return centred @ (left @ right).to(vectors)
 
 
 def _finite_unit(embeddings: Tensor) -> Tensor:

@@ -15,12 +15,13 @@ _MULTILINGUAL_MASKED_LM = "FacebookAI/xlm-roberta-base"
 
 
 def load_base_model(
-    options: EncoderOptions, texts: Sequence[str], checkpoint: Path | None, *, needs_mlm_head: bool
+    options: EncoderOptions, texts: Sequence[str], checkpoint: Path | None, *, mlm_head: bool | None
 ) -> TextEncoder:
     """The checkpoint's encoder, or else the one that the options name, or else the default.
 
     `texts` are a sample of the corpus. They choose the default's language, and a model that cannot
     read them is refused. The result's `settings` give values to the options that were left open.
+    `mlm_head` is as in `load_encoder`.
     """
     is_new = checkpoint is None
     if not is_new or options.config_name:
@@ -28,7 +29,7 @@ def load_base_model(
     name = options.model_name_or_path
     if name is None:
         name = choose_model(options.default_model, texts)
-        if needs_mlm_head and name != options.default_model:
+        if mlm_head and name != options.default_model:
             name = _MULTILINGUAL_MASKED_LM
     folder = checkpoint or model_folder(name, _FLAG, "train" if options.do_train else "score")
     encoder = load_encoder(
@@ -38,7 +39,7 @@ def load_base_model(
             is_random=bool(options.config_name),
             trained_folder=Path(folder) if _was_trained(Path(folder)) else None,
         ),
-        mlm_head=needs_mlm_head or None,
+        mlm_head=mlm_head,
         config_name=options.config_name if is_new else None,
         tokenizer_name=options.tokenizer_name if is_new else None,
         max_seq_length=options.max_seq_length,

@@ -1,6 +1,6 @@
 """A text encoder with all that turns texts into its vectors: loaded, and ready to train or use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -84,6 +84,7 @@ class TextEncoder:
         self.origin = origin
         self.name = origin.name
         self.baseline = baseline or self
+        self.trained_rows = origin.trained_rows
 
         self.tokenize = text_tokenizer(tokenizer, self.encoder, modules.max_seq_length)
         self.tokenize.prepare_texts(modules.prompt, lower_case=modules.lower_case)
@@ -108,6 +109,10 @@ class TextEncoder:
             "pooling": self.pooling,
             "prompt": self.modules.prompt,
         }
+
+    def add_trained_rows(self, hashes: Iterable[str]) -> None:
+        """Note that it learns the labels of these texts. Its exports record that."""
+        self.trained_rows |= frozenset(hashes)
 
     def corruption(self, probability: float, *, masks: bool) -> Corruption:
         """What corrupts a view: BERT's masking, or else the deletion of tokens."""

@@ -1,6 +1,5 @@
 """A text model's folder, which transformers and sentence-transformers load without byolkit."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -34,17 +33,15 @@ def export_encoder(
     *,
     method: str,
     data: str,
-    trained_rows: Iterable[str] = (),
 ) -> None:
     """Write the encoder into `folder`, with a card that has the run's step and scores.
 
-    `method` and `data` are for the card, as in "masked LM" and "1,000 texts". `trained_rows` are
-    the hashes of the texts whose labels this run trained on.
+    `method` and `data` are for the card, as in "masked LM" and "1,000 texts".
     """
     modules = encoder.modules
     origin = encoder.origin
     modules.save_with(folder, encoder.model, encoder.tokenizer)
-    write_trained_rows(folder, [*origin.trained_rows, *trained_rows])
+    write_trained_rows(folder, encoder.trained_rows if run.step else origin.trained_rows)
 
     results, scores = run.report()
     base_model = None if origin.is_random else encoder.name

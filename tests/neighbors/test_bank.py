@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from scipy.linalg import fractional_matrix_power
+from scipy.linalg import fractional_matrix_power, orthogonal_procrustes
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
 from byolkit.neighbors.bank import Bank, Entries
+from byolkit.neighbors.diffusion import diffuse
 
 
 def entries(keys, seed=0):
@@ -92,3 +93,19 @@ def test_smoothing_tells_a_cloud_from_wide_and_tight_clusters(distance, strength
     stored.load_state_dict(bank.state_dict())
     assert bank.cluster_strength == stored.cluster_strength == pytest.approx(strength, abs=0.2)
     assert bank.looseness == stored.looseness == looseness
+
+
+@pytest.mark.parametrize("teacher_size", [4, 6, 9])
+def test_a_teacher_is_rotated_onto_the_rows_and_blended_in(teacher_size):
+    rows = entries(range(300))
+    teacher = np.random.default_rng(1).normal(1, 1, (300, teacher_size))
+    target, taught = (normalize(normalize(x) - normalize(x).mean(0)) for x in (rows[1], teacher))
+    size = max(6, teacher_size)  # scipy needs equal sizes, which zeros give
+    padded = [np.pad(x, [(0, 0), (0, size - x.shape[1])]) for x in (taught, target)]
+    rotated = (padded[0] @ orthogonal_procrustes(*padded)[0])[:, :6]
+    blended = torch.tensor(normalize(target + 1.5 * rotated)).float()
+
+    bank = Bank(torch.device("cpu"), smoothing=2)
+    bank.fill(rows, [torch.tensor(teacher)])
+    expected, _ = diffuse(blended, (blended @ blended.T).topk(3).indices, rounds=2)
+    torch.testing.assert_close(bank.vectors, expected, atol=1e-4, rtol=0)

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from byolkit.core.console import say
 from byolkit.core.data.examples import ExampleList, Stream, iterate, shuffled
-from byolkit.core.data.randomness import Seeds
+from byolkit.core.data.randomness import Purpose, Seeds, mix
 from byolkit.core.pt.loaders import evaluation_loader
 from byolkit.encoders.packed import PackedTexts, Packer
 from byolkit.encoders.quantization import for_inference
 from byolkit.evaluator import Evaluator, Outputs
 from byolkit.jobs.text.options import RecipeOptions
+from byolkit.jobs.text.teachers import teacher_embeddings
 from byolkit.neighbors.bank import Bank, Entries
 from byolkit.text.corpus import TextData
 from byolkit.text.encoder import TextEncoder
@@ -105,7 +106,7 @@ class TextBank(Bank):
             return Entries(queries.keys, target(queries.texts), queries.words)._asdict()
 
         outputs = Evaluator(loader, accelerator=self._accelerator).outputs(target, predict)
-        self.fill(Entries(**outputs))
+        self.fill(Entries(**outputs), self._teachers_embeddings())
         say(f"Filled it in {time.monotonic() - began:.0f} s.")
         if self.cluster_strength < 1:
             say(
@@ -133,6 +134,19 @@ class TextBank(Bank):
         super().load_state_dict(state)
         # A checkpoint may be scored on other texts than those that it was filled with.
         self.make_queries.frozen_keys.intersection_update(state["_keys"].tolist())
+
+    def _teachers_embeddings(self) -> list[Tensor]:
+        """A teacher has its own tokenizer, so it gets the target's crops as text."""
+        options = self._options
+        if not options.teachers:
+            return []
+        tokenize = self.make_queries.tokenize
+        seeds = mix(Purpose.EVALUATION, range(len(self._sample)))  # as the loader gave the target
+        crops = crop(list(self._sample.values()), seeds, tokenize, options.crop_length, view=2)
+        texts = [tokenize.text(sequence) for sequence in crops]
+        return [
+            teacher_embeddings(name, texts, options, self._accelerator) for name in options.teachers
+        ]
 
 
 def _distinct_texts(data: TextData, limit: int) -> dict[int, list[int]]:

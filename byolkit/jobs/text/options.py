@@ -17,6 +17,7 @@ from byolkit.formats.configs import upgrade_text_config
 from byolkit.text.options import EncoderOptions, TextDataOptions
 
 Recipe = Literal["sentences", "documents", "passages", "adapted", "masked_lm", "two_views"]
+NO_TEACHER = "none"
 
 
 @dataclass(frozen=True)
@@ -97,16 +98,26 @@ class RecipeOptions(EncoderOptions, TextDataOptions, AdamOptions, TorchOptions, 
         at_most=1,
     )
 
+    teacher: tuple[str, ...] = option(
+        None,
+        "Further sentence encoders that help to find each text's neighbours, or none. Each "
+        "embeds the corpus once, and is no part of the result. Default: --default_teacher.",
+        verbatim=True,
+    )
+    default_teacher: str | None = adjustable(
+        None, "The teacher if none is named, wherever it suits the recipe and knows the language."
+    )
     sts_file: str | None = adjustable(
         None, "Sentence pairs with similarity scores, on which eval_sts_spearman is measured."
     )
 
     learning_rate: float = option(None)
     num_train_epochs: float = option(None)
+    eval_steps: int = option(None)
 
     scored_files = ("sts_file",)
     usual_options = (
-        "train_file", "labels_file", "output_dir", "model_name_or_path", "text_column",
+        "train_file", "labels_file", "output_dir", "model_name_or_path", "teacher", "text_column",
         "label_column", "recipe", "num_neighbors", "max_steps", "num_train_epochs", "learning_rate",
         "per_device_train_batch_size", "max_seq_length", "do_train",
     )  # fmt: skip
@@ -120,7 +131,18 @@ class RecipeOptions(EncoderOptions, TextDataOptions, AdamOptions, TorchOptions, 
         if version < 4 and {"0", "0.0"} & set(map(str, weights)):
             # Without neighbours, a run took this recipe's values, whichever one it stored.
             values = {**values, "recipe": "two_views", "num_neighbors": "0"}
+        if version < 4:
+            values = {"teacher": [NO_TEACHER], **values}
         return values
+
+    @property
+    def teachers(self) -> list[str]:
+        return [name for name in self.teacher or () if name.lower() != NO_TEACHER]
+
+    @property
+    def has_moving_bank(self) -> bool:
+        """Whether the options rule out a frozen bank with diffusion."""
+        return self.bank_smoothing == 0 or self.ema_decay not in (None, 1)
 
     @property
     def uses_neighbors(self) -> bool:
@@ -133,6 +155,8 @@ class RecipeOptions(EncoderOptions, TextDataOptions, AdamOptions, TorchOptions, 
         if self.recipe == "two_views" and self.num_neighbors:
             raise UserError("--recipe two_views has no neighbours. Leave --num_neighbors out.")
         if not self.uses_neighbors:
+            if self.teachers:
+                raise UserError("--teacher is for neighbours, which are off. Leave it out.")
             if self.recipe not in (None, "two_views"):
                 raise UserError(
                     f"--recipe {self.recipe} is for neighbours, which --num_neighbors 0 and "

@@ -7,10 +7,10 @@ import math
 from typing import TYPE_CHECKING, TypeVar
 
 from byolkit.core.console import warn
-from byolkit.core.options import fill
+from byolkit.core.options import UserError, fill
 from byolkit.formats.models import base_model_name
 from byolkit.jobs.text.options import Recipe, RecipeOptions
-from byolkit.tokens.default_models import SENTENCE_ENCODER
+from byolkit.tokens.default_models import E5_ENCODER, SENTENCE_ENCODER
 
 if TYPE_CHECKING:  # --help imports this module, and must not wait for torch
     from byolkit.text.corpus import CorpusStats
@@ -22,6 +22,7 @@ Defaults = dict[str, float | bool]
 # A run without data.
 DEMO = {
     "default_model": SENTENCE_ENCODER,
+    "default_teacher": E5_ENCODER,
     "per_device_train_batch_size": 64,
     "max_eval_samples": 400,
     "save_total_limit": 1,
@@ -100,6 +101,12 @@ RECIPES: dict[str, Defaults] = {
     "passages": _PASSAGES,
     "masked_lm": _MASKED_LM,
 }
+# A teacher makes the bank better and further from the base model, so there is more to learn.
+_WITH_TEACHERS: dict[str, Defaults] = {
+    "sentences": {"learning_rate": 6e-4, "target_share": 0.4},
+    "documents": {"target_share": 0.5},
+}
+_EPOCHS_WITH_TEACHERS = {"sentences": 1.5}  # at least; many fine classes gain from the extra half
 
 _LONGEST_SENTENCES = 32  # mean tokens; a corpus of longer texts holds documents
 _FULL_RATE_SIZE = 8 * 384  # layers x width of the largest model that bears a recipe's rate
@@ -126,6 +133,10 @@ def with_recipe(
 
     name = options.recipe or _recipe_for(base_model, corpus)
     recipe = RECIPES[name] | _target_settings(options)
+    min_epochs = 1.0
+    if options.teachers:
+        recipe |= _WITH_TEACHERS.get(name, {})
+        min_epochs = _EPOCHS_WITH_TEACHERS.get(name, min_epochs)
     readiness = _mlm_readiness(options, examples_seen)
     derived = {
         "recipe": name,
@@ -134,12 +145,17 @@ def with_recipe(
         "bank_size": _bank_size(examples_seen),
     }
     options = fill(options, **recipe | derived)
+    if options.teachers and options.has_moving_bank:
+        raise UserError(
+            "--teacher needs a frozen memory bank with diffusion, which this run does not have. "
+            "Give --recipe sentences, without --ema_decay and --bank_smoothing 0."
+        )
 
     # These follow from the values above. A recipe's own epochs or neighbours stay.
     texts = min(corpus.examples, options.max_train_samples or corpus.examples)
     return fill(
         options,
-        num_train_epochs=_epochs(texts, batch),
+        num_train_epochs=_epochs(texts, batch, min_epochs),
         num_neighbors=_num_neighbors(options, texts),
         # No step before the interpolation can become best/, so scoring one only shows progress.
         eval_steps=_RARE_EVALUATIONS if options.target_share else None,
@@ -205,9 +221,9 @@ def _bank_size(examples_seen: float) -> int:
     return int(min(_MAX_BANK, max(_MIN_BANK, 2 * examples_seen)))
 
 
-def _epochs(texts: int, batch: int) -> float:
+def _epochs(texts: int, batch: int, min_epochs: float) -> float:
     """A frozen target has taught what it knows after one pass, or enough steps or examples."""
-    epochs = max(1, _ENOUGH_STEPS * batch / texts)
+    epochs = max(min_epochs, _ENOUGH_STEPS * batch / texts)
     return round(min(_MAX_EPOCHS, epochs, _ENOUGH_EXAMPLES / texts), 3)
 
 

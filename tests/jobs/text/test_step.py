@@ -217,9 +217,7 @@ def test_a_smoothed_bank_has_the_target_encode_only_texts_without_a_row(accelera
 @pytest.mark.parametrize("recipe", ["masked_lm", "sentences"])
 def test_a_step_with_neighbours_on_the_meta_device_reads_no_value(recipe, accelerator):
     examples = examples_of(sentences(8))
-    online, method, _, _ = built = build(
-        accelerator, examples[2:], num_neighbors=3, recipe=recipe
-    )
+    online, method, _, _ = built = build(accelerator, examples[2:], num_neighbors=3, recipe=recipe)
     state = method.bank.state_dict()
     accelerator.state.device = torch.device("meta")
     online.to("meta")

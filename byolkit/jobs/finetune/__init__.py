@@ -1,0 +1,1 @@
+"""Parts of finetune_text.py."""
