@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 # Compressed. Base64 adds a third, which leaves the page under 10 MB and small enough to mail.
 MAX_DATA_BYTES = 7_000_000
 # How full the page may be after each kind of row, so that room remains for a random sample.
-FULL_AFTER_QUEUE = 0.5  # this only sizes the images: the rows to label are never left out
-FULL_AFTER_KNOWN = 0.7
+FULL_AFTER_QUEUE = 0.6  # this only sizes the images: the rows to label are never left out
+FULL_AFTER_KNOWN = 0.75
 FULL_AFTER_EXAMPLES = 0.85
 # When a corpus must be sampled, each list still gets its first rows.
 EXAMPLES_PER_LIST = 12
