@@ -53,6 +53,7 @@ export class MapView {
   /** @param {Row[] | null} rows */
   highlight(rows) {
     this.#highlighted = rows && new Set(rows);
+    find("map-tip").hidden = true; // its row may have faded
     this.#redraw();
   }
 
