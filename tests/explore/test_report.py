@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from support.routing import CLASSIFY, EXPLORE, off_topic, read_table, save_topical_encoder
+from support.routing import CLASSIFY, EXPLORE, read_table, save_topical_encoder
 from support.scripts import run_here
 from support.text import topical_rows
 
@@ -142,8 +142,8 @@ def tab(desktop):
 
 def test_two_rounds_from_the_first_keystroke_to_classify(tab):
     model = save_topical_encoder(Path("model"))
-    truth = {text: f"topic {label}" for text, label in topical_rows(90)}
-    Path("corpus.txt").write_text("\n".join(truth))
+    truth = dict(topical_rows(120))
+    Path("corpus.txt").write_text("\n".join(text for text in truth if truth[text] != "topic 3"))
     options = {"model": model, "input": "corpus.txt"}
 
     def label_every_row():
@@ -159,14 +159,13 @@ def test_two_rounds_from_the_first_keystroke_to_classify(tab):
     assert run_here(EXPLORE, **options, output_dir="seen", num_to_label=9, num_to_check=6) == 0
     label_every_row()
 
-    truth |= dict.fromkeys(off_topic(30), "weather")
     Path("corpus.txt").write_text("\n".join(truth))
     options["labels_file"] = "seen"
     assert run_here(EXPLORE, **options, output_dir="seen", num_to_label=6, num_to_check=3) == 0
     tab.open(view="Explore")
     tab.at("#list .entry", has=tab.at(".badge.new")).first.click()
     listed = tab.at("#selection-rows .text").all_text_contents()
-    assert {truth[text] for text in listed} == {"weather"}
+    assert {truth[text] for text in listed} == {"topic 3"}
     label_every_row()
 
     assert len(read_table("seen/to_label-2.csv")) == 15 + 9
@@ -379,7 +378,7 @@ def test_it_opens_sheets_as_spreadsheets_save_them(tab):
 
 def test_the_next_round_has_suspects_guesses_and_new_clusters(tab):
     def known(row, label, purpose, suspected=""):
-        item = Input("", TEXTS[row], id=f"t{row}", label=label, purpose=purpose)
+        item = Input("", TEXTS[row], id=f"old {row}", label=label, purpose=purpose)
         return KnownLabel(item, row, suspected)
 
     outside = Input("", "not in the corpus", id="x", label="billing", purpose="fit")
@@ -405,8 +404,8 @@ def test_the_next_round_has_suspects_guesses_and_new_clusters(tab):
     expect(tab.at("#label .accept")).to_have_text("No suggestion")
     assert tab.save() == {
         "t1": ("billing", "fit"),
-        "t9": ("shipping", "fit"),
-        "t12": ("billing", "check"),
+        "old 9": ("shipping", "fit"),
+        "old 12": ("billing", "check"),
         "x": ("billing", "fit"),
     }
 
@@ -418,7 +417,7 @@ def test_the_next_round_has_suspects_guesses_and_new_clusters(tab):
 
     # A label that was saved, and then mended in the file, follows the file.
     tab.open(replace(report, known=[known(1, "shipping", "fit")], sheet={}))
-    assert tab.save()["t1"] == ("shipping", "fit")
+    assert tab.save()["old 1"] == ("shipping", "fit")
 
 
 def test_search_and_the_map(tab):

@@ -21,6 +21,7 @@ from byolkit.jobs.explore.inlining import inlined_page, project_of
 from byolkit.jobs.explore.thumbnails import file_digest, thumbnail
 from byolkit.neighbors.search import Floats, Rows
 from byolkit.readers.inputs import Input
+from byolkit.readers.labels import CHECK, FIT
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -191,14 +192,28 @@ class _PageRows:
             fields["point"] = self.points[row].tolist()
             if report.first_duplicate[row] != row:
                 fields["first"] = int(report.first_duplicate[row])
-            if len(report.guesses) and report.sheet.get(row) != "check":
+            if len(report.guesses) and report.sheet.get(row) != CHECK:
                 fields["guess"] = report.guesses[row]
         if known := self.known.get(row):
-            fields["known"] = [known.item.label, known.item.purpose, known.suspected]
+            fields["known"] = _known_fields(known, item)
         if report.load_image:
             fields["image"] = thumbnail(report.load_image, str(item.content), image_bytes)
             fields["digest"] = file_digest(str(item.content))
         return _json_line(fields)
+
+
+def _known_fields(known: KnownLabel, in_corpus: Input) -> dict[str, str]:
+    """A row is saved as its own sheet has it, so that a new label replaces the old one there."""
+    item = known.item
+    fields = {
+        "label": item.label,
+        "purpose": item.purpose or FIT,
+        "suspected": known.suspected,
+        "id": item.id or "",
+    }
+    if item.content != in_corpus.content:
+        fields["content"] = str(item.content)
+    return fields
 
 
 def _map_points(report: Report) -> Rows:

@@ -21,6 +21,16 @@ import { find } from "./dom.js";
  */
 
 /**
+ * A row as `--labels_file` has it.
+ * @typedef {object} Known
+ * @property {string} id
+ * @property {string} content
+ * @property {string} label
+ * @property {string} purpose
+ * @property {string} suspected The label that it seems to deserve, or "".
+ */
+
+/**
  * @typedef {object} PackedRow
  * @property {number} row
  * @property {string} id
@@ -28,7 +38,7 @@ import { find } from "./dom.js";
  * @property {[x: number, y: number, cluster: number, rank: number]} [point]
  * @property {number} [first]
  * @property {string} [guess]
- * @property {[label: string, purpose: string, suspected: string]} [known]
+ * @property {Omit<Known, "content"> & {content?: string}} [known]
  * @property {string} [image]
  * @property {string} [digest]
  */
@@ -47,7 +57,7 @@ import { find } from "./dom.js";
  * @property {number} first The first row that this one repeats, or else its own index.
  * @property {string} guess
  * @property {string} purpose "fit" or "check" for a row of this round's sheet, or else "".
- * @property {{label: string, purpose: string, suspected: string} | null} known
+ * @property {Known | null} known
  */
 
 const MAX_COORDINATE = 9999;
@@ -126,7 +136,7 @@ function unpackedRow({ row, id, content, point, first, guess, known, image, dige
     first: first ?? row,
     guess: guess ?? "",
     purpose: purposes.get(row) ?? "",
-    known: known ? { label: known[0], purpose: known[1], suspected: known[2] } : null,
+    known: known ? { content, ...known } : null,
   };
 }
 

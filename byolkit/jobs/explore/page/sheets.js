@@ -34,7 +34,8 @@ export function sheetRows(work) {
   for (const row of [...sheet, ...known]) {
     const { label, purpose } = work.stateOf(row);
     if (label === null && unreached.has(row)) continue;
-    rows.set(row.key, { id: row.id, content: row.content, label, purpose });
+    const { id, content } = row.known ?? row;
+    rows.set(row.key, { id, content, label, purpose });
   }
   for (const [key, answer] of work.answers) {
     const listed = rows.get(key);
