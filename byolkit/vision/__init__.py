@@ -1,1 +1,1 @@
-"""Parts for any job on images: files, decoding and backbones."""
+"""Parts for any job on images: finding files, decoding them, and loading backbones."""

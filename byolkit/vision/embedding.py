@@ -1,66 +1,90 @@
-"""From images to a backbone's vectors."""
+"""A stored image model, from pixels to vectors."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.transforms.functional import center_crop, resize, to_tensor
 
+from byolkit.core.data.cache import digest
 from byolkit.core.errors import UserError
 from byolkit.encoders.pretrained import weights_digest
-from byolkit.readers.inputs import Input
-from byolkit.vision.backbones import USUAL, Settings, feature_size, find_model
-from byolkit.vision.decoding import UnreadableImageError, decode, square, warn_of_cropping
+from byolkit.vision.backbones import feature_size, find_model
+from byolkit.vision.settings import ImageSettings
 from byolkit.vision.tensors import memory_format, normalize
 
 
 class ImageEncoder(nn.Module):
-    """From images of 0 to 1 to features. `changes` that are set overrule the model's settings."""
+    """A run, or a timm or transformers model, with its normalisation and in evaluation mode.
 
-    def __init__(self, name: str, flag: str = "--model", **changes: Any) -> None:
+    The keyword arguments, where given, overrule the model's own settings. `ImageReader` reads
+    files for it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        flag: str = "--model",
+        *,
+        image_size: int | None = None,
+        image_fit: str | None = None,
+        pixel_range: tuple[float, ...] | None = None,
+    ) -> None:
         super().__init__()
-        found = find_model(name, flag)
-        if "arch" not in found.own:
+        source = find_model(name, flag)
+        if "arch" not in source.stated:
+            if "small_stem" in source.stated:  # the export of an edited script
+                raise UserError(
+                    f"{flag}: {name} has a backbone of your own. Load it as its README.md shows."
+                )
             raise UserError(
-                f"{flag}: {name} has a backbone of your own. Load it as its README.md shows."
-                if "small_stem" in found.own
-                else f"{flag}: cannot load {name}. Name an image run, or a timm or transformers "
+                f"{flag}: cannot load {name}. Name an image run, or a timm or transformers "
                 "model in a folder or on the Hub, such as facebook/dinov2-small."
             )
-        self.settings = USUAL | found.own | {key: new for key, new in changes.items() if new}
-        self.backbone = found.load(self.settings)
-        self.size = feature_size(self.backbone, self.settings["image_size"])
-        device = torch.accelerator.current_accelerator() or torch.device("cpu")  # it may go there
-        self.eval().to(memory_format=memory_format(device))
+        stored = ImageSettings(**source.stated)
+        self.settings = replace(
+            stored,
+            image_size=image_size or stored.image_size,
+            image_fit=image_fit or stored.image_fit,
+            pixel_range=pixel_range or stored.pixel_range,
+        )
+        self.backbone = source.load(self.settings)
+        self.settings = _AlsoDict(self.settings.as_dict())  # type: ignore  # TRANSITIONAL
+        self.size = feature_size(self.backbone, self.settings.image_size)
+        likely_device = torch.accelerator.current_accelerator() or torch.device("cpu")
+        self.eval().to(memory_format=memory_format(likely_device))
 
     @cached_property
     def weights_fingerprint(self) -> str:
         return weights_digest(self)
 
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two encoders that give the same vectors. Stored classifiers hold it."""
+        return digest(self.weights_fingerprint, self.settings.as_dict())
+
     def forward(self, images: Tensor) -> Tensor:
-        mean, std = self.settings["image_mean"], self.settings["image_std"]
-        return self.backbone(normalize(images, mean, std))
+        """From (batch, 3, image_size, image_size), with values from 0 to 1, to (batch, size)."""
+        return self.backbone(normalize(images, self.settings.image_mean, self.settings.image_std))
 
     @torch.no_grad()
     def embed(self, images: Sequence[Tensor]) -> Tensor:
+        """As `forward`, for a list of images on any device."""
         return self(torch.stack(list(images)).to(next(self.parameters()).device))
 
 
-def image_inputs(paths: Iterable[Path], settings: Settings) -> Iterator[Input]:
-    """Each image as the model wants it: a square of its size."""
-    size, fit = settings["image_size"], settings["image_fit"]
-    for path in paths:
-        try:
-            image, _ = decode(path, 4 * size, settings["pixel_range"])
-        except UnreadableImageError as error:
-            yield Input(str(path), None, str(error))
-            continue
-        if fit == "crop":
-            warn_of_cropping(image.size)
-            if max(image.size) > 10 * min(image.size):  # a thin strip, resized, could fill memory
-                image = center_crop(image, min(image.size))
-            image = center_crop(resize(image, size), size)
-        yield Input(str(path), to_tensor(square(image, size, fit)))
+class _AlsoDict(dict):  # TRANSITIONAL
+    def __getattr__(self, name):  # type: ignore[no-untyped-def]
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def as_dict(self):  # type: ignore[no-untyped-def]
+        return dict(self)
+
+
+def image_inputs(paths, settings):  # type: ignore[no-untyped-def]  # TRANSITIONAL
+    from byolkit.vision.reading import ImageReader
+
+    return iter(ImageReader(settings, is_deep_set=True).read(list(paths)))

@@ -7,15 +7,17 @@ _SIDE = 32
 
 
 def draw_shapes(count: int) -> tuple[NDArray[np.uint8], list[str]]:
-    """Pixels of shape (count, 32, 32, 3), and each image's class."""
-    rng = np.random.RandomState(0)  # numpy promises this generator's stream for good
+    """Return pixels of shape (count, 32, 32, 3), and each image's class."""
+    rng = np.random.RandomState(0)  # numpy promises never to change this generator's stream
     rows, columns = np.mgrid[:_SIDE, :_SIDE] + 0.5
-    pictures, labels = [], []
+    images = []
+    labels = []
     for number in range(count):
         radius = rng.uniform(8, 14)
         top, left = rng.uniform(radius, _SIDE - radius, 2)
         y, x = (rows - top) / radius, (columns - left) / radius
-        distance, in_square = np.hypot(x, y), np.maximum(abs(x), abs(y)) < 0.9
+        distance = np.hypot(x, y)
+        in_square = np.maximum(abs(x), abs(y)) < 0.9
         shapes = {
             "disc": distance < 1,
             "ring": (distance < 1) & (distance > 0.65),
@@ -25,9 +27,10 @@ def draw_shapes(count: int) -> tuple[NDArray[np.uint8], list[str]]:
             "stripes": in_square & (np.sin(8 * y) > 0),
         }
         label = list(shapes)[number % len(shapes)]
-        dark, light = rng.uniform(0, 120, 3), rng.uniform(135, 255, 3)
+        dark = rng.uniform(0, 120, 3)
+        light = rng.uniform(135, 255, 3)
         ink, paper = (dark, light) if rng.rand() < 0.5 else (light, dark)
-        picture = np.where(shapes[label][..., None], ink, paper)
-        pictures.append((picture + rng.normal(0, 6, picture.shape)).clip(0, 255).astype(np.uint8))
+        image = np.where(shapes[label][..., None], ink, paper)
+        images.append((image + rng.normal(0, 6, image.shape)).clip(0, 255).astype(np.uint8))
         labels.append(label)
-    return np.stack(pictures), labels
+    return np.stack(images), labels

@@ -19,17 +19,18 @@ def save_shapes(folder, count=48, by_class=True, skip=0):
 def filled_options(**given):
     """The script's options, as a run from random weights has them."""
     from byolkit.core.options import fill
-    from byolkit.vision.backbones import USUAL
+    from byolkit.jobs.image import recipes
+    from byolkit.vision.settings import ImageSettings
     from support.scripts import IMAGE, import_script
 
-    script = import_script(IMAGE)
-    return fill(script.Options(**given), **USUAL, **script.RECIPES["scratch"], learning_rate=0.45)
+    options = import_script(IMAGE).Options(**given)
+    return fill(options, **ImageSettings().as_dict(), **recipes.SCRATCH, learning_rate=0.45)
 
 
-def toy_options(pictures, **changes):
+def toy_options(images, **changes):
     has_heads = not (changes.get("teacher") or changes.get("num_neighbors"))
     return {
-        "train_dir": pictures,
+        "train_dir": images,
         "output_dir": "run",
         "arch": "small_cnn",
         "image_size": 16,

@@ -1,5 +1,8 @@
 """Each operation against torchvision's, and the draws against their rates."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -158,19 +161,18 @@ def test_each_image_gets_every_jitter_once_in_its_own_order():
 
 
 def test_a_step_on_the_meta_device_reads_no_value_and_mixes_no_devices():
-    from byolkit import update_ema
     from byolkit.vision.backbones import build_backbone
 
     options = filled_options(image_size=48, head_hidden_size=8)
-    heads = script.TwoViews(options, None).heads(512)
-    online = script.Online(build_backbone("small_cnn", 48), *heads).to("meta")
-    target, optimizer = script.Target(online), script.build_optimizer(online, options)
+    meta = SimpleNamespace(device=torch.device("meta"), num_processes=1, autocast=nullcontext)
+    method = script.TwoViews(build_backbone("small_cnn", 48), options, meta)
+    optimizer = script.build_optimizer(method.online, options)
     settings = {"device": "meta", "vertical_flip_probability": 0.5, "quarter_turn_probability": 0.5}
     both = [tensors.normalize(views(32, view, **settings), [0] * 3, [1] * 3) for view in (0, 1)]
-    loss = script.symmetric_byol_loss(online(both)[1], target(both)).mean()
+    loss = method.loss(method.online(both)[1], method.targets(None, both)).mean()
     loss.backward()
     optimizer.step()
-    update_ema(target, online, decay=0.9)
+    method.after_step(0.9)
     assert loss.is_meta
     # Only a CPU and CUDA get the channels last: MPS's BatchNorm would give wrong gradients.
     assert both[0].is_contiguous()

@@ -12,7 +12,10 @@ from support.encoders import save_vision_model
 from support.images import toy_options
 from support.scripts import EMBED, IMAGE, refusal, run_here
 
-from byolkit.vision.decoding import decode, find_pixel_range
+from byolkit.vision.decoding import decode
+from byolkit.vision.deep import find_pixel_range
+from byolkit.vision.reading import ImageReader
+from byolkit.vision.settings import ImageSettings
 
 BANDS = np.random.default_rng(0).integers(0, 4096, (20, 30, 6))
 
@@ -87,6 +90,46 @@ def test_a_model_without_a_scale_refuses_what_it_would_see_blank(kind, white, cu
     if cure:
         assert f"--pixel_range {cure}" in refusal(capsys, EMBED, **job)
     assert run_here(EMBED, **job, pixel_range=cure and [0, white]) == 0
+
+
+@pytest.mark.parametrize("kind", ["u1", "u2"])
+@pytest.mark.parametrize("layout", ["pages", "marked", "sub-page", "bigtiff"])
+def test_a_tiff_that_begins_with_a_thumbnail_gives_its_main_image(kind, layout):
+    main = (BANDS[..., :3] // 17).astype(kind)
+    with tifffile.TiffWriter(file := io.BytesIO(), bigtiff=layout == "bigtiff") as writer:
+        thumbnail = np.zeros((16, 24, 3) if layout == "marked" else (4, 6, 3), "u1")
+        subifds = 1 if layout == "sub-page" else None
+        writer.write(thumbnail, subfiletype=int(layout == "marked"), subifds=subifds)
+        writer.write(main)
+    assert np.array_equal(pixels(file.getvalue(), (0, 255)), main)
+
+
+def test_a_scan_gives_its_first_page_also_if_a_later_one_is_a_little_larger():
+    first, second = Image.new("L", (30, 40), 1), Image.new("L", (42, 60), 2)
+    first.save("scan.tif", save_all=True, append_images=[second])
+    assert pixels(Path("scan.tif")).shape == (40, 30, 3)
+
+
+@pytest.mark.parametrize(("ordinary", "deep"), [(13, 1), (1, 1), (20, 19)])
+def test_a_faint_deep_image_among_ordinary_ones_is_seen_and_refuses_nothing(ordinary, deep):
+    values = 320 + BANDS[:16, :16, 0] * 160 // 4095
+    for number in range(ordinary):
+        Image.new("RGB", (16, 16), (number, 0, 0)).save(f"{number:02d}.png")
+    for number in range(deep):
+        tifffile.imwrite(f"{number:02d}.tif", values.astype("u2"))
+    paths = sorted(Path().glob("*.*"))
+    reader = ImageReader.for_files(paths, ImageSettings(image_size=16))
+    [seen] = reader.read(["00.tif"])
+    assert seen.content.std() > 0.2
+    assert np.corrcoef(seen.content[0].flatten(), values.flatten())[0, 1] > 0.99
+
+
+def test_a_dark_image_of_a_deep_set_stays_dark():
+    tifffile.imwrite("bright.tif", (16 * BANDS[..., 0]).astype("u2"))
+    tifffile.imwrite("dark.tif", (BANDS[..., 0] // 8).astype("u2"))
+    reader = ImageReader.for_files(["bright.tif", "dark.tif"], ImageSettings(image_size=16))
+    assert reader.read(["dark.tif"])[0].content.max() < 0.01
+    assert reader.keys(["dark.tif"]) != ImageReader(reader.settings).keys(["dark.tif"])
 
 
 def test_missing_values_are_black_and_hot_pixels_do_not_move_the_scale():

@@ -12,16 +12,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.neighbors import KNeighborsClassifier
 from support.images import filled_options, save_shapes
 from support.scripts import real_data
 
+from byolkit.core.errors import UserError
 from byolkit.jobs.image.datasets import load_images
-from byolkit.jobs.image.probes import linear_classes, nearest_neighbour_classes, probe_metrics
-from byolkit.vision.decoding import UnreadableImageError, decode, find_pixel_range
+from byolkit.jobs.image.features import Features
+from byolkit.jobs.image.probes import knn_classes, linear_classes, probe_metrics
+from byolkit.vision.decoding import UnreadableImageError, decode
+from byolkit.vision.deep import find_pixel_range
+from byolkit.vision.files import class_folders
 from byolkit.vision.labelled import find_metadata, image_labels
-from byolkit.vision.sources import class_folders
 
 RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 COLOURS = np.stack([RAMP, RAMP[::-1], RAMP[:, ::-1]], axis=2)
@@ -67,8 +70,49 @@ def test_colour_modes_give_the_same_picture(mode, kind):
     assert np.abs(pixels(encoded(image, kind)) - COLOURS).max() <= 1
 
 
-def test_transparency_becomes_white():
-    assert pixels(encoded(Image.new("RGBA", (1, 1), (9, 9, 9, 0)), "PNG")).tolist() == [[[255] * 3]]
+def icon(*rings, size=40):
+    """Nested squares of these colours, from the outside in, on a transparent ground."""
+    image = Image.new("RGBA", (size, size), (255, 255, 255, 0))
+    for number, colour in enumerate(rings):
+        margin = size // 5 + number * size // 20
+        image.paste(colour, (margin, margin, size - margin, size - margin))
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "background"),
+    [
+        (icon(), "white"),
+        (icon("black"), "white"),
+        (icon("yellow"), "white"),
+        (icon("black", "white"), "white"),  # a white fill inside an outline
+        (
+            ImageOps.expand(ImageOps.expand(Image.new("RGBA", (40, 40), "brown"), 1, "white"), 9),
+            "white",
+        ),  # a fringe
+        (icon("white"), "black"),
+        (icon("#f4f0f0", size=1000), "black"),
+        (icon((255, 255, 255, 90)), "black"),
+        (icon("white").convert("LA"), "black"),
+        (icon("white").quantize(), "black"),
+    ],
+)
+def test_a_transparent_ground_becomes_one_on_which_the_shape_shows(image, background):
+    expected = Image.alpha_composite(
+        Image.new("RGBA", image.size, background), image.convert("RGBA")
+    )
+    assert np.array_equal(pixels(encoded(image, "PNG")), expected.convert("RGB"))
+
+
+def test_a_logo_in_black_and_white_keeps_both_parts():
+    logo = Image.new("RGBA", (80, 40))
+    logo.paste(icon("white"), (0, 0))
+    logo.paste(icon("black"), (40, 0))
+    assert pixels(encoded(logo, "WEBP", lossless=True))[20, [0, 20, 60], 0].tolist() == [
+        128,
+        255,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
@@ -122,7 +166,7 @@ def test_unreadable_pictures_are_named_and_every_storage_gives_the_same_rest(cap
 
 @pytest.mark.parametrize("bytes_hashed", [0, 10**9])
 def test_the_cache_notices_any_repainted_picture_of_the_same_size(bytes_hashed, monkeypatch):
-    monkeypatch.setattr("byolkit.vision.sources._BYTES_HASHED", bytes_hashed)
+    monkeypatch.setattr("byolkit.jobs.image.sources._BYTES_HASHED", bytes_hashed)
     Path("d").mkdir()
     for number in range(4):
         Image.new("RGB", (32, 32)).save(f"d/{number}.bmp")
@@ -153,6 +197,55 @@ def test_shards_and_datasets_give_what_the_folder_gives(pictures):
         assert torch.equal(found.labels, expected.labels), source
 
 
+def tar(name, files, mode="w"):
+    with tarfile.open(name, mode) as archive:
+        for member, content in files.items():
+            info = tarfile.TarInfo(member)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return name
+
+
+def shade(value, kind="PNG"):
+    return encoded(Image.new("L", (32, 32), value), kind)
+
+
+def shades_and_labels(source, **options):
+    batch = everything(load(train_dir=source, eval_dir=source, **options).train)
+    return batch.pixels[:, 0, 0, 0].tolist(), batch.labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.tar", "w"), ("a.tar.gz", "w:gz"), ("a.tgz", "w:gz")]
+)
+def test_a_tar_gives_all_its_images_whatever_their_names(name, mode, capsys):
+    files = {f"./cat/{n}.jpg": shade(n, "JPEG") for n in range(10)}
+    files |= {f"./cat/{n}.png": shade(10 + n) for n in range(30)}
+    files |= {"./dog/dog.1.PNG": shade(40), "./dog/dog.2.bmp": shade(41, "BMP")}
+    files |= {"./dog/._dog.1.PNG": b"a Mac's", "./README.txt": b"about"}
+    assert shades_and_labels(tar(name, files, mode)) == (list(range(42)), [0] * 40 + [1] * 2)
+    assert "skipped 1 entries without an image, such as ./README.txt" in capsys.readouterr().err
+
+
+def test_webdataset_samples_bring_their_labels_and_keep_their_masks_out():
+    files = {}
+    for n in range(4):
+        files |= {f"{n}.cls": b"%d\n" % (n % 2), f"{n}.png": shade(n), f"{n}.seg.png": shade(9 + n)}
+    assert shades_and_labels(tar("a.tar", files)) == ([0, 1, 2, 3], [0, 1, 0, 1])
+    assert shades_and_labels("a.tar", image_column="seg.png")[0] == [9, 10, 11, 12]
+
+
+def test_shards_are_not_left_out_for_a_preview_and_a_cut_one_is_refused():
+    Path("d").mkdir()
+    tar("d/a.tar", {f"{n}.png": shade(n) for n in range(9)})
+    Path("d/preview.png").write_bytes(shade(0))
+    with pytest.raises(UserError, match=r"Name one kind, as in 'd/\*\.tar'"):
+        load(train_dir="d")
+    Path("cut.tar").write_bytes(Path("d/a.tar").read_bytes()[:2600])
+    with pytest.raises(UserError, match=r"cannot read cut\.tar"):
+        load(train_dir="cut.tar")
+
+
 def test_cifar10_by_name_goes_through_torchvision(monkeypatch):
     folder = Path("cache/torchvision/cifar-10-batches-py")
     folder.mkdir(parents=True)
@@ -170,8 +263,8 @@ def test_cifar10_by_name_goes_through_torchvision(monkeypatch):
 
 def test_a_labelled_eval_dir_is_enough_for_accuracy(pictures):
     loaded = load(train_dir=save_shapes("flat", 9, by_class=False), eval_dir=str(pictures))
-    assert (loaded.has_labels, loaded.probe) == (True, None)
-    assert not load(train_dir="flat").has_labels
+    assert (loaded.has_classes, loaded.probe) == (True, None)
+    assert not load(train_dir="flat").has_classes
 
 
 def test_every_odd_image_and_photo_is_read_and_all_orientations_agree():
@@ -192,7 +285,7 @@ def test_the_probes_equal_a_weighted_vote_and_a_penalised_softmax(classes):
     (known, queries), labels = features.split(300), labels[:300]
     knn = KNeighborsClassifier(20, metric="cosine", weights=lambda far: np.exp((1 - far) / 0.07))
     expected = knn.fit(known, labels).predict(queries)
-    assert nearest_neighbour_classes(known, labels, queries).tolist() == expected.tolist()
+    assert knn_classes(known, labels, queries).tolist() == expected.tolist()
 
     scaled = (features - known.mean(0)) / known.std(0, correction=0)
     layer = torch.nn.Linear(10, classes)
@@ -210,10 +303,8 @@ def test_the_probes_equal_a_weighted_vote_and_a_penalised_softmax(classes):
 
 
 def test_cross_validation_never_lets_a_picture_vote_for_itself():
-    noise = {
-        "features": torch.randn(200, 300, generator=torch.manual_seed(0)),
-        "labels": torch.arange(200) % 2,
-    }
+    rows = torch.arange(200)
+    noise = Features(torch.randn(200, 300, generator=torch.manual_seed(0)), rows % 2, rows)
     assert all(0.35 < accuracy < 0.65 for accuracy in probe_metrics(noise, None).values())
 
 
@@ -259,12 +350,33 @@ def test_splits_are_told_from_classes(folders, classes):
     assert class_folders([f"d/{folder}/1.png" for folder in folders.split()]) == classes
 
 
-def test_class_folders_in_another_letter_case_are_the_same_classes():
+@pytest.mark.parametrize("respelled", [str.upper, lambda name: f"{name[:2]}_{name[2:]}"])
+def test_class_folders_in_another_spelling_are_the_same_classes(respelled):
     save_shapes("d", 40)
     for folder in list(Path(save_shapes("e", 20, skip=40)).iterdir()):
-        folder.rename(folder.with_name(folder.name.upper()))
+        folder.rename(folder.with_name(respelled(folder.name)))
     assert load(train_dir="d", eval_dir="e").probe is not None
     assert load(train_dir="d", eval_dir="e", exact_labels=True).probe is None
+
+
+def test_folder_names_that_a_labels_file_could_not_have_stop_no_training(capsys):
+    for number, name in enumerate(["Paris", "Rome", "Paris, Rome"]):
+        save_shapes(Path("trips", name), 4, by_class=False, skip=4 * number)
+    assert len(set(shades_and_labels("trips")[1])) == 3
+    assert "holds several labels" in capsys.readouterr().err
+
+
+def test_a_folder_of_explore_gives_its_sheets_and_not_its_files():
+    paths = sorted(Path(save_shapes("d", 3, by_class=False)).iterdir())
+    Path("seen").mkdir()
+    Path("seen/report.html").touch()
+    Path("seen/to_label.csv").write_text(
+        f"path,label,purpose\n{paths[0]},a b,fit\n{paths[1]},,fit\n"
+    )
+    Path("seen/to_label-2.csv").write_text(f"path,label,purpose\n{paths[2]},A_b,fit\n")
+    rows = image_labels("seen", None)
+    assert [row.content for row in rows] == paths
+    assert [row.label for row in rows] == ["a b", "", "a b"]
 
 
 @pytest.mark.parametrize("column", ["label", "text"])

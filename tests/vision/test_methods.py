@@ -95,7 +95,7 @@ def test_a_start_brings_its_settings_and_its_export_loads_in_its_library(
             untouched, features_in_its_own_library("start", kind, picture), atol=1e-4
         )
     monkeypatch.chdir("run/model")
-    shutil.copy(picture, "picture.jpg")
+    shutil.copy(picture, "image.jpg")
     exec(re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.S)[1], names := {})
     np.testing.assert_allclose(names["features"].detach()[0], trained, atol=1e-4)
 
@@ -110,8 +110,8 @@ def test_timms_architectures_start_from_random_weights(toy, capsys):
 
 def test_trained_weights_that_an_edit_loads_get_the_gentle_defaults(toy):
     assert run_here(IMAGE, **toy(output_dir="start")) == 0
-    line = "    options = with_recipes("
-    loading = '    vision.load_backbone_weights(backbone, "start", "")\n'
+    line = "    options = with_recipe("
+    loading = '    backbones.load_backbone_weights(backbone, "start", "")\n'
     assert run_here(edited_copy(IMAGE, Path("mine"), (line, loading + line)), **toy()) == 0
     assert (config()["optimizer"], config()["freeze_batch_norm"]) == ("adamw", True)
 
@@ -122,8 +122,8 @@ def test_the_teacher_runs_once_and_the_loss_is_its_centred_cosine(toy, pictures,
     assert_resumes_exactly(IMAGE, options, stops=[2])
     assert capsys.readouterr().out.count("The teacher is embedding 48 images") == 1
 
-    line = "            yield byol_loss("
-    saving = "            torch.save([predictions, batch.images.rows], 'seen')\n"
+    line = "            accelerator.backward(loss)"
+    saving = "            torch.save([predictions[0], batch.images.rows], 'seen')\n"
     spy = edited_copy(IMAGE, Path("mine"), (line, saving + line))
     assert run_here(spy, **options | {"output_dir": "spied", "max_steps": 1}) == 0
     predictions, rows = torch.load("seen", weights_only=True)
@@ -150,7 +150,9 @@ def test_neighbours_resume_exactly_and_two_processes_stay_equal_on_a_vit(toy):
     save_vision_model("start", "dinov2")  # whose mask token gets no gradient
     options = toy(init_from="start", arch=None, num_neighbors=3, output_dir="two")
     run_on_two_processes(
-        IMAGE, options | {"per_device_train_batch_size": 3}, "model, target, method.bank"
+        IMAGE,
+        options | {"per_device_train_batch_size": 3},
+        "method.online, *method.state.values()",
     )
     assert run_here(IMAGE, **options | {"max_steps": 5}) == 0
 
@@ -190,10 +192,7 @@ def test_a_run_whose_score_falls_says_so_and_points_to_best(toy, capsys):
     assert run_here(falling, **toy()) == 0
     printed = capsys.readouterr().out
     assert "eval_knn_accuracy got worse, from 1 to 0.5." in printed
-    assert (
-        "Step 0 (the starting model) had a better eval_knn_accuracy, 1, and is in run/best"
-        in printed
-    )
+    assert re.search(r"Step 0 .*had a better eval_knn_accuracy, 1, and is in run/best", printed)
 
 
 @pytest.mark.parametrize("fit", [None, "crop", "pad"])
@@ -213,7 +212,7 @@ def test_a_defect_off_centre_is_seen_unless_cropping_was_asked_for(toy, fit, cap
 
 @pytest.mark.parametrize("deleted", ["TwoViews", "Teacher", "Neighbors"])
 def test_without_one_methods_block_the_others_give_the_same_numbers(deleted, methods):
-    block = re.search(rf"\nclass {deleted}\(.*?\n\n\n", IMAGE.read_text(), re.S)[0]
+    block = re.search(rf"\nclass {deleted}:.*?\n\n\n", IMAGE.read_text(), re.S)[0]
     shortened = edited_copy(IMAGE, Path("mine"), (block, "\n"))
     for name in methods.keys() - {deleted}:
         assert run_here(shortened, **methods[name] | {"output_dir": name}) == 0
@@ -318,8 +317,8 @@ def test_a_backbone_that_late_labels_find_worse_gives_way_to_its_start(toy):
         Path(f"labelled/{shade % 2}").mkdir(parents=True, exist_ok=True)
         colour = Image.new("RGB", (16, 16), (shade, 200 * (shade % 2), 0))
         colour.save(f"labelled/{shade % 2}/{shade}.png")
-    wrecking = "    run.finish(export)", "    for weight in backbone.parameters():\n"
-    wrecking = wrecking[0], f"{wrecking[1]}        weight.data.zero_()\n{wrecking[0]}"
+    line = "    run.finish("
+    wrecking = line, f"    [weight.data.zero_() for weight in backbone.parameters()]\n{line}"
     flat = save_shapes("flat", by_class=False)
     options = toy(init_from="first/model/model.safetensors", train_dir=flat)
     assert run_here(edited_copy(IMAGE, Path("mine"), wrecking), **options) == 0
@@ -337,3 +336,18 @@ def test_a_run_does_not_resume_under_another_teacher(toy, capsys):
     halved = {name: w / 2 for name, w in load_file("teacher/model.safetensors").items()}
     save_file(halved, "teacher/model.safetensors")
     assert "the teacher's data is not" in refusal(capsys, IMAGE, **toy(teacher="teacher"))
+
+
+def test_an_edit_that_the_export_would_lose_is_refused(toy, capsys):
+    line = "    options = with_recipe("
+    hook = "    backbone.register_forward_hook(lambda module, images, x: x.flip(1))\n"
+    hooked = edited_copy(IMAGE, Path("mine"), (line, hook + line))
+    assert "not exported" in refusal(capsys, hooked, **toy(max_steps=1))
+    assert not Path("run/model").exists()
+
+
+def test_a_backbone_of_ones_own_resumes_exactly(toy, capsys):
+    line = "source.load(ImageSettings.from_options(options))"
+    network = "nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8), nn.Flatten())"
+    assert_resumes_exactly(edited_copy(IMAGE, Path("mine"), (line, network)), toy(), stops=[2])
+    assert "warning" not in capsys.readouterr().err

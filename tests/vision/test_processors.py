@@ -9,8 +9,11 @@ import torch
 import transformers
 from PIL import Image
 from support.encoders import save_vision_model
+from torchvision.transforms.functional import to_tensor
 
-from byolkit.vision.embedding import ImageEncoder, image_inputs
+from byolkit.vision.embedding import ImageEncoder
+from byolkit.vision.reading import ImageReader
+from byolkit.vision.settings import ImageSettings
 
 SQUARE = {"height": 32, "width": 32}
 CROPPED = {"size": {"shortest_edge": 32}, "crop_size": SQUARE}
@@ -23,7 +26,7 @@ def assert_sees_as_its_processor(model):
     picture.save("a.png")
     inputs = transformers.AutoImageProcessor.from_pretrained("start")(picture, return_tensors="pt")
     encoder = ImageEncoder("start")
-    [prepared] = image_inputs([Path("a.png")], encoder.settings)
+    [prepared] = ImageReader(encoder.settings).read(["a.png"])
     expected = model.eval()(**inputs).pooler_output.flatten(1)
     torch.testing.assert_close(encoder.embed([prepared.content]), expected, atol=1e-4, rtol=1e-3)
 
@@ -62,3 +65,15 @@ def test_a_processors_own_defaults_and_switches(processor, stated):
     config = {"image_processor_type": f"{processor}ImageProcessor", **stated}
     Path("start/preprocessor_config.json").write_text(json.dumps(config))
     assert_sees_as_its_processor(transformers.AutoModel.from_pretrained("start"))
+
+
+def test_threads_give_torchvisions_pixels_in_order(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    images = [Image.effect_noise((20 + 30 * n, 90), 80).convert("RGB") for n in range(7)]
+    for number, image in enumerate(images):
+        image.save(f"{number}.png")
+    paths = ["gone.png", *(f"{number}.png" for number in range(7))]
+    gone, *found = ImageReader(ImageSettings(image_size=24)).read(paths)
+    assert (gone.content, "No such file" in gone.fault) == (None, True)
+    for item, image in zip(found, images, strict=True):
+        assert torch.equal(item.content, to_tensor(image.resize((24, 24), Image.BILINEAR)))

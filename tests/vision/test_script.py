@@ -16,6 +16,7 @@ from support.scripts import (
     assert_close_logs,
     assert_resumes_exactly,
     assert_same_run,
+    edited_copy,
     import_script,
     logged,
     refusal,
@@ -50,13 +51,12 @@ def test_the_demo_learns_shows_pictures_and_does_not_warn(capsys):
     assert [event.step for event in events.Images("nearest_neighbours")] == [0, 180]
 
 
-def test_forced_collapse_warns(toy, capsys):
+def test_a_collapsed_run_fails_and_stands_for_no_collapsed_model(toy, capsys):
     settings = {"optimizer": "adamw", "learning_rate": 0.2, "weight_decay": 1, "ema_decay": 0}
-    options = toy(
-        train_dir=save_shapes("many", 300), max_eval_samples=60, max_steps=100, **settings
-    )
-    assert run_here(IMAGE, **options, eval_steps=100, predictor_rate_factor=1e-9) == 0
-    assert "the embeddings are collapsing" in capsys.readouterr().err
+    options = toy(max_eval_samples=60, max_steps=100, **settings)
+    options |= {"train_dir": save_shapes("flat", 300, by_class=False), "eval_steps": 100}
+    assert "have collapsed" in refusal(capsys, IMAGE, **options, predictor_rate_factor=1e-9)
+    assert "collaps" in refusal(capsys, EMBED, model="run", input="flat", output="v.npy")
 
 
 @pytest.mark.parametrize("optimizer", ["lars", "sgd", "adamw"])
@@ -86,7 +86,9 @@ def test_two_processes_stay_equal_past_bad_files_and_log_what_one_logs(toy, pict
     shutil.copytree(pictures, "d")
     Path("d/disc/empty.jpg").touch()
     options = toy(train_dir="d", image_storage="files", max_steps=3, max_eval_samples=7)
-    run_on_two_processes(IMAGE, options | {"per_device_train_batch_size": 3}, "model, target")
+    run_on_two_processes(
+        IMAGE, options | {"per_device_train_batch_size": 3}, "method.online, method.target"
+    )
     assert run_here(IMAGE, **options | {"output_dir": "alone"}) == 0
     assert_close_logs("run", "alone", rel=1e-2)
 
@@ -96,16 +98,14 @@ def test_two_processes_stay_equal_past_bad_files_and_log_what_one_logs(toy, pict
     [
         {"arch": "small_cnn"},
         {"arch": "resnet18", "small_stem": True},
-        {"arch": "mobilenet_v3_small"},
+        {"arch": "squeezenet1_1", "image_size": 32},
     ],
 )
 def test_the_cards_lines_give_what_embed_gives(toy, network, monkeypatch, capsys):
     assert run_here(IMAGE, **toy(max_steps=2, image_mean=[0.1, 0.2, 0.3], **network)) == 0
     Path("in").mkdir()
-    Image.effect_mandelbrot((60, 40), (-2, -1, 1, 1), 20).convert("RGB").save(
-        "run/model/picture.jpg"
-    )
-    shutil.copy("run/model/picture.jpg", "in/b.JPG")
+    Image.effect_mandelbrot((60, 40), (-2, -1, 1, 1), 20).convert("RGB").save("run/model/image.jpg")
+    shutil.copy("run/model/image.jpg", "in/b.JPG")
     Path("in/a.png").write_text("broken")
     assert run_here(EMBED, model="run/checkpoint-2", input="in", output="all.npy") == 0
     assert run_here(EMBED, model="run/model", input="in/b.JPG", output="one.npy") == 0
@@ -165,7 +165,7 @@ def test_a_pretrained_backbone_keeps_its_statistics_and_moves_slowly(toy):
 def test_the_default_rate_follows_the_recipe_and_the_optimizer(flags, optimizer, rate, pictures):
     script, words = import_script(IMAGE), ["--train_dir", str(pictures), "--arch", "small_cnn"]
     options = parse_options(script.Options, [*words, *flags.split()])
-    options = script.with_recipes(options, build_backbone("small_cnn", 16), is_demo=False)
+    options = script.with_recipe(options, build_backbone("small_cnn", 16))
     assert (options.optimizer, options.learning_rate) == (optimizer, rate)
 
 
@@ -197,8 +197,18 @@ class Trap:
         ({"blur_probability": 0.5}, "takes 2 numbers"),
         ({"per_device_train_batch_size": 1}, "cannot normalise one example"),
         ({"teacher": "some/model"}, "the Hub did not give its config.json"),
-        ({"int8": True}, "--int8 does nothing when the method is two views"),
+        ({"int8": True}, "--int8 does nothing without --teacher"),
         ({"num_neighbors": 3, "projection_size": 8}, "Leave it out, or give it 256"),
+        ({"teacher": "t", "ema_decay": 0.7}, "--ema_decay does nothing with --teacher"),
+        ({"num_neighbors": 3, "predictor_rate_factor": 10}, "--predictor_rate_factor does nothing"),
+        ({"num_neighbors": 3, "brightness": 0.8}, "while --jitter_probability is 0"),
+        ({"blur_probability": [0, 0], "blur_sigma": [1, 3]}, "--blur_sigma does nothing"),
+        ({"optimizer": "adamw", "momentum": 0.5}, "--momentum does nothing"),
+        ({"optimizer": "sgd", "lars_trust": 0.5}, "--lars_trust does nothing"),
+        ({"adam_beta2": 0.9}, "--adam_beta2 does nothing with --optimizer lars"),
+        ({"image_column": "photo"}, "--image_column does nothing"),
+        ({"label_column": "kind"}, "--label_column does nothing"),
+        ({"arch": "timm/test_resnet", "small_stem": True}, "--small_stem is for ResNets"),
         ({"init_from": "trap.pth"}, "cannot load trap.pth"),
     ],
 )
@@ -229,3 +239,11 @@ def test_folders_named_train_and_val_are_no_classes(pictures, capsys):
     output = capsys.readouterr()
     assert "the folders train, val are splits" in output.err
     assert "classes     cross, disc, ring, square, stripes, triangle" in output.out
+
+
+def test_a_constant_backbone_fails_also_with_two_held_out_images(toy, capsys):
+    line = "        optimizer.zero_grad()"
+    zeroing = f"        backbone[0].weight.data.zero_()\n{line}"
+    constant = edited_copy(IMAGE, Path("mine"), (line, zeroing))
+    assert "same vector" in refusal(capsys, constant, **toy(max_eval_samples=2, max_steps=1))
+    assert results("run")["stands_for"] != "model"

@@ -16,7 +16,7 @@ from byolkit.vision.tensors import on_device
 def resized_crop(pixels: Tensor, boxes: NDArray[np.float64], size: int) -> Tensor:
     """Cut a box out of each uint8 image, and resize it bilinearly with antialiasing.
 
-    A box is top, left, height and width, as shares of the image's sides.
+    A box is top, left, height and width, as fractions of the image's sides.
     """
     top, left, height, width = on_device(boxes, pixels).unbind(1)
     rows = resampling_taps(top, height, pixels.shape[2], size)

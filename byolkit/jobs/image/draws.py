@@ -13,7 +13,7 @@ from byolkit.vision.tensors import chunk_size, on_device
 Values = NDArray[np.float64]
 Operation = Callable[..., Tensor]
 
-_CROP_ATTEMPTS = 10
+_CROP_ATTEMPTS = 10  # as in torchvision's RandomResizedCrop
 
 
 class Draws:
@@ -24,17 +24,17 @@ class Draws:
         self._count = 0
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> Values:
-        """One number for each image."""
+        """Draw one number for each image."""
         return low + (high - low) * self._next(1)[:, 0]
 
     def factor(self, strength: float) -> Values:
-        """Between 1 - strength and 1 + strength, and never negative."""
+        """Draw a factor from 1 - strength to 1 + strength for each image, never below 0."""
         return self.uniform(max(0.0, 1 - strength), 1 + strength)
 
     def boxes(self, sizes: NDArray[np.int64], min_area: float, max_ratio: float = 4 / 3) -> Values:
-        """Boxes for `resized_crop`, drawn as RandomResizedCrop does for images of `sizes`."""
-        shares = min_area + (1 - min_area) * self._next(_CROP_ATTEMPTS)
-        area = sizes.prod(1, keepdims=True) * shares
+        """Draw (batch, 4) boxes for `resized_crop` as RandomResizedCrop does, given the `sizes`."""
+        fractions = min_area + (1 - min_area) * self._next(_CROP_ATTEMPTS)
+        area = sizes.prod(1, keepdims=True) * fractions
         ratio = max_ratio ** (2 * self._next(_CROP_ATTEMPTS) - 1)
         extents = np.sqrt(np.stack([area / ratio, area * ratio], 2)) / sizes[:, None]
         # An attempt that rounds to the image's own size fits, as it does in whole pixels.
@@ -47,7 +47,7 @@ class Draws:
     def apply(
         self, probability: float, operation: Operation, images: Tensor, *parameters: Values | float
     ) -> Tensor:
-        """Run `operation(images, *parameters)` on the images whose lot it is, in place."""
+        """Run `operation(images, *parameters)` in place, on each image with this probability."""
         return _applied(self.uniform() < probability, operation, images, *parameters)
 
     def apply_shuffled(
@@ -61,11 +61,11 @@ class Draws:
         return images
 
     def each(self, transform: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        """A transform that draws from torch, such as torchvision's, seeded anew for each image."""
+        """Run a transform that draws from torch, as torchvision's do, seeded for each image."""
         changed = []
         with torch.random.fork_rng(devices=[]):
-            for image, lot in zip(images, self.uniform(), strict=True):
-                torch.default_generator.manual_seed(int(lot * 2**53))
+            for image, draw in zip(images, self.uniform(), strict=True):
+                torch.default_generator.manual_seed(int(draw * 2**53))
                 changed.append(transform(image))
         return torch.stack(changed)
 
@@ -80,14 +80,15 @@ def _applied(
     rows = np.flatnonzero(chosen)
     if not len(rows):
         return images
-    own = [on_device(np.broadcast_to(values, chosen.shape)[rows], images) for values in parameters]
-    index, size = on_device(rows, images, torch.int64), chunk_size(images)
+    per_image = [on_device(np.broadcast_to(p, chosen.shape)[rows], images) for p in parameters]
+    index = on_device(rows, images, torch.int64)
+    size = chunk_size(images)
     for start in range(0, len(rows), size):
         part = slice(start, start + size)
-        group = images[rows[start], None] if size == 1 else images.index_select(0, index[part])
-        changed = operation(group, *(values[part] for values in own))
+        chunk = images[rows[start], None] if size == 1 else images.index_select(0, index[part])
+        changed = operation(chunk, *(values[part] for values in per_image))
         if size == 1:
-            group.copy_(changed.contiguous())  # an operation may return a view of its input
+            chunk.copy_(changed.contiguous())  # an operation may return a view of its input
         else:
             images.index_copy_(0, index[part], changed)
     return images

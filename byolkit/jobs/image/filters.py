@@ -19,8 +19,8 @@ class Taps(NamedTuple):
 
 
 def resampling_taps(start: Tensor, extent: Tensor, side: int, size: int) -> Taps:
-    """Bilinear with antialiasing. `start` and `extent` are shares of the `side`."""
-    start, extent = (share.view(-1, 1, 1) * side for share in (start, extent))
+    """Bilinear resampling with antialiasing. `start` and `extent` are fractions of the `side`."""
+    start, extent = (fraction.view(-1, 1, 1) * side for fraction in (start, extent))
     stride = extent / size
     reach = stride.clamp(min=1)
     centres = start + stride * (torch.arange(size, device=start.device)[:, None] + 0.5)
@@ -35,7 +35,7 @@ def resampling_taps(start: Tensor, extent: Tensor, side: int, size: int) -> Taps
 
 
 def gaussian_taps(sigma: Tensor, side: int, radius: int) -> Taps:
-    """With mirrored edges."""
+    """A Gaussian with mirrored edges. `sigma` has one value for each image."""
     offsets = torch.arange(-radius, radius + 1, device=sigma.device)
     weights = (-0.5 * (offsets / sigma[:, None]).square()).softmax(1)
     weights *= weights > 1e-12  # denormal numbers would slow a CPU down
@@ -46,7 +46,7 @@ def gaussian_taps(sigma: Tensor, side: int, radius: int) -> Taps:
 
 
 def filtered(images: Tensor, rows: Taps, columns: Taps) -> Tensor:
-    """Floats, from images of any type."""
+    """Filter (batch, 3, height, width) of any type along both axes, and return floats."""
     with full_precision(images.device):
         if not images.is_cpu or images.shape[3] <= _LARGEST_DENSE_SIDE:
             across = images.float().flatten(1, 2) @ _matrices(columns, images.shape[3]).mT
@@ -69,6 +69,7 @@ def _summed_rows(image: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
     """An embedding bag is just such a weighted sum of rows, and its kernel is quick."""
     channels, height, width = image.shape
     rows = (sources + height * torch.arange(channels)[:, None, None]).flatten(0, 1)
-    table, each = image.reshape(-1, width), weights.repeat(channels, 1)
-    sums = functional.embedding_bag(rows, table, mode="sum", per_sample_weights=each)
+    table = image.reshape(-1, width)
+    row_weights = weights.repeat(channels, 1)
+    sums = functional.embedding_bag(rows, table, mode="sum", per_sample_weights=row_weights)
     return sums.view(channels, -1, width)
