@@ -31,7 +31,6 @@ FilePath = str | Path
 _SURVEYED_IMAGES = 32
 _DEEP_FRACTION = 1 / 2  # of that sample, above which the files are a deep set
 _OVERSAMPLING = 4  # a JPEG that is decoded at this many model sizes resizes as the full one does
-_THUMBNAIL_SIDE = 96
 _MAX_RESIZED_ASPECT = 10  # a thinner strip is cropped first, since resized it could fill memory
 
 
@@ -86,9 +85,10 @@ class ImageReader:
         """Hash a batch of files in parallel. Files with equal keys give equal pixels."""
         return in_parallel(self._key, paths)
 
-    def thumbnail(self, path: FilePath) -> Image.Image:
-        """Decode a readable image quickly, perhaps at not much more than a thumbnail's size."""
-        return self._decode(path, _THUMBNAIL_SIDE)
+    def thumbnail(self, path: FilePath, min_side: int) -> Image.Image:
+        """Decode a readable image quickly, perhaps at not much more than `min_side` pixels."""
+        pixel_range = self.settings.pixel_range
+        return decode(Path(path), min_side, pixel_range, rescale_blank=not self.is_deep_set).image
 
     def _key(self, path: FilePath) -> bytes:
         try:
@@ -98,14 +98,10 @@ class ImageReader:
             return b""
         return content + bytes([DECODER_VERSION, self.is_deep_set])
 
-    def _decode(self, path: FilePath, min_side: int) -> Image.Image:
-        pixel_range = self.settings.pixel_range
-        return decode(Path(path), min_side, pixel_range, rescale_blank=not self.is_deep_set).image
-
     def _read_one(self, path: FilePath) -> Input:
         size = self.settings.image_size
         try:
-            image = self._decode(path, _OVERSAMPLING * size)
+            image = self.thumbnail(path, _OVERSAMPLING * size)
         except UnreadableImageError as error:
             return Input(str(path), None, str(error))
         if self.settings.image_fit == "crop":
