@@ -1,5 +1,6 @@
 """Labels that were probably not meant as classes: non-answers, and slips of the hand."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +15,8 @@ _NON_ANSWER = re.compile(
 _HEDGE = re.compile(r"\b(maybe|probably|perhaps|i think|i guess|not sure|unsure)\b|\?")
 _CODE_WORD = re.compile(r"[ivx]+|.{0,2}")  # as in `stage ii` and `plan b`
 _LONGEST_ACRONYM = 4
-_MAX_CLASSES = 1000  # every rare class is compared with every other
+_MAX_EDITS = 2  # in a typo
+_MAX_CLASSES = 1000  # every class is compared with every other
 
 # A label is suspect only if the class that it resembles has this many times its rows. The less
 # likely it is that two real classes are so alike, the lower the ratio.
@@ -22,7 +24,7 @@ _SURE = 1  # pla_music for play_music, sports for sport, crad for card
 _LIKELY = 3  # biling for billing
 _POSSIBLE = 8  # car for cat, mouse for house, neg for negative
 _NEVER = float("inf")
-_RARE_ROWS = 3  # a label with more rows than this is suspect only at the next ratio
+_RARE_ROWS = 3  # a label with more rows than this needs a higher ratio
 _OVERWHELMING = 20
 _LONG_NAME = 8  # letters; real names this long seldom differ in just one
 
@@ -47,25 +49,33 @@ def likely_slips(
     sizes = dict.fromkeys(known, _POSSIBLE) | {name: len(texts) for name, texts in texts_of.items()}
     if len(sizes) > _MAX_CLASSES:
         return
-    ranked = sorted(sizes, key=lambda name: (-sizes[name], name not in known, -len(name)))
-    words = {name: re.findall(r"[^\W_]+|[+#]+", name.casefold()) for name in ranked}
+    words = {name: re.findall(r"[^\W_]+|[+#]+", name.casefold()) for name in sizes}
+    letters = {name: set("".join(words[name])) for name in sizes}
+    hedged = {name for name in sizes if _HEDGE.search(name.casefold())}
+
+    def is_slip_for(label: str, name: str) -> bool:
+        if label in hedged and _is_hedged(label, name):
+            return True
+        if len(letters[label] - letters[name]) > _MAX_EDITS or _are_acronyms(label, name):
+            return False
+        needed = _ratio_for_a_slip(words[label], words[name], texts_of[label])
+        if sizes[label] > _RARE_ROWS:  # a spreadsheet's autocomplete can repeat a slip
+            needed = _LIKELY if needed == _SURE else max(needed, _OVERWHELMING)
+        return sizes[name] >= needed * sizes[label]
+
+    def plausibility(name: str) -> tuple[int, bool, bool, int]:
+        return sizes[name], name in known, name not in hedged, len(name)
+
+    ranked = sorted(sizes, key=plausibility, reverse=True)
     for rank, label in enumerate(ranked):
-        for name in ranked[:rank] if label not in known else ():
-            ratio = sizes[name] / sizes[label]
-            if sizes[label] > _RARE_ROWS and ratio < _OVERWHELMING:
-                break
-            if _is_hedged(label, name) or (
-                ratio >= _ratio_for_a_slip(words[label], words[name], texts_of[label])
-                and not _are_acronyms(label, name)
-            ):
-                yield label, name
-                break
+        if label not in known:
+            candidates = (name for name in ranked[:rank] if is_slip_for(label, name))
+            yield from ((label, name) for name in itertools.islice(candidates, 1))
 
 
 def _is_hedged(label: str, name: str) -> bool:
     """Such as `billing?` or `maybe billing`, beside `billing`."""
-    rest, hedges = _HEDGE.subn("", label.casefold())
-    return hedges > 0 and rest.strip(" ,.()") == name.casefold()
+    return _HEDGE.sub("", label.casefold()).strip(" ,.()") == name.casefold()
 
 
 def _are_acronyms(*names: str) -> bool:
@@ -74,7 +84,10 @@ def _are_acronyms(*names: str) -> bool:
 
 def _ratio_for_a_slip(typed: list[str], meant: list[str], texts: Sequence[str]) -> float:
     """How much commoner `meant` must be for `typed` to count as a slip. Both are lists of words."""
-    if typed != meant and sorted(typed) == sorted(meant):
+    if typed == meant:  # they differ in punctuation alone, which matters in codes such as A-
+        letters = "".join(typed)
+        return _SURE if letters.isalpha() and len(letters) > _LONGEST_ACRONYM else _NEVER
+    if sorted(typed) == sorted(meant):
         return _POSSIBLE if all(map(str.isalpha, typed)) else _NEVER
     # Only the words in which the two differ are compared.
     wrong = "".join(word for word in typed if word not in meant)
@@ -95,9 +108,9 @@ def _ratio_for_a_slip(typed: list[str], meant: list[str], texts: Sequence[str]) 
 
 
 def _ratio_for_a_typo(wrong: str, right: str, *, is_long: bool) -> float:
-    if abs(len(wrong) - len(right)) > 2 or len(set(wrong) ^ set(right)) > 4:
-        return _NEVER  # which spares most pairs the search
-    match = regex.fullmatch(f"(?b)(?:{right}){{e<=2}}", wrong)
+    if abs(len(wrong) - len(right)) > _MAX_EDITS:
+        return _NEVER
+    match = regex.fullmatch(f"(?b)(?:{right}){{e<={_MAX_EDITS}}}", wrong)  # by edit distance
     if match is None:
         return _NEVER
     has_same_start = wrong[0] == right[0]
@@ -107,6 +120,7 @@ def _ratio_for_a_typo(wrong: str, right: str, *, is_long: bool) -> float:
         return _SURE if is_long else _LIKELY
     if sorted(wrong) == sorted(right):  # two letters were swapped
         return _SURE
+    # Real names that are two edits apart mostly differ at an end: import and export, on and off.
     is_alike = has_same_start and wrong[-1] == right[-1] and len(right) > 6
     return _LIKELY if is_alike else _NEVER
 

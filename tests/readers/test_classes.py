@@ -30,7 +30,8 @@ def test_separators_make_no_other_class(spelling):
         ("play_muisc", "play_music", 2),
         ("refunds", "refund", 2),
         ("biling", "billing", 3),
-        ("billing?", "billing", 2),
+        ("billing?", "billing", 1),
+        ("card/arrival", "card_arrival", 2),
         ("maybe billing", "billing", 2),
         ("cafe", "café", 3),
         ("neg", "negative", 8),
@@ -44,7 +45,7 @@ def test_a_slip_is_refused_with_the_class_that_was_meant(slip, meant, rows):
     assert f"row {rows + 2}: the label {slip!r} looks like a slip. Did you mean {meant!r}?" in str(
         error.value
     )
-    assert classes(labels, exact=True) == classes(labels, known=[slip]) == labels
+    assert classes(labels, exact=True) == classes(labels, known=[slip, meant]) == labels
 
 
 @pytest.mark.parametrize(
@@ -60,6 +61,11 @@ def test_a_slip_is_refused_with_the_class_that_was_meant(slip, meant, rows):
 def test_classes_that_are_alike_pass_however_rare(common, rare):
     labels = [common] * 30 + [rare]
     assert classes(labels) == labels
+
+
+def test_a_slip_that_autocomplete_has_repeated_is_refused():
+    with pytest.raises(UserError, match="Did you mean 'play_music'"):
+        classes(["play_music"] * 15 + ["pla_music"] * 5)
 
 
 def test_a_word_of_the_rows_own_text_is_no_slip():

@@ -258,8 +258,8 @@ def test_json_is_read_back_as_a_list_or_as_one_value_after_another(texts, indent
     ],
 )
 def test_public_data_sets_have_their_published_sizes(name, columns, count):
-    wanted = [Column(("text",), given=given) for given in columns]
-    assert sum(1 for _ in read_rows([real_data(name)], wanted)) == count
+    numbered = [Column(("text",), given=given) for given in columns]
+    assert sum(1 for _ in read_rows([real_data(name)], numbered)) == count
 
 
 @pytest.mark.parametrize("header", ["", "query-id\tcorpus-id\tscore\n"])
