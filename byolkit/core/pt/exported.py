@@ -19,6 +19,8 @@ _OPENING_VALUES = 4  # enough to tell most tensors of one shape apart
 
 def locate_tensors(entries: Mapping[str, object], folder: Path) -> Places:
     """The places of those `entries` that the folder's safetensors files hold exactly."""
+    if not entries:
+        return {}
     candidates = defaultdict(list)
     for file in sorted(folder.rglob("*.safetensors")):
         for key, stored in load_file(file).items():

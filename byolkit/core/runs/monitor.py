@@ -37,7 +37,8 @@ class Monitor:
                     f"--metric_for_best_model: this run has no {name}.{suggestion(name, metrics)} "
                     f"It measures {', '.join(metrics)}."
                 )
-            value, record = metrics[name], self.records.get(name)
+            value = metrics[name]
+            record = self.records.get(name)
             counts = math.isfinite(value) and (may_lead or name != self.leading)
             if counts and (record is None or self.beats(name, value, record[0])):
                 self.records[name] = [value, step]

@@ -292,7 +292,7 @@ class Run:
         facts: dict[str, object] = {"Steps": f"{self.step:,} of {self.total_steps:,}"}
         for name, value in scores.items():
             before = format_number(self.first_evaluation.get(name))
-            facts[name] = f"{format_number(value)} (at the start: {before})"
+            facts[name] = f"{format_number(value)} (before training: {before})"
         conclusion = self._conclusion
         result = conclusion.verdict and f"{conclusion.sentence} {conclusion.note}"
         facts["Result"] = conclusion.failure or result
