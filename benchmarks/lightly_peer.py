@@ -4,7 +4,6 @@ import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightly import transforms
@@ -47,27 +46,27 @@ class Learner(nn.Module):
 def view_batches(
     folder: str | Path,
     image_size: int,
-    view_settings: Sequence[Mapping[str, Any]],
+    view_settings: Sequence[Mapping[str, float]],
     batch_size: int,
     *,
     workers: int = 0,
     epoch_steps: int | None = None,
 ) -> Iterator[list[Tensor]]:
-    """Pairs of views, without end. No worker runs ahead past an epoch's last step."""
+    """Yield pairs of views, without end. No worker runs ahead past an epoch's last step."""
     classes = transforms.BYOLView1Transform, transforms.BYOLView2Transform
-    chains: list[Any] = [
+    chains = [
         chain(image_size, **settings)
         for chain, settings in zip(classes, view_settings, strict=True)
     ]
-    pictures = ImageFolder(folder, transforms.BYOLTransform(*chains))
+    images = ImageFolder(folder, transforms.BYOLTransform(*chains))
     if image_size <= 64:  # small sets are held decoded, as torchvision's CIFAR is
-        decoded = {path: pictures.loader(path) for path, _ in pictures.samples}
-        pictures.loader = decoded.__getitem__
-    steps = epoch_steps or max(1, len(pictures) // batch_size)
+        decoded = {path: images.loader(path) for path, _ in images.samples}
+        images.loader = decoded.__getitem__
+    steps = epoch_steps or max(1, len(images) // batch_size)
     loader = DataLoader(
-        pictures,
+        images,
         batch_size,
-        sampler=RandomSampler(pictures, num_samples=batch_size * steps),
+        sampler=RandomSampler(images, num_samples=batch_size * steps),
         num_workers=workers,
         persistent_workers=workers > 0,
         multiprocessing_context="fork" if workers else None,

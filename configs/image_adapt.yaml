@@ -1,5 +1,5 @@
-# A small, quick backbone that learns your pictures from a large teacher, in minutes on two CPU
-# cores. Add --train_dir, and --labels_file for the proof.
+# A small, quick backbone that learns your images from a large teacher, in minutes on two CPU
+# cores. Add --train_dir, and --labels_file to measure the gain.
 init_from: timm/resnet18.a1_in1k
 image_size: 64 # raise both sizes if your classes differ in fine detail
 teacher: facebook/dinov2-small

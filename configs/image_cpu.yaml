@@ -1,4 +1,4 @@
-# Image BYOL on two CPU cores, for pictures that make sense at 32 px. Add --train_dir.
+# Image BYOL on two CPU cores, for images that make sense at 32 px. Add --train_dir.
 arch: small_cnn
 image_size: 32
 head_hidden_size: 1024

@@ -1,4 +1,4 @@
-# A common STL-10 recipe for one GPU, on its labelled and unlabelled pictures. Not reproduced here.
+# A common STL-10 recipe for one GPU, on its labelled and unlabelled images. Not reproduced here.
 dataset_name: stl10
 arch: resnet18
 image_size: 96

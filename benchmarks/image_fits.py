@@ -17,36 +17,42 @@ from byolkit.core.console import format_table
 from byolkit.core.errors import plain_errors
 from byolkit.core.options import option, parse_options
 from byolkit.core.runs.hardware import keep_freed_memory
-from byolkit.vision.embedding import image_inputs
+from byolkit.vision.reading import ImageReader
+from byolkit.vision.settings import ImageSettings
 from byolkit.vision.tensors import normalize
+
+_LONG_ASPECT = 1.45  # from 3:2 on
 
 
 @dataclass(frozen=True)
 class Options:
     """The data."""
 
-    photos: Path = option(..., "A folder.")
-    models: tuple[str, ...] = option(("resnet18.a1_in1k", "resnet50.a1_in1k"), "Of timm's.")
+    photos: Path = option(..., "The folder of photos.")
+    models: tuple[str, ...] = option(("resnet18.a1_in1k", "resnet50.a1_in1k"), "timm's names.")
 
 
 @torch.no_grad()
 def main(options: Options) -> None:
     keep_freed_memory()
-    paths, classes = sorted(options.photos.iterdir()), ImageNetInfo().label_names()
+    paths = sorted(options.photos.iterdir())
+    classes = ImageNetInfo().label_names()
     truth = torch.tensor([classes.index(path.name.partition("_")[0]) for path in paths])
     sizes = [Image.open(path).size for path in paths]
-    is_long = torch.tensor([max(size) >= 1.45 * min(size) for size in sizes])
-    rows = [["model", "fit", "top-1", "the class's chance", f"in {is_long.sum()} long photos"]]
+    is_long = torch.tensor([max(size) >= _LONG_ASPECT * min(size) for size in sizes])
+    rows = [
+        ["model", "fit", "top-1", "probability of the class", f"in {is_long.sum()} long photos"]
+    ]
     for name in options.models:
         model = timm.create_model(name, pretrained=True).eval()
-        own = timm.data.resolve_model_data_config(model)
+        config = timm.data.resolve_model_data_config(model)
         for fit in ("crop", "squash", "pad"):
-            settings = {"image_size": own["input_size"][-1], "image_fit": fit, "pixel_range": ()}
-            images = torch.stack([item.content for item in image_inputs(paths, settings)])
-            batches = normalize(images, own["mean"], own["std"]).split(8)
-            chances = torch.cat([model(batch) for batch in batches]).softmax(1)
-            right = chances[range(len(paths)), truth]
-            figures = (chances.argmax(1) == truth).float(), right, right[is_long]
+            reader = ImageReader(ImageSettings(image_size=config["input_size"][-1], image_fit=fit))
+            images = torch.stack([item.content for item in reader.read(paths)])
+            batches = normalize(images, config["mean"], config["std"]).split(8)
+            probabilities = torch.cat([model(batch) for batch in batches]).softmax(1)
+            right = probabilities[range(len(paths)), truth]
+            figures = (probabilities.argmax(1) == truth).float(), right, right[is_long]
             rows.append([name, fit, *(f"{figure.mean():.3f}" for figure in figures)])
     print(format_table(rows))
 
