@@ -22,19 +22,22 @@ class Options:
     """The data."""
 
     squad_file: Path = option(..., "Articles, paragraphs and questions in SQuAD's layout.")
-    model: str | None = option(None, "Default: an index's.")
-    floors: tuple[float, ...] = option((0.4, 0.5, 0.6, 0.7, 0.8), "Values of --min_score.")
+    model: str | None = option(None, "The encoder. Default: that of an index.")
+    floors: tuple[float, ...] = option(
+        (0.4, 0.5, 0.6, 0.7, 0.8), "The values of --min_score to try."
+    )
 
 
 def main(options: Options) -> None:
     articles = json.loads(options.squad_file.read_bytes())["data"]
-    inside, outside = ([p for a in articles[n::2] for p in a["paragraphs"]] for n in (0, 1))
+    inside = [paragraph for article in articles[0::2] for paragraph in article["paragraphs"]]
+    outside = [paragraph for article in articles[1::2] for paragraph in article["paragraphs"]]
     with tempfile.TemporaryDirectory() as scratch:
         texts = {str(number): paragraph["context"] for number, paragraph in enumerate(inside)}
         index = Index.build(scratch, texts, model=options.model)
         kept = []
         for paragraphs in (inside, outside):
-            questions = [asked["question"] for p in paragraphs for asked in p["qas"]]
+            questions = [qa["question"] for paragraph in paragraphs for qa in paragraph["qas"]]
             best = np.array([hits[0].score for hits in index.search_many(questions, 1)])
             kept.append([f"{len(best):,}", *(f"{(best >= f).mean():.0%}" for f in options.floors)])
     head = ["with a hit at --min_score", "questions", *map(str, options.floors)]

@@ -8,12 +8,11 @@ last step's model on the test queries, searching the whole collection.
 
 import os
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import sentence_peer
@@ -34,6 +33,7 @@ from byolkit.retrieval.texts import read_corpus, read_queries
 
 _IN_BF16 = os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16"  # as the scripts then are
 _DEPTH = 100
+_FUSION_OFFSET = 60  # the usual one
 _VALIDATION_QUERIES = 100
 
 
@@ -41,14 +41,15 @@ _VALIDATION_QUERIES = 100
 class Options(Contest):
     """The data."""
 
-    beir_dir: Path = option(..., "With corpus.jsonl, queries.jsonl and qrels/{train,test}.tsv.")
-    recipe: Path = option(ROOT / "configs/coil_cpu.yaml", "Ours. It names the starting encoder.")
+    beir_dir: Path = option(..., "A folder with corpus.jsonl, queries.jsonl and qrels/.")
+    recipe: Path = option(ROOT / "configs/coil_cpu.yaml", "Our config. It names the base model.")
     minutes: float = 8.0
 
 
 class Benchmark:
     def __init__(self, options: Options) -> None:
-        self._config, self._recipe = options.recipe, yaml.safe_load(options.recipe.read_text())
+        self._config = options.recipe
+        self._recipe = yaml.safe_load(options.recipe.read_text())
         self._files = {
             "corpus_file": options.beir_dir / "corpus.jsonl",
             "queries_file": options.beir_dir / "queries.jsonl",
@@ -57,7 +58,8 @@ class Benchmark:
         }
         self._passages = {p.id: p.text for p in read_corpus(str(self._files["corpus_file"]))}
         self._queries = read_queries(str(self._files["queries_file"]))
-        self._names, self._bm25 = list(self._passages), BM25(self._passages.values())
+        self._names = list(self._passages)
+        self._bm25 = BM25(self._passages.values())
         self._train, self._test = (
             read_qrels(str(options.beir_dir / f"qrels/{split}.tsv"), "--beir_dir")
             for split in ("train", "test")
@@ -71,14 +73,14 @@ class Benchmark:
             write_whole(self._files[flag], "".join(lines))
 
     def rows(self) -> dict[str, Row]:
-        start = self._recipe["model_name_or_path"]
+        base_model = self._recipe["model_name_or_path"]
         coil = partial(Row, self._score_coil, trial_steps=10, steps_of="full")
         return {
             "bm25": Row(lambda _: self._figures(self._bm25_run(self._test, _DEPTH))),
-            "no-training": Row(partial(self._score_index, start)),
+            "no-training": Row(partial(self._score_index, base_model)),
             "starting-encoder": Row(lambda folder: self._figures(self._cosine_run(folder))),
             "rank-fusion": Row(self._score_fusion),
-            "no-training-int8": Row(partial(self._score_index, start, int8=True)),
+            "no-training-int8": Row(partial(self._score_index, base_model, int8=True)),
             "sentence-transformers": Row(
                 lambda folder: self._score_dense(folder / "model"),
                 self._train_dense,
@@ -90,7 +92,7 @@ class Benchmark:
             "second-round": coil(self._train_second_round),
         }
 
-    def _train_coil(self, job: Job, **changes: Any) -> None:
+    def _train_coil(self, job: Job, **changes: object) -> None:
         sizes = {"max_eval_samples": 1} if job.is_trial else {}
         flags = self._files | changes | sizes | job.flags
         run_script("train_coil.py", config=self._config, **flags)
@@ -144,29 +146,30 @@ class Benchmark:
         return self._figures(self._dense_run(SentenceTransformer(str(model)), everything))
 
     def _cosine_run(self, folder: Path) -> Scores:
-        """With the starting encoder's vectors, which the index of no-training holds."""
+        """With the base model's vectors, which the index of no-training holds."""
         index = Index(folder.with_name("no-training") / "index")
         pooled = np.concatenate([s.pooled for s in index.collection.shards], dtype=np.float32)
-        firsts = np.flatnonzero(np.diff(np.concatenate(index.collection.rows), prepend=-1))
-        asked = np.array([index.query_vectors(self._queries[q])[1] for q in self._test], "f4")
-        cosines = np.maximum.reduceat(asked @ pooled.T, firsts, axis=1)  # of each best piece
+        firsts = np.flatnonzero(np.diff(np.concatenate(index.collection.piece_rows), prepend=-1))
+        queries = np.array([index.query_vectors(self._queries[q])[1] for q in self._test], "f4")
+        cosines = np.maximum.reduceat(queries @ pooled.T, firsts, axis=1)  # of each best piece
         rows = (dict(zip(self._names, row.tolist(), strict=True)) for row in cosines)
         return dict(zip(self._test, rows, strict=True))
 
     def _score_fusion(self, folder: Path) -> dict[str, float]:
-        """Reciprocal ranks, with the usual 60."""
-        fused: dict[str, Any] = {query: Counter() for query in self._test}
+        """Reciprocal rank fusion of BM25 and the cosine."""
+        fused: dict[str, dict[str, float]] = {query: defaultdict(float) for query in self._test}
         for run in (self._bm25_run(self._test, _DEPTH), self._cosine_run(folder)):
             for query, scores in run.items():
-                ranks = enumerate(ranked(scores)[:_DEPTH], 61)
-                fused[query].update({passage: 1 / rank for rank, passage in ranks})
+                for rank, passage in enumerate(ranked(scores)[:_DEPTH], 1):
+                    fused[query][passage] += 1 / (_FUSION_OFFSET + rank)
         return self._figures(fused)
 
     def _figures(self, run: Scores) -> dict[str, float]:
         """A query is new if none of its passages is relevant to a training query."""
         seen = {passage for grades in self._train.values() for passage in grades}
         new = {query: grades for query, grades in self._test.items() if seen.isdisjoint(grades)}
-        whole, on_new = ranking_metrics(run, self._test), ranking_metrics(run, new)
+        whole = ranking_metrics(run, self._test)
+        on_new = ranking_metrics(run, new)
         figures = {name: value for name, value in whole.items() if name != "recall@1000"}
         return figures | ({f"ndcg@10, {len(new)} new": on_new["ndcg@10"]} if new else {})
 
@@ -180,7 +183,7 @@ class Benchmark:
     def _dense_run(
         self, encoder: SentenceTransformer, candidates: Mapping[str, Iterable[str]]
     ) -> Scores:
-        def vectors(names: Iterable[str], texts: Mapping[str, str]) -> Any:
+        def vectors(names: Iterable[str], texts: Mapping[str, str]) -> np.ndarray:
             with torch.autocast(encoder.device.type, torch.bfloat16, enabled=_IN_BF16):
                 return encoder.encode([texts[name] for name in names], normalize_embeddings=True)
 

@@ -1,20 +1,40 @@
-"""COIL's score, training step and search, beside the ways of the original."""
+"""COIL's score, training step and search, beside the methods of the original code.
+
+Each contender runs in a process of its own, so the frameworks are imported inside the functions.
+"""
+
+from __future__ import annotations
 
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from report import Settings, speed_row
 from turns import Clock, best_device, run_script, script_options, take_turns
 
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from byolkit.core.data.randomness import Seeds
+    from byolkit.jobs.coil.batches import TrainingQuery
+    from byolkit.retrieval.inputs import Encoded
+    from byolkit.retrieval.shards import Shard
+    from byolkit.retrieval.word_pieces import Words
+
+Texts = list[list[int]]  # token ids
+
+SHARD_SIZE = 20_000
+PASSAGE_TOKENS = 60  # about MS MARCO's mean
 _TOKEN_DIM = 32
-_QUERIES, _PASSAGE_TOKENS, _SHARD_SIZE, _TOP_K = 300, 60, 20_000, 100
+_QUERIES = 300
+_TOP_K = 100
 
 
 def scoring(settings: Settings) -> Iterator[list[str]]:
@@ -40,14 +60,16 @@ def search(settings: Settings) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
         queries = _write_made_up_index(settings, Path(scratch))
         contenders = {
-            "ours": partial(searching, _shared_lists, Path(scratch), queries),
+            "ours": partial(searching, _list_by_list, Path(scratch), queries),
             "theirs": partial(searching, _token_by_token, Path(scratch), queries),
         }
         records = take_turns(contenders, settings.turns)
     yield speed_row("COIL search", "token by token", records["ours"], records["theirs"], 3)
 
 
-def dense_scores(query_ids: Any, queries: Any, passage_ids: Any, passages: Any, pad: int) -> Any:
+def dense_scores(
+    query_ids: Tensor, queries: Tensor, passage_ids: Tensor, passages: Tensor, pad: int
+) -> Tensor:
     """Through a query x token x passage x token tensor."""
     products = queries.flatten(0, 1) @ passages.flatten(0, 1).T
     equal = query_ids[:, :, None, None] == passage_ids
@@ -78,7 +100,7 @@ def dense_scoring(settings: Settings, clock: Clock) -> None:
         dense_scores(ids[0], vectors[0], ids[1], vectors[1], -1).logsumexp(1).sum().backward()
 
 
-def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
+def padded_step(flags: Mapping[str, object], clock: Clock) -> None:
     """Our own batches. Queries and passages are each padded to their longest."""
     import torch
     import train_coil
@@ -87,19 +109,21 @@ def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
 
     from byolkit.core import pt
     from byolkit.core.options import fill
-    from byolkit.jobs.coil.base_model import Start
+    from byolkit.jobs.coil.base_model import BaseModel
     from byolkit.jobs.coil.batches import GroupSampler
     from byolkit.jobs.coil.training_data import load_training_data
 
-    options, accelerator = script_options(train_coil, flags), Accelerator()
-    start = Start(options.model_name_or_path)
-    options = fill(options, **train_coil.RECIPES["usual"] | start.facts)
-    ours = start.retriever(train_coil.Model, asdict(options))
-    data, pad = load_training_data(options, ours), ours.tokenizer.pad_token_id
-    groups = GroupSampler(data.collection, ours.preprocess, options.train_group_size)
+    options = script_options(train_coil, flags)
+    accelerator = Accelerator()
+    base_model = BaseModel(options.model_name_or_path)
+    options = fill(options, **train_coil.RECIPES["usual"] | base_model.defaults)
+    ours = base_model.retriever(train_coil.Model, asdict(options))
+    data = load_training_data(options, ours)
+    pad = ours.tokenizer.pad_token_id
+    sampler = GroupSampler(data.collection, options.train_group_size)
 
-    def as_lists(queries: list[Any], seeds: Any) -> Any:
-        return [query["tokens"] for query in queries], groups.draw(queries, seeds)[0]
+    def as_lists(queries: list[TrainingQuery], seeds: Seeds) -> tuple[Texts, Texts]:
+        return [query["tokens"] for query in queries], sampler.draw(queries, seeds).tokens
 
     steps = pt.StepLoader(data.train, as_lists, options, accelerator).after(0)
     model = ours.heads
@@ -107,7 +131,7 @@ def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
     del ours
     optimizer = torch.optim.AdamW(model.to(best_device()).parameters(), 1e-5, fused=True)
 
-    def encode(texts: list[list[int]]) -> tuple[Any, Any, Any]:
+    def encode(texts: Texts) -> tuple[Tensor, Tensor, Tensor]:
         ids = _padded(texts, pad)
         states = model["encoder"](ids, attention_mask=ids != pad).last_hidden_state
         return ids, model["token"](states), model["cls"](states[:, 0])
@@ -123,33 +147,40 @@ def padded_step(flags: Mapping[str, Any], clock: Clock) -> None:
 
 
 def searching(
-    method: Callable[[Any, Any], Any], folder: Path, texts: list[list[int]], clock: Clock
+    method: Callable[[list[Shard], Encoded], object], folder: Path, texts: Texts, clock: Clock
 ) -> None:
     """The lists alone, on the CPU: the queries are already encoded, and have no pooled half."""
     from byolkit.retrieval.shards import open_shards
 
-    shards, queries = open_shards(folder, sorted(os.listdir(folder))), made_up(texts)
+    shards = open_shards(folder, sorted(os.listdir(folder)))
+    queries = made_up(texts)
     for _ in clock.forever():
         method(shards, queries)
 
 
-def _shared_lists(shards: list[Any], queries: Any) -> Any:
+def _list_by_list(shards: list[Shard], queries: Encoded) -> object:
     from byolkit.retrieval.contents import Contents
+    from byolkit.retrieval.top_k import best_passages
 
     contents = Contents(shards)
-    return list(contents.best(queries, _TOP_K, contents.allowed()))
+    return best_passages(contents, queries, _TOP_K, contents.live_pieces)
 
 
-def _token_by_token(shards: list[Any], queries: Any) -> Any:
+@cache
+def _in_fp32(shard: Shard) -> Encoded:
+    """Converted once, in the warm-up turn."""
+    return shard.encoded(np.ones(len(shard.pooled), bool))
+
+
+def _token_by_token(shards: list[Shard], queries: Encoded) -> object:
     """One matmul and one scatter-max for each query token."""
     import torch
 
     found = []
     for shard in shards:
         scores = torch.zeros(queries.terms.texts, len(shard.pooled))
-        if not hasattr(shard, "plain"):  # in fp32, from the warm-up on
-            shard.plain = shard.encoded(np.ones(len(shard), bool))
-        passages, vectors = torch.from_numpy(shard.plain.terms.owners), shard.plain.tokens
+        terms, vectors, _ = _in_fp32(shard)
+        passages = torch.from_numpy(terms.owners)
         for entries, query, vector in zip(
             shard.tokens.spans(queries.terms.ids),
             queries.terms.owners.tolist(),
@@ -163,20 +194,21 @@ def _token_by_token(shards: list[Any], queries: Any) -> Any:
     return torch.cat(found, 1).topk(_TOP_K)
 
 
-def _write_made_up_index(settings: Settings, folder: Path) -> list[list[int]]:
+def _write_made_up_index(settings: Settings, folder: Path) -> Texts:
     """Passages of tokens drawn from SciFact's abstracts. Returns real queries."""
     from byolkit.retrieval.word_pieces import Words
 
     queries, passages = scifact_tokens(settings, _QUERIES, 2000, length=512)
-    tokens, rng = np.concatenate(passages), np.random.default_rng(0)
+    tokens = np.concatenate(passages)
+    rng = np.random.default_rng(0)
     no_words = Words(*np.zeros((3, 0), np.int64))
-    for number, start in enumerate(range(0, settings.passages, _SHARD_SIZE)):
-        drawn = rng.choice(tokens, (min(_SHARD_SIZE, settings.passages - start), _PASSAGE_TOKENS))
+    for number, start in enumerate(range(0, settings.passages, SHARD_SIZE)):
+        drawn = rng.choice(tokens, (min(SHARD_SIZE, settings.passages - start), PASSAGE_TOKENS))
         write_made_up(folder, number, made_up(drawn), no_words)
     return queries
 
 
-def write_made_up(folder: Path, number: int, encoded: Any, counted: Any) -> None:
+def write_made_up(folder: Path, number: int, encoded: Encoded, counts: Words) -> None:
     """A shard without texts."""
     import pyarrow as pa
 
@@ -189,38 +221,42 @@ def write_made_up(folder: Path, number: int, encoded: Any, counted: Any) -> None
         folder / shard_name(number),
         table,
         encoded,
-        counted,
+        counts,
         owners=rows,
         keys=rows.astype(np.int64),
     )
 
 
-def scifact_tokens(settings: Settings, queries: int, passages: int, length: int) -> list[Any]:
+def scifact_tokens(settings: Settings, queries: int, passages: int, length: int) -> list[Texts]:
     from transformers import AutoTokenizer
 
     from byolkit.retrieval.texts import read_corpus, read_queries
 
     tokenizer = AutoTokenizer.from_pretrained(settings.small_model)
-    asked = list(read_queries(str(settings.data("scifact/queries.jsonl"))).values())[:queries]
+    query_texts = list(read_queries(str(settings.data("scifact/queries.jsonl"))).values())[:queries]
     rows = itertools.islice(read_corpus(str(settings.data("scifact/corpus.jsonl"))), passages)
     return [
         tokenizer(texts, add_special_tokens=False, truncation=True, max_length=length)["input_ids"]
-        for texts in (asked, [passage.text for passage in rows])
+        for texts in (query_texts, [passage.text for passage in rows])
     ]
 
 
-def made_up(texts: Any, device: Any = "cpu") -> Any:
+def made_up(
+    texts: Sequence[Sequence[int]] | np.ndarray, device: torch.device | str = "cpu"
+) -> Encoded:
+    """These token ids with random vectors, and no pooled half."""
     import torch
 
-    from byolkit.retrieval.model import Encoded, Terms
+    from byolkit.retrieval.inputs import Encoded, Terms
 
     owners = np.repeat(np.arange(len(texts)), list(map(len, texts)))
     vectors = torch.randn(len(owners), _TOKEN_DIM, device=device)
     pooled = torch.zeros(len(texts), 0, device=device)
-    return Encoded(Terms(np.concatenate(texts), owners, len(texts)), vectors, pooled)
+    ids = np.concatenate(texts).astype(np.int64)
+    return Encoded(Terms(ids, owners, len(texts)), vectors, pooled)
 
 
-def _padded(texts: list[list[int]], pad: int) -> Any:
+def _padded(texts: Texts, pad: int) -> Tensor:
     import torch
 
     rows = [torch.tensor(ids) for ids in texts]

@@ -1,5 +1,7 @@
 """An index's size, a query on a million passages, an update, and the time to a first answer."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import statistics
@@ -10,17 +12,23 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
-from coil_contests import made_up, scifact_tokens, write_made_up
+from coil_contests import PASSAGE_TOKENS, SHARD_SIZE, Texts, made_up, scifact_tokens, write_made_up
 from report import Settings, figure_row, speed_row
 from turns import ROOT, Clock, take_turns
 
+if TYPE_CHECKING:
+    from byolkit.retrieval.word_pieces import Words
+
 RELEASE = "b447080"
 
-_VOCABULARY, _POOLED, _TOKENS, _SHARD_SIZE, _TOP_K = 30_522, 384, 60, 20_000, 10
+# Those of all-MiniLM-L6-v2.
+_VOCABULARY = 30_522
+_POOLED = 384
+_TOP_K = 10
 
 
 def size(settings: Settings) -> Iterator[list[str]]:
@@ -29,9 +37,9 @@ def size(settings: Settings) -> Iterator[list[str]]:
 
     whole = scifact_tokens(settings, 1, 324, length=100_000)[1]
     cut = [ids[:254] for ids in whole]
-    none: list[list[int]] = [[]] * len(cut)
+    none: Texts = [[] for _ in cut]
     for name, vectors, target in (("no training", none, 8), ("trained COIL", cut, 40)):
-        terms, tokens, _ = made_up([np.array(ids, np.int64) for ids in vectors])
+        terms, tokens, _ = made_up(vectors)
         encoded = made_up(cut)._replace(terms=terms, tokens=tokens, pooled=torch.zeros(len(cut), 0))
         with tempfile.TemporaryDirectory() as scratch:
             write_made_up(Path(scratch), 0, encoded, _counted(whole))
@@ -80,9 +88,9 @@ def update(settings: Settings) -> Iterator[list[str]]:
             began = time.perf_counter()
             Update(Path(scratch, "index"), retriever=retriever).follow_folder(f"{scratch}/docs")
             seconds.append(time.perf_counter() - began)
-    share = 100 * statistics.median(seconds[1:]) / seconds[0]
+    percent = 100 * statistics.median(seconds[1:]) / seconds[0]
     yield figure_row(
-        f"one changed file in {len(files):,}", "a full build", share, "{:.2f}%", at_most=2
+        f"one changed file in {len(files):,}", "a full build", percent, "{:.2f}%", at_most=2
     )
 
 
@@ -94,40 +102,27 @@ def first_answer(settings: Settings) -> Iterator[list[str]]:
         )
         subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
 
-        def seconds(root: Path, script: str, *words: object) -> float:
-            began, command = (
-                time.perf_counter(),
-                [sys.executable, root / "scripts" / script, *words],
-            )
+        def seconds(root: Path, script: str, *words: str, **flags: object) -> float:
+            command = [sys.executable, str(root / "scripts" / script), *words]
+            command += [f"--{name}={value}" for name, value in flags.items()]
             env = os.environ | {"PYTHONPATH": str(root)}
-            subprocess.run(
-                list(map(str, command)), cwd=scratch, env=env, check=True, capture_output=True
-            )
+            began = time.perf_counter()
+            subprocess.run(command, cwd=scratch, env=env, check=True, capture_output=True)
             return time.perf_counter() - began
 
-        then = partial(seconds, Path(scratch))
-        brief = "--max_steps 1 --max_eval_samples 1 --eval_depth 1 --output_dir run".split()  # noqa: SIM905
-        then("train_coil.py", "--model_name_or_path", settings.small_model, *brief)
+        release = Path(scratch)
+        train = partial(seconds, release, "train_coil.py", max_eval_samples=1, eval_depth=1)
+        train(model_name_or_path=settings.small_model, max_steps=1, output_dir="run")
         corpus = settings.data("formats/msmarco-collection.tsv")
-        then(
-            "search_coil.py",
-            "index",
-            "--model",
-            "run/model",
-            "--corpus_file",
-            corpus,
-            "--index_dir",
-            "i",
+        seconds(
+            release, "search_coil.py", "index", model="run/model", corpus_file=corpus, index_dir="i"
         )
-        asking = (
-            "search_coil.py",
-            "search",
-            "--index_dir",
-            "i",
-            "--query",
-            "who built the atomic bomb",
-        )
-        ratios = [then(*asking) / seconds(ROOT, *asking) for _ in range(settings.turns)]
+
+        def search(root: Path) -> float:
+            query = "who built the atomic bomb"
+            return seconds(root, "search_coil.py", "search", index_dir="i", query=query)
+
+        ratios = [search(release) / search(ROOT) for _ in range(settings.turns)]
     yield figure_row(
         "search --query, from launch",
         "the release",
@@ -137,7 +132,7 @@ def first_answer(settings: Settings) -> Iterator[list[str]]:
     )
 
 
-def _counted(texts: Any) -> Any:
+def _counted(texts: Texts | np.ndarray) -> Words:
     from byolkit.retrieval.word_pieces import Words
 
     owners = np.repeat(np.arange(len(texts)), list(map(len, texts)))
@@ -145,55 +140,56 @@ def _counted(texts: Any) -> Any:
     return Words(cells % _VOCABULARY, cells // _VOCABULARY, counts.astype(np.uint8))
 
 
-def _write_both_indexes(settings: Settings, folder: Path) -> list[list[int]]:
+def _write_both_indexes(settings: Settings, folder: Path) -> Texts:
     """Passages of tokens drawn from SciFact's abstracts. Returns real queries."""
     import torch
     from scipy import sparse
 
     queries, passages = scifact_tokens(settings, 10, 2000, length=512)
-    tokens, rng, parts = np.concatenate(passages), np.random.default_rng(0), []
-    shape = settings.large_index // _SHARD_SIZE, _SHARD_SIZE, _POOLED
+    tokens = np.concatenate(passages)
+    rng = np.random.default_rng(0)
+    parts = []
+    shape = settings.large_index // SHARD_SIZE, SHARD_SIZE, _POOLED
     pooled = np.lib.format.open_memmap(folder / "pooled.npy", "w+", np.float32, shape)
     for number, vectors in enumerate(pooled):
-        counted = _counted(rng.choice(tokens, (_SHARD_SIZE, _TOKENS)))
+        counted = _counted(rng.choice(tokens, (SHARD_SIZE, PASSAGE_TOKENS)))
         vectors[:] = unit = torch.nn.functional.normalize(torch.randn(vectors.shape))
-        encoded = made_up(np.zeros((_SHARD_SIZE, 0), np.int64))._replace(pooled=unit)
+        encoded = made_up(np.zeros((SHARD_SIZE, 0), np.int64))._replace(pooled=unit)
         write_made_up(folder, number, encoded, counted)
-        shares = (counted.values / (counted.values + 1.2)).astype(np.float32)
+        weights = (counted.values / (counted.values + 1.2)).astype(np.float32)
         places = counted.owners.astype(np.int32), counted.ids.astype(np.int32)
-        parts.append(sparse.csr_array((shares, places), (_SHARD_SIZE, _VOCABULARY)))
+        parts.append(sparse.csr_array((weights, places), (SHARD_SIZE, _VOCABULARY)))
     sparse.save_npz(folder / "words.npz", sparse.vstack(parts).tocsc(), compressed=False)
     return queries
 
 
-def _ours(folder: Path, queries: list[list[int]], clock: Clock) -> None:
+def _ours(folder: Path, queries: Texts, clock: Clock) -> None:
     from dataclasses import replace
 
     import torch
 
     from byolkit.retrieval.contents import Contents
+    from byolkit.retrieval.inputs import Encoded
     from byolkit.retrieval.shards import open_shards
+    from byolkit.retrieval.top_k import best_passages
 
     contents = Contents(open_shards(folder, sorted(path.name for path in folder.glob("shard-*"))))
-    counts, (terms, tokens, _) = (
-        contents.statistics(_VOCABULARY),
-        made_up(np.zeros((1, 0), np.int64)),
-    )
+    bm25 = contents.statistics(_VOCABULARY)
+    terms, tokens, _ = made_up([[]])
     for _, ids in zip(clock.forever(), itertools.cycle(queries), strict=False):
-        asked = replace(terms, words=counts.of_queries(_counted([ids])))
-        query = made_up([ids])._replace(
-            terms=asked, tokens=tokens, pooled=torch.randn(1, _POOLED) / 10
-        )
-        contents.best(query, _TOP_K, contents.allowed())
+        words = bm25.query_weights(_counted([ids]))
+        query = Encoded(replace(terms, words=words), tokens, torch.randn(1, _POOLED) / 10)
+        best_passages(contents, query, _TOP_K, contents.live_pieces, bm25)
 
 
-def _theirs(folder: Path, queries: list[list[int]], clock: Clock) -> None:
+def _theirs(folder: Path, queries: Texts, clock: Clock) -> None:
     """bm25s's own search on its own kind of matrix, which it would take minutes to build."""
     import bm25s
     import torch
     from scipy import sparse
 
-    words, pooled = sparse.load_npz(folder / "words.npz"), np.load(folder / "pooled.npy")
+    words = sparse.load_npz(folder / "words.npz")
+    pooled = np.load(folder / "pooled.npy")
     bm25 = bm25s.BM25()
     bm25.nonoccurrence_array = None
     bm25.scores = {name: getattr(words, name) for name in ("data", "indices", "indptr")}
@@ -204,7 +200,7 @@ def _theirs(folder: Path, queries: list[list[int]], clock: Clock) -> None:
         np.argpartition(scores, -_TOP_K)
 
 
-def _idle(folder: Path, queries: list[list[int]], clock: Clock) -> None:
+def _idle(folder: Path, queries: Texts, clock: Clock) -> None:
     """What either needs to encode a query at all."""
     import torch
 

@@ -1,7 +1,8 @@
-"""The files of an index, in whichever format, as the newest has them.
+"""The files of an index. Every stored format is read as if it were the newest.
 
-Format 1 has one table of passages, and shards of fp32 vectors without BM25. Format 2 has no
-lines or pages, keeps no edits, and has one piece for each passage, however long.
+An index is a folder with a manifest, a copy of its model, shards, and one file with the order of
+its passages. Format 1 has one table of passages, and shards of fp32 vectors without BM25. Format 2
+has no line or page numbers, does not record edits, and encodes each passage as one piece.
 """
 
 import hashlib
@@ -9,33 +10,72 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from byolkit.core.atomic import checksum
-from byolkit.core.manifests import read_manifest
+from byolkit.formats.manifests import read_manifest
 
-CHECKSUMS, PASSAGES, HEADS_FILE = "checksums.json", "passages.arrow", "heads.safetensors"
-ADDED, NUMBERED = -1, -2  # as a passage's source: `Index.add`, or a file that gives no ids
+CHECKSUMS = "checksums.json"
+PASSAGES = "passages.arrow"
+HEADS_FILE = "heads.safetensors"
+
+# A passage's `source` is the positive hash of its document, 0 for a row with an id, or else:
+ADDED = -1  # by `Index.add`
+NUMBERED = -2  # from a file without ids
 
 SCHEMA = pa.schema(
     {
         "id": pa.string(),
         "text": pa.large_string(),
-        **dict.fromkeys(("path", "heading", "metadata"), pa.string()),  # the last is JSON
+        "path": pa.string(),
+        "heading": pa.string(),
+        "metadata": pa.string(),  # JSON
         "facets": pa.list_(pa.string()),  # the metadata as `key=value`, to filter by
-        **dict.fromkeys(("line_start", "line_end", "page"), pa.int32()),
-        # Hashes: of the text, of the id, of the document that it is from, and of all the above.
-        **dict.fromkeys(("key", "id_key", "source", "record"), pa.int64()),
+        "line_start": pa.int32(),
+        "line_end": pa.int32(),
+        "page": pa.int32(),
+        "key": pa.int64(),  # a hash of the text
+        "id_key": pa.int64(),  # a hash of the id
+        "source": pa.int64(),
+        "record": pa.int64(),  # a hash of the whole passage
     }
 )
+# For the columns that an older format lacks. The others are null.
 _BLANKS = {"path": "", "heading": "", "metadata": "{}", "facets": [], "source": 0, "record": 0}
+
+Arrays = dict[str, np.ndarray]  # of one shard, by their files' stems
+
+
+class IndexManifest(TypedDict):
+    """An index's byolkit.json. A folder without one gives these keys with empty values."""
+
+    kind: str
+    complete: bool
+    model: str | None  # the fingerprint of its copy of the model
+    model_name: str | None  # where that came from
+    request: str | None  # a hash of the flags that chose the model
+    source: str | None  # a hash of the path that was indexed
+    files: str | None  # a hash of the documents, if the index holds them all as they are
+    deleted: list[str]  # by `Index.delete`
+    shards: dict[str, str | None]  # for each, the checksum of its list of checksums
+    order: str | None  # the name of the file with each passage's slot
+    order_checksum: str | None
+
+
+def index_manifest(folder: Path) -> IndexManifest:
+    empty = {"kind": "", "complete": False, "deleted": [], "shards": {}}
+    manifest = dict.fromkeys(IndexManifest.__annotations__) | empty | read_manifest(folder)
+    if isinstance(count := manifest["shards"], int):  # format 1
+        manifest["shards"] = dict.fromkeys(map(shard_name, range(count)))
+    return cast(IndexManifest, manifest)
 
 
 def text_key(text: str) -> int:
-    """63 bits that stand for a text."""
+    """A hash of 63 bits that stands for a text."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
@@ -43,41 +83,37 @@ def shard_name(number: int) -> str:
     return f"shard-{number:05d}"
 
 
-def index_manifest(folder: Path) -> dict[str, Any]:
-    manifest = {"complete": False, "shards": {}, "deleted": [], "order": None} | read_manifest(
-        folder
-    )
-    if isinstance(manifest["shards"], int):
-        manifest["shards"] = dict.fromkeys(map(shard_name, range(manifest["shards"])))
-    return manifest
-
-
-def fits_manifest(folder: Path, manifest: dict[str, Any]) -> bool:
+def fits_manifest(folder: Path, manifest: IndexManifest) -> bool:
     """Whether the shards and their order are those that the manifest was written for."""
-    sums = {f"{name}/{CHECKSUMS}": own for name, own in manifest["shards"].items()}
-    sums[manifest["order"]] = manifest.get("order_checksum")
+    expected = {f"{name}/{CHECKSUMS}": value for name, value in manifest["shards"].items()}
+    if manifest["order"]:
+        expected[manifest["order"]] = manifest["order_checksum"]
     with suppress(OSError):
-        return all(checksum(folder / name) == own for name, own in sums.items() if own)
+        return all(checksum(folder / name) == value for name, value in expected.items() if value)
     return False
 
 
-def is_whole(shard: Path) -> bool:
+def is_intact(shard: Path) -> bool:
+    """Whether the shard's files are as they were written, and its vectors are finite."""
     with suppress(OSError, ValueError, AttributeError):
-        sums = json.loads((shard / CHECKSUMS).read_text())
-        files = {name if "." in name else f"{name}.npy": own for name, own in sums.items()}
-        return all(checksum(shard / name) == own for name, own in files.items())
+        stored = json.loads((shard / CHECKSUMS).read_text())
+        files = {name if "." in name else f"{name}.npy": value for name, value in stored.items()}
+        if all(checksum(shard / name) == value for name, value in files.items()):
+            # Earlier releases stored whatever an overflow in fp16 gave. It shows in these two.
+            summaries = files.keys() & {"longest.npy", "scales.npy"}
+            return all(np.isfinite(np.load(shard / name)).all() for name in summaries)
     return False
 
 
-def are_added(sources: Any) -> Any:
-    """Format 2 did not mark them, but among documents they are those without a source."""
+def are_added(sources: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Which passages came from `Index.add`. Among documents, format 2 left their source at 0."""
     return (sources == ADDED) | ((sources == 0) & (sources > 0).any())
 
 
 def read_shards(
-    folder: Path, names: Iterable[str], map_array: Callable[[Path], Any]
-) -> Iterator[tuple[pa.Table, dict[str, Any]]]:
-    """Each one's passages and arrays, memory-mapped."""
+    folder: Path, names: Iterable[str], map_array: Callable[[Path], np.ndarray]
+) -> Iterator[tuple[pa.Table, Arrays]]:
+    """Yield each shard's passages and arrays, memory-mapped."""
     first = 0
     for shard in (folder / name for name in names):
         files = json.loads((shard / CHECKSUMS).read_text())
@@ -88,26 +124,39 @@ def read_shards(
             table = mapped_table(shard / PASSAGES)
         else:
             table = mapped_table(folder / "passages/rows.arrow").slice(first, size)
-            keys = pa.array(map(text_key, table["id"].to_pylist()), pa.int64())
-            table, arrays = table.append_column("id_key", keys), _first_arrays(**arrays)
+            table, arrays = _from_format_1(table, arrays)
         first += size
-        if "owners" not in arrays:
-            arrays |= {"owners": np.arange(size), "keys": table["key"].to_numpy()}
-            blanks = {
-                f.name: pa.repeat(pa.scalar(_BLANKS.get(f.name), f.type), size) for f in SCHEMA
-            }
-            table = pa.table(blanks | dict(zip(table.column_names, table, strict=True)), SCHEMA)
-        yield table, arrays
-
-
-def _first_arrays(starts: Any, passages: Any, vectors: Any, pooled: Any) -> dict[str, Any]:
-    none, ids = np.zeros(0, np.int32), np.arange(len(starts) - 1, dtype=np.int32)
-    arrays = {"pooled": pooled, "lengths": np.zeros(len(pooled), np.int32), "longest": [0]}
-    arrays |= {"token_ids": ids, "token_starts": starts, "token_passages": passages}
-    arrays |= {"token_values": vectors, "word_starts": np.zeros(1, np.int32)}
-    return arrays | {"word_ids": none, "word_passages": none, "word_values": none}
+        yield (table, arrays) if "owners" in arrays else _from_format_2(table, arrays)
 
 
 def mapped_table(path: Path) -> pa.Table:
     with pa.memory_map(str(path)) as file:  # the map outlives the file
         return pa.ipc.open_stream(file).read_all()
+
+
+def _from_format_1(table: pa.Table, arrays: Arrays) -> tuple[pa.Table, Arrays]:
+    id_keys = pa.array(map(text_key, table["id"].to_pylist()), pa.int64())
+    nothing = np.zeros(0, np.int32)
+    return table.append_column("id_key", id_keys), {
+        "pooled": arrays["pooled"],
+        "lengths": np.zeros(len(table), np.int32),
+        "longest": np.zeros(1),
+        "token_ids": np.arange(len(arrays["starts"]) - 1, dtype=np.int32),
+        "token_starts": arrays["starts"],
+        "token_passages": arrays["passages"],
+        "token_values": arrays["vectors"],
+        "word_ids": nothing,
+        "word_starts": np.zeros(1, np.int32),
+        "word_passages": nothing,
+        "word_values": nothing,
+    }
+
+
+def _from_format_2(table: pa.Table, arrays: Arrays) -> tuple[pa.Table, Arrays]:
+    columns = {
+        field.name: pa.repeat(pa.scalar(_BLANKS.get(field.name), field.type), len(table))
+        for field in SCHEMA
+    }
+    columns |= zip(table.column_names, table, strict=True)
+    pieces = {"owners": np.arange(len(table)), "keys": table["key"].to_numpy()}
+    return pa.table(columns, SCHEMA), arrays | pieces

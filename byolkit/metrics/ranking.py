@@ -1,12 +1,13 @@
 """Ranking metrics, equal to trec_eval's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-Scores = Mapping[str, Mapping[str, float]]  # query id: passage id: score or grade
+Scores = Mapping[str, Mapping[str, float]]  # by query id and passage id: a score, or a grade
 
+_CUTOFF = 10
 _RECALL_DEPTHS = (10, 100, 1000)
 
 
@@ -16,29 +17,34 @@ def ranked(scores: Mapping[str, float]) -> list[str]:
 
 
 def ranking_metrics(run: Scores, qrels: Scores) -> dict[str, float]:
-    """Means over the run's judged queries. A grade of 1 or more is relevant.
+    """nDCG@10, MRR@10 and recall, averaged over the run's judged queries.
 
-    Recall is given at 10, and at 100 and 1,000 if the run is that deep.
+    A grade of 1 or more is relevant. Recall is given at 10, and at 100 and 1,000 if the run is
+    that deep. The result is empty if no query is judged.
     """
     deepest = max(map(len, run.values()), default=0)
-    depths = [depth for depth in _RECALL_DEPTHS if depth <= max(deepest, 10)]
-    per_query = []
-    for query in run.keys() & qrels.keys():
-        grades = [max(qrels[query].get(passage, 0), 0) for passage in ranked(run[query])]
-        ideal = sorted((grade for grade in qrels[query].values() if grade > 0), reverse=True)
-        hits = [rank for rank, grade in enumerate(grades, 1) if grade >= 1]
-        relevant = max(1, sum(grade >= 1 for grade in ideal))
-        per_query.append(
-            {
-                "ndcg@10": _gain(grades[:10]) / _gain(ideal[:10]) if ideal else 0.0,
-                "mrr@10": 1 / hits[0] if hits and hits[0] <= 10 else 0.0,
-                **{f"recall@{k}": sum(rank <= k for rank in hits) / relevant for k in depths},
-            }
-        )
-    if not per_query:
+    depths = [depth for depth in _RECALL_DEPTHS if depth <= max(deepest, _CUTOFF)]
+    rows = [_query_metrics(run[query], qrels[query], depths) for query in run.keys() & qrels.keys()]
+    if not rows:
         return {}
-    return {name: math.fsum(q[name] for q in per_query) / len(per_query) for name in per_query[0]}
+    return {name: math.fsum(row[name] for row in rows) / len(rows) for name in rows[0]}
 
 
-def _gain(grades: list[float]) -> float:
-    return sum(grade / math.log2(rank + 1) for rank, grade in enumerate(grades, 1))
+def _query_metrics(
+    scores: Mapping[str, float], judged: Mapping[str, float], depths: Sequence[int]
+) -> dict[str, float]:
+    grades = [max(judged.get(passage, 0), 0) for passage in ranked(scores)]
+    ideal = sorted((grade for grade in judged.values() if grade > 0), reverse=True)
+    ranks = [rank for rank, grade in enumerate(grades, 1) if grade >= 1]
+    relevant = max(1, sum(grade >= 1 for grade in ideal))
+    metrics = {
+        "ndcg@10": _discounted_gain(grades) / _discounted_gain(ideal) if ideal else 0.0,
+        "mrr@10": 1 / ranks[0] if ranks and ranks[0] <= _CUTOFF else 0.0,
+    }
+    for depth in depths:
+        metrics[f"recall@{depth}"] = sum(rank <= depth for rank in ranks) / relevant
+    return metrics
+
+
+def _discounted_gain(grades: Sequence[float]) -> float:
+    return sum(grade / math.log2(rank + 1) for rank, grade in enumerate(grades[:_CUTOFF], 1))

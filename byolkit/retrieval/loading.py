@@ -1,30 +1,38 @@
 """A retriever's folder: writing one, and loading it or any sentence encoder to search with."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from byolkit.core.errors import UserError, refusing
-from byolkit.core.manifests import read_manifest, write_manifest
 from byolkit.core.pt.devices import full_precision
 from byolkit.encoders.plain_bert import PlainBert, PlainTokenizer
 from byolkit.encoders.pretrained import load_tokenizer, load_weights, loading, quietly
+from byolkit.encoders.prompts import default_prompts
 from byolkit.encoders.sentence_modules import SentenceModules
 from byolkit.evaluator import evaluation_mode
 from byolkit.formats.index import HEADS_FILE
+from byolkit.formats.manifests import read_manifest, write_manifest
 from byolkit.formats.models import model_folder
 from byolkit.hub.cards import write_card
-from byolkit.hub.files import model_json
-from byolkit.retrieval.model import Encoded, Retriever, Settings, UntrainedRetriever, WholeTexts
+from byolkit.retrieval.inputs import BM25Inputs, Encoded, Settings
+from byolkit.retrieval.model import Retriever, UntrainedRetriever
 from byolkit.retrieval.scoring import coil_score
 
-Prompts = Sequence[str | None]  # for queries and passages; None is the model's own
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+GivenPrompts = tuple[str | None, str | None]  # for queries and passages; None means the default
+Score = Callable[[Encoded, Encoded], Tensor]  # of queries and passages: (queries, passages)
+
 # Stored models hold their scores for exactly these texts, so they must never change.
 PROBE_TEXTS = (
     "The river rose in the night, and by morning the river had covered the old bridge.",
@@ -32,6 +40,8 @@ PROBE_TEXTS = (
     "A vaccine shows the immune system a harmless part of a virus.",
     "Interest rates fell in 2020, so the price of a house by the river rose.",
 )
+_PROBE_TOLERANCE = 1e-3  # relative; devices differ by far less, and an edited score by far more
+_PLAIN_ENCODER_LENGTH = 512
 
 _USAGE = """
     # python scripts/search_coil.py index --model this/folder --corpus_file C --index_dir index
@@ -42,53 +52,52 @@ _USAGE = """
         print(hit.id, hit.score, index.text(hit))
 """
 
-Score = Callable[[Encoded, Encoded], Tensor]
-
 
 def load_retriever(
-    name: str | Path, flag: str = "--model", prompts: Prompts = (None, None)
+    name: str | Path, flag: str = "--model", prompts: GivenPrompts = (None, None)
 ) -> Retriever:
-    """A trained retriever whose score an index can reproduce, or any sentence encoder."""
+    """Load a trained retriever whose score an index can reproduce, or any sentence encoder."""
     name = model_folder(str(name), flag, "search")
-    return _retriever(name, flag, prompts, *encoder_and_tokenizer(name, flag))
+    return _assemble(name, flag, prompts, *encoder_and_tokenizer(name, flag))
 
 
 def load_for_queries(folder: Path) -> Retriever | None:
-    """An index's model without transformers, which takes seconds to import. None if it must be."""
+    """Load an index's model without transformers, which takes seconds to import.
+
+    The result is None if the model is not a plain BERT, or does not give its stored scores so.
+    """
     with suppress(UserError, ValueError, KeyError):
-        return _retriever(str(folder), "", (None, None), PlainBert(folder), PlainTokenizer(folder))
+        encoder = cast("PreTrainedModel", PlainBert(folder))
+        tokenizer = cast("PreTrainedTokenizerFast", PlainTokenizer(folder))
+        return _assemble(str(folder), "", (None, None), encoder, tokenizer)
     return None
 
 
-def _retriever(name: str, flag: str, prompts: Prompts, encoder: Any, tokenizer: Any) -> Retriever:
-    manifest = read_manifest(Path(name))
-    own = own_prompts(name, manifest.get("settings", {}))
-    chosen = tuple(usual if p is None else p for p, usual in zip(prompts, own, strict=True))
-    if manifest.get("kind") != "coil":
-        with loading(name, flag) if flag else nullcontext():
-            modules = SentenceModules.load(name) or SentenceModules(max_seq_length=512)
-            retriever: Retriever = UntrainedRetriever(encoder, tokenizer, modules, chosen)
-    elif chosen != own:
-        raise UserError(f"{flag}: {name} keeps the prompts that it was trained with. Give none.")
-    else:
-        retriever = Retriever(encoder, tokenizer, Settings(**manifest["settings"]))
-        load_heads(retriever, name, flag)
-    if "probe_scores" in manifest and chosen == own:
-        check_score(retriever, manifest["probe_scores"], f"{flag}: {name}")
-    return retriever.eval()
+def stored_settings(name: str | Path) -> Settings | None:
+    """Those of a trained retriever, or of an index's copy of a sentence encoder."""
+    stored = read_manifest(Path(name)).get("settings")
+    return Settings(**stored) if stored else None
 
 
-def own_prompts(name: str, settings: dict[str, Any]) -> tuple[str, str]:
-    if settings:
-        return settings.get("query_prompt", ""), settings.get("passage_prompt", "")
-    stored = model_json(name, "config_sentence_transformers.json")
-    prompts = stored.get("prompts") or {}
-    usual = prompts.get(stored.get("default_prompt_name"), "")
-    passages = filter(None, map(prompts.get, ("document", "passage", "corpus")))
-    return prompts.get("query") or usual, next(passages, usual)
+def is_trained(name: str | Path) -> bool:
+    """Whether train_coil.py wrote this model."""
+    return read_manifest(Path(name)).get("kind") == "coil"
 
 
-def encoder_and_tokenizer(name: str, flag: str) -> tuple[Any, Any]:
+def search_prompts(name: str | Path) -> tuple[str, str]:
+    """The model's default prompts for queries and for passages."""
+    if settings := stored_settings(name):
+        return settings.query_prompt, settings.passage_prompt
+    prompts = default_prompts(name)
+    return prompts.query, prompts.passage
+
+
+def with_defaults(given: GivenPrompts, defaults: tuple[str, str]) -> tuple[str, str]:
+    query, passage = given
+    return defaults[0] if query is None else query, defaults[1] if passage is None else passage
+
+
+def encoder_and_tokenizer(name: str, flag: str) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
     from transformers import AutoModel
 
     tokenizer = load_tokenizer(name, flag)
@@ -96,7 +105,7 @@ def encoder_and_tokenizer(name: str, flag: str) -> tuple[Any, Any]:
         raise UserError(f"{flag}: {name} has no padding token. Choose an encoder, such as a BERT.")
     encoder = load_weights(AutoModel, name, flag)
     if isinstance(getattr(getattr(encoder, "pooler", None), "dense", None), nn.Linear):
-        encoder.pooler = None  # it would never reach the loss
+        encoder.register_module("pooler", None)  # it would never reach the loss
     return encoder, tokenizer
 
 
@@ -112,50 +121,95 @@ def load_heads(retriever: Retriever, name: str | Path, flag: str) -> None:
         ) from None
 
 
-def export_retriever(folder: Path, retriever: Retriever, score: Score, started_from: str) -> None:
-    """`score` is the training script's. Its sample tells an index whether it was edited."""
-    with quietly():
-        retriever.encoder.save_pretrained(folder)
-    retriever.tokenizer.save_pretrained(folder)
+def export_retriever(folder: Path, retriever: Retriever, score: Score, base_model: str) -> None:
+    """Write a trained retriever.
+
+    `score` is the training script's. A few of its values are stored, so that an index can tell
+    whether the script was edited.
+    """
+    _save_encoder(folder, retriever)
     heads = {name: weight.cpu() for name, weight in retriever.heads.state_dict().items()}
     save_file(heads, folder / HEADS_FILE)
-    settings = dataclasses.asdict(retriever.settings)
+    settings = retriever.settings.stored()
     facts = {name: str(value) for name, value in settings.items()}
     tags = ["feature-extraction", "text-retrieval"]
-    write_card(folder, "A COIL retriever", facts, _USAGE, tags, start=started_from)
-    write_manifest(
-        folder, "coil", settings=settings, probe_scores=_probe(retriever, score).tolist()
-    )
+    write_card(folder, "A COIL retriever", facts, _USAGE, tags, start=base_model)
+    probe_scores = _probe(retriever, score).tolist()
+    write_manifest(folder, "coil", settings=settings, probe_scores=probe_scores)
 
 
 def export_untrained(folder: Path, retriever: UntrainedRetriever) -> None:
-    """As an index keeps it: a sentence encoder, with the prompts that the index uses."""
-    retriever.modules_after.save_with(folder, retriever.encoder, retriever.tokenizer)
-    settings, scores = dataclasses.asdict(retriever.settings), _probe(retriever, coil_score)
-    write_manifest(folder, "encoder", settings=settings, probe_scores=scores.tolist())
+    """Write a sentence encoder as an index keeps it, with the prompts that the index uses."""
+    _save_encoder(folder, retriever)
+    settings = replace(retriever.settings, lower_case=False).stored()  # its own files have that
+    probe_scores = _probe(retriever, coil_score).tolist()
+    write_manifest(folder, "encoder", settings=settings, probe_scores=probe_scores)
 
 
-def check_score(retriever: Retriever, stored: list[list[float]], place: str) -> None:
-    expected = torch.tensor(stored)
-    if not (_probe(retriever, coil_score) - expected).abs().max() <= 1e-3 * expected.abs().max():
+def _save_encoder(folder: Path, retriever: Retriever) -> None:
+    if retriever.sentence_modules:
+        retriever.sentence_modules.save_with(folder, retriever.encoder, retriever.tokenizer)
+        return
+    with quietly():
+        retriever.encoder.save_pretrained(folder)
+    retriever.tokenizer.save_pretrained(folder)
+
+
+def _assemble(
+    name: str,
+    flag: str,
+    given: GivenPrompts,
+    encoder: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+) -> Retriever:
+    """Without a `flag`, errors stay as they are, since wording them imports transformers."""
+    manifest = read_manifest(Path(name))
+    defaults = search_prompts(name)
+    prompts = with_defaults(given, defaults)
+    retriever: Retriever
+    with loading(name, flag) if flag else nullcontext():
+        if not is_trained(name):
+            modules = SentenceModules.load(name)
+            modules = modules or SentenceModules(max_seq_length=_PLAIN_ENCODER_LENGTH)
+            retriever = UntrainedRetriever(encoder, tokenizer, modules, *prompts)
+        elif prompts == defaults:
+            settings = Settings(**manifest["settings"])
+            modules = SentenceModules.load(name) if settings.pooling == "modules" else None
+            retriever = Retriever(encoder, tokenizer, settings, modules)
+            load_heads(retriever, name, flag)
+        else:
+            raise UserError(
+                f"{flag}: {name} keeps the prompts that it was trained with. Leave out "
+                "--query_prompt and --passage_prompt."
+            )
+    if "probe_scores" in manifest and prompts == defaults:
+        _check_scores(retriever, torch.tensor(manifest["probe_scores"]), f"{flag}: {name}")
+    return retriever.eval()
+
+
+def _check_scores(retriever: Retriever, expected: Tensor, place: str) -> None:
+    error = (_probe(retriever, coil_score) - expected).abs().max()
+    if not error <= _PROBE_TOLERANCE * expected.abs().max():
         raise UserError(
             f"{place} does not give the scores that it gave in training: it was trained with an "
-            "edited score or forward, or its files have changed. An index computes COIL's own "
-            "score alone, so rank with your script's `score`, or train with the unedited one."
+            "edited score or forward, or its files have changed. An index computes only COIL's "
+            "score, so rank with your script's `score`, or train with the unedited one."
         )
 
 
 @torch.no_grad()
 def _probe(retriever: Retriever, score: Score) -> Tensor:
-    # Runs of plain ids as well, for a vocabulary that has none of those words.
+    """The scores of a few fixed texts against each other, in full precision."""
+    preprocess = retriever.preprocess
+    # Runs of plain ids as well, for a vocabulary that has none of the texts' words.
     special = set(retriever.tokenizer.all_special_ids)
     plain = [i for i in range(min(len(retriever.tokenizer), 400)) if i not in special][-6:]
-    ids = [retriever.preprocess.queries.cut(words) for words in (plain, plain[:3] * 2, plain[2:])]
-    ids += retriever.preprocess.queries(PROBE_TEXTS)
-    texts = list(map(retriever.preprocess.queries.text, ids))
-    whole = WholeTexts(texts, retriever.preprocess.pieces.statistics(texts))
-    inputs = retriever.preprocess(ids, ids, whole)
-    with evaluation_mode(retriever), full_precision(retriever.encoder.device):
+    ids = [preprocess.queries.cut(words) for words in (plain, plain[:3] * 2, plain[2:])]
+    ids += preprocess.queries(PROBE_TEXTS)
+    texts = [preprocess.queries.text(sequence) for sequence in ids]
+    inputs = preprocess(ids, ids, BM25Inputs(texts, preprocess.word_pieces.statistics(texts)))
+    device = retriever.encoder.device
+    with evaluation_mode(retriever), full_precision(device):
         # The class's forward, because Accelerate wraps the instance's in mixed precision.
-        on_device = inputs.to(retriever.encoder.device)
-        return score(*inputs.split(*type(retriever).forward(retriever, on_device))).cpu()
+        outputs = type(retriever).forward(retriever, inputs.to(device))
+        return score(*inputs.split(*outputs)).cpu()

@@ -1,91 +1,81 @@
-"""A passage as an index keeps it, and the filters that choose among passages."""
+"""A passage as an index keeps it."""
 
-import fnmatch
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 from urllib.parse import quote
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from byolkit.formats.index import NUMBERED, text_key
 
-Where = Mapping[str, Any]  # a field, and the value or any of the values that it must have
+Fields = Mapping[str, object]
+
+_HASH_DIGITS = 12  # in an id; two passages of one file share them once in 10^14 times
 
 
 class Passage(NamedTuple):
+    """A text with its id, and where it stands. Lines and pages count from 1."""
+
     id: str
     text: str
     path: str = ""
     heading: str = ""
-    metadata: Mapping[str, Any] = {}
-    source: int = 0
+    metadata: Fields = {}  # noqa: RUF012 (a Mapping is never changed)
+    source: int = 0  # see formats/index.py
     line_start: int | None = None
     line_end: int | None = None
     page: int | None = None
 
     @classmethod
-    def from_fields(
-        cls, name: str, text: str, fields: Mapping[str, Any], source: int = 0
-    ) -> "Passage":
-        """BEIR keeps its further fields under `metadata`."""
-        inner = fields.get("metadata")
-        if isinstance(inner, Mapping):
-            fields = {**inner, **{k: v for k, v in fields.items() if k != "metadata"}}
+    def from_fields(cls, name: str, text: str, fields: Fields, source: int = 0) -> "Passage":
+        """The fields that are filled become its metadata. BEIR nests them under `metadata`."""
+        nested = fields.get("metadata")
+        if isinstance(nested, Mapping):
+            fields = {**nested, **{key: fields[key] for key in fields if key != "metadata"}}
         metadata = {key: value for key, value in fields.items() if value not in (None, "")}
-        path, heading = (_spelled(metadata.get(key, "")) for key in ("path", "heading"))
+        path = _spelled(metadata.get("path", ""))
+        heading = _spelled(metadata.get("heading", ""))
         return cls(name, text, path, heading, metadata, source)
 
     @classmethod
-    def from_stored(cls, row: Mapping[str, Any]) -> "Passage":
-        return cls(*map(row.get, cls._fields))._replace(metadata=json.loads(row["metadata"]))  # type: ignore[arg-type]
+    def from_table(cls, table: pa.Table) -> list["Passage"]:
+        """The inverse of `stored`, for each row."""
+        rows = table.select(list(cls._fields)).to_pylist()
+        return [cls(**row | {"metadata": json.loads(row["metadata"])}) for row in rows]
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
+        """Its row in a shard's table."""
         row = self._asdict() | {"metadata": json.dumps(dict(self.metadata), default=str)}
-        keys = {"key": self.text, "id_key": self.id, "record": repr(row)}
-        facets = list(_facets(self.metadata))
-        return row | {"facets": facets} | {name: text_key(text) for name, text in keys.items()}
+        return row | {
+            "facets": list(facets(self.metadata)),
+            "key": text_key(self.text),
+            "id_key": text_key(self.id),
+            "record": text_key(repr(row)),
+        }
 
     def content_id(self) -> str:
-        """An id that does not depend on what stands above the passage."""
-        spaceless = re.sub(r"[\s%]", lambda found: quote(found[0]), self.path)
-        return f"{spaceless}#{text_key(self.text) % 16**12:012x}"
+        """An id from its path and its text, which does not depend on what stands above it."""
+        path = re.sub(r"[\s%]", lambda found: quote(found[0]), self.path)
+        return f"{path}#{text_key(self.text) % 16**_HASH_DIGITS:0{_HASH_DIGITS}x}"
 
-    def lasting_name(self) -> str:
-        """Under which its deletion is kept. A row's number may pass to another text."""
+    def stable_id(self) -> str:
+        """Under which its deletion is recorded. A row's number may pass to another text."""
         return self.content_id() if self.source == NUMBERED else self.id
 
 
-def passing(table: pa.Table, patterns: Sequence[str] | None, where: Where) -> NDArray[np.bool_]:
-    """For each row: whether its path matches a pattern or lies below it, and its fields fit."""
-    chosen = np.ones(len(table), bool)
-    if patterns is not None:
-        paths, fitting = table["path"].unique().to_pylist(), []
-        for pattern in map(os.path.normpath, patterns):
-            fitting += [p for p in paths if pattern == "." or f"{p}/".startswith(f"{pattern}/")]
-            fitting += fnmatch.filter(paths, pattern)
-        chosen &= pc.is_in(table["path"], pa.array(fitting, pa.string())).to_numpy()
-    for key, values in where.items():
-        facets, wanted = table["facets"], pa.array(_facets({key: values}), pa.string())
-        has_it = np.zeros(len(table), bool)
-        owners = pc.list_parent_indices(facets).filter(pc.is_in(pc.list_flatten(facets), wanted))
-        has_it[owners.to_numpy()] = True
-        chosen &= has_it
-    return chosen
-
-
-def _facets(fields: Mapping[str, Any]) -> Iterator[str]:
+def facets(fields: Fields) -> Iterator[str]:
+    """Each field as `key=value`; a list gives one for each of its items."""
     for key, value in fields.items():
-        is_many = isinstance(value, Sequence | set) and not isinstance(value, str | bytes)
-        yield from (_spelled(f"{key}={_spelled(item)}") for item in (value if is_many else [value]))
+        items: Iterable[object] = [value]
+        if isinstance(value, Sequence | set) and not isinstance(value, str | bytes):
+            items = value
+        for item in items:
+            yield _spelled(f"{key}={_spelled(item)}")
 
 
-def _spelled(value: Any) -> str:
+def _spelled(value: object) -> str:
     """As on a command line: `true`, and `3` for 3.0."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -12,25 +11,30 @@ from torch import Tensor
 
 from byolkit.core.data.cache import digest
 from byolkit.core.data.examples import ExampleList
+from byolkit.core.data.randomness import Seeds
 from byolkit.core.errors import UserError
 from byolkit.core.pt import evaluation_loader, full_precision
-from byolkit.core.pt.collectives import TorchProcesses
 from byolkit.evaluator import Evaluator
-from byolkit.retrieval.collection import Collection, files_content
+from byolkit.metrics.ranking import Scores
+from byolkit.retrieval.collection import Collection, hash_data_files
+from byolkit.retrieval.inputs import Inputs, Preprocessor
 from byolkit.retrieval.loading import Score
-from byolkit.retrieval.model import Inputs, Preprocessor, Retriever
+from byolkit.retrieval.model import Retriever
 from byolkit.retrieval.passages import Passage
 from byolkit.retrieval.scoring import coil_score
 from byolkit.retrieval.splitting import Splitter
 from byolkit.retrieval.texts import is_the_query, read_corpus
 from byolkit.tokens.tokenizing import bounded_batches
 
-Scores = dict[str, dict[str, float]]  # query id: passage id: score
 ByQuery = Mapping[str, Sequence[int]]
+_Pair = tuple[int, str]  # a passage's row, and a query's id
 
 
 class Reranker:
-    """Scores each query's candidates, which are rows of the collection, on all processes."""
+    """Scores each query's candidates, on all processes.
+
+    `queries` has each query's token ids, and `candidates` its rows of the collection.
+    """
 
     def __init__(
         self,
@@ -39,80 +43,126 @@ class Reranker:
         collection: Collection,
         retriever: Retriever,
         accelerator: Accelerator,
-        **loading: int,
+        *,
+        batch_size: int,
+        workers: int = 0,
     ) -> None:
-        """`loading` is the `batch_size`, and any `workers`."""
-        # By passage, so that one which several queries share is encoded once in its batch.
+        self._retriever = retriever
+        self._accelerator = accelerator
+        # By passage, so that one which several queries have is encoded once in its batch.
         self._pairs = sorted((row, query) for query, rows in candidates.items() for row in rows)
-        self._ids = collection.column("id", [row for row, _ in self._pairs])
-        self._retriever, self._accelerator = retriever, accelerator
-        make_batch = partial(_pair_batch, queries, collection, retriever.preprocess)
+        self._passage_ids = collection.column("id", [row for row, _ in self._pairs])
         self._loader = evaluation_loader(
-            ExampleList(self._pairs, ""), make_batch, accelerator, **loading
+            ExampleList(self._pairs, ""),
+            partial(_pair_batch, queries, collection, retriever.preprocess),
+            accelerator,
+            batch_size=batch_size,
+            workers=workers,
         )
 
     def scores(self, score: Score = coil_score) -> Scores:
-        evaluator, scores = Evaluator(self._loader, accelerator=self._accelerator), Scores()
-        outputs = evaluator.outputs(self._retriever, partial(_predict, score=score))
-        values = outputs["scores"].tolist()
-        for (_, query), name, value in zip(self._pairs, self._ids, values, strict=True):
-            own, passage = scores.setdefault(query, {}), name.split()[0]
-            own[passage] = max(value, own.get(passage, -math.inf))  # of its pieces
+        """A passage that is in pieces gets the score of its best one."""
+        evaluator = Evaluator(self._loader, accelerator=self._accelerator)
+        values = evaluator.outputs(self._retriever, partial(_predict, score=score))["scores"]
+        pairs = zip(self._pairs, self._passage_ids, values.tolist(), strict=True)
+        scores: dict[str, dict[str, float]] = {}
+        for (_, query), piece, value in pairs:
+            of_query = scores.setdefault(query, {})
+            passage = piece.split()[0]
+            of_query[passage] = max(value, of_query.get(passage, -math.inf))
         return scores
+
+
+def collection_of_pieces(
+    corpus_file: str,
+    id_column: str | None,
+    text_column: Sequence[str],
+    retriever: Retriever,
+    cache_dir: str | None,
+) -> Collection:
+    """The corpus as an index splits it. A long passage's later pieces have the ids `ID 1` etc."""
+    splitter = Splitter(retriever.preprocess.passages)
+
+    def pieces() -> Iterator[Passage]:
+        passages = read_corpus(corpus_file, id_column, text_column)
+        for batch in bounded_batches(passages, lambda passage: len(passage.text)):
+            for passage, (first, *others) in zip(batch, splitter.pieces(batch), strict=True):
+                yield Passage(passage.id, first)
+                for number, text in enumerate(others, 1):
+                    yield Passage(f"{passage.id} {number}", text)
+
+    files = hash_data_files(corpus_file, "--corpus_file")
+    content = digest(files, id_column, text_column, "pieces")
+    return Collection(corpus_file, content, pieces, retriever.preprocess, cache_dir)
 
 
 def rerank(
     run: Mapping[str, Sequence[str]],
-    texts: Mapping[str, str],
-    corpus: tuple[str, str | None, str | None],
+    query_texts: Mapping[str, str],
+    collection: Collection,
     retriever: Retriever,
     accelerator: Accelerator,
     *,
     batch_size: int,
-    cache_dir: str | None,
 ) -> Scores:
-    """An index's scores for each query's passages. `corpus` is what `read_corpus` takes."""
-    tokenizer = retriever.preprocess.passages
+    """The scores that an index would give to each query's passages."""
+    passage_ids = {passage for passages in run.values() for passage in passages}
+    rows = defaultdict(list)
+    for piece, row in collection.rows_of(passage_ids).items():
+        rows[piece.split()[0]].append(row)
+    _check_known(run.keys() - query_texts.keys(), "--queries_file")
+    _check_known(passage_ids - rows.keys(), "--corpus_file")
 
-    def pieces() -> Iterator[Passage]:
-        for batch in bounded_batches(read_corpus(*corpus), lambda passage: len(passage.text)):
-            for (name, *_), own in zip(batch, Splitter(tokenizer).pieces(batch), strict=True):
-                yield from (Passage(name + f" {n}" * (n > 0), text) for n, text in enumerate(own))
-
-    def prepared() -> Collection:
-        content = digest(files_content(corpus[0], "--corpus_file"), corpus[1:], "pieces")
-        found = Collection(corpus[0], content, pieces, tokenizer, cache_dir)
-        found.whole_texts([], retriever.preprocess)
-        return found
-
-    collection, rows = TorchProcesses(accelerator).main_first(prepared), defaultdict(list)
-    wanted = {passage for passages in run.values() for passage in passages}
-    for name, row in collection.rows_of(wanted).items():
-        rows[name.split()[0]].append(row)
-    for missing, source in (run.keys() - texts, "--queries_file"), (wanted - set(rows), corpus[0]):
-        if missing:
-            raise UserError(
-                f"--run_file names {len(missing):,} ids that are not in {source}, such as "
-                f"{min(missing)}. Check that the files belong together."
-            )
     candidates = {}
     for query, passages in run.items():
-        own = " ".join(collection.column("text", rows.get(query, ())))
-        others = [p for p in passages if p != query or not is_the_query(own, texts[query])]
+        namesake = " ".join(collection.column("text", rows.get(query, ())))
+        finds_itself = is_the_query(namesake, query_texts[query])
+        others = [passage for passage in passages if not (passage == query and finds_itself)]
         candidates[query] = [row for passage in others or passages for row in rows[passage]]
-    queries = dict(zip(run, retriever.preprocess.queries([texts[q] for q in run]), strict=True))
-    parts = queries, candidates, collection, retriever, accelerator
-    scores = Reranker(*parts, batch_size=batch_size).scores()
+    tokens = retriever.preprocess.queries([query_texts[query] for query in run])
+    queries = dict(zip(run, tokens, strict=True))
+    reranker = Reranker(
+        queries, candidates, collection, retriever, accelerator, batch_size=batch_size
+    )
+    with accelerator.autocast():
+        scores = reranker.scores()
+    if not are_finite(scores):
+        raise UserError(
+            "--model: some scores are infinite or NaN, so no run was written. If this was in "
+            "fp16, launch with --mixed_precision bf16 or no."
+        )
     return {query: scores[query] for query in run}
 
 
+def are_finite(scores: Scores) -> bool:
+    return all(math.isfinite(value) for of_query in scores.values() for value in of_query.values())
+
+
+def _check_known(missing: set[str], flag: str) -> None:
+    if missing:
+        raise UserError(
+            f"--run_file names {len(missing):,} ids that are not in {flag}, such as "
+            f"{min(missing)}. Check that the files belong together."
+        )
+
+
 def _pair_batch(
-    queries: ByQuery, collection: Collection, preprocess: Preprocessor, pairs: Any, seeds: Any
+    queries: ByQuery,
+    collection: Collection,
+    preprocess: Preprocessor,
+    pairs: list[_Pair],
+    seeds: Seeds,
 ) -> tuple[Inputs, Tensor]:
-    rows, names = (list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))
-    passages, whole = collection.column("tokens", rows), collection.whole_texts(rows, preprocess)
+    """The distinct queries and passages, and each pair's cell in the matrix of their scores."""
+    rows = list(dict.fromkeys(row for row, _ in pairs))
+    names = list(dict.fromkeys(name for _, name in pairs))
+    inputs = preprocess(
+        [queries[name] for name in names],
+        collection.column("tokens", rows),
+        collection.bm25_inputs(rows),
+    )
     cells = [names.index(name) * len(rows) + rows.index(row) for row, name in pairs]
-    return preprocess([queries[name] for name in names], passages, whole), torch.tensor(cells)
+    return inputs, torch.tensor(cells)
 
 
 def _predict(retriever: Retriever, batch: tuple[Inputs, Tensor], score: Score) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from byolkit.core.pt.collectives import gather_with_gradients
 from byolkit.core.pt.devices import to_device
 from byolkit.core.runs.processes import Processes
-from byolkit.retrieval.model import Encoded, Terms
+from byolkit.retrieval.inputs import Encoded, Terms
 from byolkit.retrieval.word_pieces import Words
 
 
@@ -40,42 +40,48 @@ class Matches:
 
 
 def equal_tokens(queries: Encoded, passages: Encoded) -> Matches:
-    """A sort and a join on the host."""
-    ours, theirs = queries.terms, passages.terms
-    by_id = np.argsort(theirs.ids, kind="stable")  # stable: within an id, passage by passage
-    first, last = (np.searchsorted(theirs.ids[by_id], ours.ids, side) for side in ("left", "right"))
-    counts = last - first
-    query_tokens = np.repeat(np.arange(len(ours.ids)), counts)
-    shift = np.repeat(first - (np.cumsum(counts) - counts), counts)
-    passage_tokens = by_id[np.arange(len(query_tokens)) + shift]
+    """Find every pair of equal tokens, by a sort and a join on the host."""
+    query_terms, passage_terms = queries.terms, passages.terms
+    by_id = np.argsort(passage_terms.ids, kind="stable")  # within an id, passage by passage
+    sorted_ids = passage_terms.ids[by_id]
+    firsts = np.searchsorted(sorted_ids, query_terms.ids, "left")
+    counts = np.searchsorted(sorted_ids, query_terms.ids, "right") - firsts
+    query_tokens = np.repeat(np.arange(len(query_terms.ids)), counts)
+    shifts = np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+    passage_tokens = by_id[np.arange(len(query_tokens)) + shifts]
 
-    owners = theirs.owners[passage_tokens]
-    opens_slot = np.diff(query_tokens * theirs.texts + owners, prepend=-1) != 0
-    cells = (ours.owners[query_tokens] * theirs.texts + owners)[opens_slot]
-
-    indices = query_tokens, passage_tokens, np.cumsum(opens_slot) - 1, cells
-    moved = to_device(list(map(torch.from_numpy, indices)), queries.tokens.device)
-    return Matches(*moved, (ours.texts, theirs.texts))  # type: ignore[call-arg, arg-type]
+    owners = passage_terms.owners[passage_tokens]
+    opens_slot = np.diff(query_tokens * passage_terms.texts + owners, prepend=-1) != 0
+    indices = {
+        "query_tokens": query_tokens,
+        "passage_tokens": passage_tokens,
+        "slots": np.cumsum(opens_slot) - 1,
+        "cells": (query_terms.owners[query_tokens] * passage_terms.texts + owners)[opens_slot],
+    }
+    tensors = {name: torch.from_numpy(array) for name, array in indices.items()}
+    shape = query_terms.texts, passage_terms.texts
+    return Matches(**to_device(tensors, queries.tokens.device), shape=shape)
 
 
 def bm25_scores(queries: Encoded, passages: Encoded) -> Tensor | float:
-    """(queries, passages), times `--bm25_weight`. It has nothing to learn."""
-    asked, found = queries.terms.words, passages.terms.words
-    if asked is None or found is None:
+    """The normalised BM25 times `--bm25_weight`: (queries, passages). It has nothing to learn."""
+    query_words, passage_words = queries.terms.words, passages.terms.words
+    if query_words is None or passage_words is None:
         return 0.0
-    shared = np.intersect1d(asked.ids, found.ids)
+    common_ids = np.intersect1d(query_words.ids, passage_words.ids)
 
-    def table(words: Words, texts: int) -> NDArray[np.float32]:
-        weights, kept = np.zeros((texts, len(shared)), np.float32), np.isin(words.ids, shared)
-        weights[words.owners[kept], shared.searchsorted(words.ids[kept])] = words.values[kept]
+    def dense(words: Words, texts: int) -> NDArray[np.float32]:
+        weights = np.zeros((texts, len(common_ids)), np.float32)
+        kept = np.isin(words.ids, common_ids)
+        weights[words.owners[kept], common_ids.searchsorted(words.ids[kept])] = words.values[kept]
         return weights
 
-    scores = table(asked, queries.terms.texts) @ table(found, passages.terms.texts).T
+    scores = dense(query_words, queries.terms.texts) @ dense(passage_words, passages.terms.texts).T
     return to_device(torch.from_numpy(scores), queries.pooled.device)
 
 
 def coil_score(queries: Encoded, passages: Encoded) -> Tensor:
-    """(queries, passages). This is the score that an index reproduces."""
+    """The score that an index reproduces: (queries, passages)."""
     matches = equal_tokens(queries, passages)
     products = queries.tokens[matches.query_tokens] * passages.tokens[matches.passage_tokens]
     token_scores = matches.total(matches.best(products.sum(1)))
@@ -83,20 +89,20 @@ def coil_score(queries: Encoded, passages: Encoded) -> Tensor:
 
 
 def join(parts: Sequence[Encoded], processes: Processes | None = None) -> Encoded:
-    """The texts of all `parts`; with `processes`, of all processes in rank order."""
+    """Concatenate the parts; with `processes`, those of all processes, with their gradients."""
     terms = _joined_terms([part.terms for part in parts])
     tokens = torch.cat([part.tokens for part in parts])
     pooled = torch.cat([part.pooled for part in parts])
     if processes is None or processes.count == 1:
         return Encoded(terms, tokens, pooled)
-    everyones = processes.gather(terms)
-    sizes = [len(theirs.ids) for theirs in everyones]
+    all_terms = processes.gather(terms)
+    sizes = [len(part.ids) for part in all_terms]
     if tokens.shape[1] and max(sizes):
         padded = gather_with_gradients(functional.pad(tokens, (0, 0, 0, max(sizes) - len(tokens))))
         blocks = padded.chunk(processes.count)
         tokens = torch.cat([block[:size] for block, size in zip(blocks, sizes, strict=True)])
     pooled = gather_with_gradients(pooled) if pooled.shape[1] else pooled.repeat(processes.count, 1)
-    return Encoded(_joined_terms(everyones), tokens, pooled)
+    return Encoded(_joined_terms(all_terms), tokens, pooled)
 
 
 def _joined_terms(parts: Sequence[Terms]) -> Terms:

@@ -1,29 +1,71 @@
 """Passages and queries, with their ids, from the files that people have."""
 
-import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from byolkit.core.console import warn
-from byolkit.core.errors import UserError
+from byolkit.core.console import listing, say, warn
+from byolkit.core.errors import UserError, suggestion
 from byolkit.core.paths import data_suffix, find_data_files
 from byolkit.formats.index import NUMBERED, text_key
-from byolkit.readers.columns import ID, LABEL, TEXT, Column
-from byolkit.readers.tables import TABLE_SUFFIXES, read_rows, row_of, sample_rows
+from byolkit.readers.cells import has_letters
+from byolkit.readers.columns import ID, LABEL, TEXT, Column, ColumnNames, plain_name
+from byolkit.readers.tables import (
+    TABLE_SUFFIXES,
+    column_names,
+    is_tab_separated,
+    matched_names,
+    read_rows,
+    row_of,
+    sample_rows,
+)
 from byolkit.readers.trec import check_id
-from byolkit.retrieval.passages import Passage
+from byolkit.retrieval.passages import Fields, Passage
 
 QUESTION = Column(("question", "query", "questions", "q", "anchor", "prompt"))
 ANSWER = Column(("answer", "positive", "passage", "answers", "a", "pos", "response"))
 
-_ID = Column(("_id", "docid", "pid", "passage_id", "corpus_id", "docno"))
-_TEXT = Column(("text", "contents", "passage", "content", "body"))
+_PASSAGE_ID = Column(("_id", "docid", "pid", "passage_id", "corpus_id", "docno"), ID.flag)
+_PASSAGE_TEXT = Column(("text", "contents", "passage", "content", "body"), TEXT.flag)
 _TITLE = Column(("title",), required=False)
-_QUERY = (Column(("_id", "qid", "query_id", "topic")), Column(("text", "query", "question")))
+_QUERY_ID = Column(("_id", "qid", "query_id", "topic"))
+_QUERY_TEXT = Column(("text", "query", "question"))
 
-Passages = Iterable[Mapping[str, Any]] | Mapping[str, str]  # rows with id and text, or texts by id
+_PART_OF_A_PASSAGE = {"title", "path", "heading"}
+# Names of personal data and secrets, without case, spaces and punctuation.
+_PRIVATE_NAME = re.compile(
+    r"mail|phone|telefon|mobile|address|adresse|passport|passw|secret|salary|birth|^iban|iban$"
+    r"|socialsecurity|creditcard|(api|access|auth|private|license|session)(key|token)"
+    r"|(card|account|acct|tax|national|license|insurance|policy|routing)(number|num|no|nr|id)$"
+    r"|(first|last|sur|full|given|family|customer|client|patient|employee|contact|user)name"
+    r"|^(card|cc|pan|cvv|cvc|pin|ssn|dob|tel|fax|ip|pwd|token|street|customer|patient)$"
+)
+
+Passages = Iterable[Fields] | Mapping[str, str]  # rows with an id and a text, or texts by id
+
+
+class _TextRow(NamedTuple):
+    place: str
+    id: str
+    is_numbered: bool  # the file has no ids
+    text: str
+    title: str | None
+    other_cells: Fields
+
+
+class AnswerIds:
+    """Names passages that come without ids: a1, a2 and so on. Identical texts are one passage."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+
+    def __call__(self, text: str) -> tuple[str, bool]:
+        """Return the text's id, and whether the text is new."""
+        known = len(self._numbers)
+        number = self._numbers.setdefault(text_key(text), known + 1)
+        return f"a{number}", number > known
 
 
 def with_title(title: str | None, text: str) -> str:
@@ -31,107 +73,166 @@ def with_title(title: str | None, text: str) -> str:
 
 
 def is_the_query(passage: str, query: str) -> bool:
-    """For a passage with the query's id. As in BEIR, a query must not find itself."""
-    return f" {' '.join(passage.split())}".endswith(f" {' '.join(query.split())}")  # after a title
+    """For a passage with the query's id: whether it is the query itself, after any title.
 
-
-class AnswerIds:
-    """Names passages that come without ids. Identical texts are one passage."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[int, int] = {}
-
-    def __call__(self, text: str) -> tuple[str, bool]:
-        """The id, and whether the text is new."""
-        known = len(self._numbers)
-        number = self._numbers.setdefault(text_key(text), known + 1)
-        return f"a{number}", number > known
+    As in BEIR, a query must not find itself.
+    """
+    return f" {' '.join(passage.split())}".endswith(f" {' '.join(query.split())}")
 
 
 def as_passages(passages: Passages) -> Iterator[Passage]:
+    """From what a program gives to `Index.build` or `Index.add`."""
     if isinstance(passages, Mapping) and passages.keys() >= {"id", "text"}:
         passages = [passages]  # one row, and not two texts by id
     elif isinstance(passages, Mapping):
         passages = [{"id": name, "text": text} for name, text in passages.items()]
+    columns = replace(_PASSAGE_ID, flag=None), replace(_PASSAGE_TEXT, flag=None), _TITLE
     for number, fields in enumerate(passages, 1):
         if not isinstance(fields, Mapping):
             raise TypeError('a passage is a dict such as {"id": "a1", "text": "..."}')
-        place, (name, *values) = row_of(fields, (_ID, _TEXT, _TITLE), f"passage {number}", True)
-        yield _passage(check_id(name, place), 0, *values)
+        place, (name, text, title, rest) = row_of(fields, columns, f"passage {number}", True)
+        metadata = rest | {"title": title}
+        yield Passage.from_fields(check_id(name, place), with_title(title, text), metadata)
 
 
 def read_corpus(
-    pattern: str, id_column: str | None = None, text_column: str | None = None
+    pattern: str, id_column: str | None = None, text_column: ColumnNames = None
 ) -> Iterator[Passage]:
-    """An FAQ gives its answers, and plain text its lines."""
-    files, answer_ids = find_data_files(pattern, "--corpus_file"), AnswerIds()
-    columns = _ID.named(id_column), _TEXT.named(text_column), _TITLE
+    """A table gives its rows, an FAQ its answers, and plain text its lines."""
+    files = find_data_files(pattern, "--corpus_file")
+    answer_ids = AnswerIds()
+    ids = _PASSAGE_ID.named(id_column)
+    texts = _PASSAGE_TEXT.named(text_column)
+    text_has_title = _TITLE.find([part.name for part in texts.parts()]) is not None
     for path in files:
-        if id_column or text_column or not _is_faq(path):
-            yield from (_passage(*row) for _, *row in _with_ids(path, columns, len(files) > 1))
+        if not (id_column or text_column) and _is_faq(path):
+            yield from _answers(path, answer_ids)
             continue
-        rows = read_rows([path], (QUESTION, ANSWER), by_position=True, with_rest=True)
-        for _, (question, answer, rest) in rows:
-            if question and answer and (named := answer_ids(answer))[1]:
-                yield _passage(named[0], NUMBERED, answer, "", {"question": question, **rest})
+        for row in _text_rows(path, ids, texts, is_one_of_several=len(files) > 1):
+            text = row.text if text_has_title else with_title(row.title, row.text)
+            fields = {**row.other_cells, "title": row.title}
+            yield Passage.from_fields(row.id, text, fields, NUMBERED if row.is_numbered else 0)
 
 
-def read_queries(pattern: str, flag: str = "--queries_file") -> dict[str, str]:
+def read_queries(
+    pattern: str, flag: str = "--queries_file", text_column: str | None = None
+) -> dict[str, str]:
     """Texts by id. Plain text has one query a line, whose number is its id."""
     queries: dict[str, str] = {}
     files = find_data_files(pattern, flag)
+    texts = _QUERY_TEXT.named(text_column)
     for path in files:
-        for place, name, _, text, _ in _with_ids(path, _QUERY, len(files) > 1):
-            if queries.setdefault(name, text) != text:
-                raise UserError(f"{place}: another query has the id {name} too. Make ids unique.")
+        for row in _text_rows(path, _QUERY_ID, texts, is_one_of_several=len(files) > 1):
+            if queries.setdefault(row.id, row.text) != row.text:
+                raise UserError(f"{row.place}: another query has the id {row.id}. Make ids unique.")
     if not queries:
         raise UserError(f"{flag}: {pattern} holds no queries. Check the file.")
     return queries
 
 
-def _passage(name: str, source: int, text: str, title: str | None, rest: Any) -> Passage:
-    return Passage.from_fields(name, with_title(title, text), rest | {"title": title}, source)
+def with_chosen_metadata(
+    passages: Iterable[Passage], columns: Sequence[str] = ()
+) -> Iterator[Passage]:
+    """Keep only these columns as metadata, and say which those are once all passages are read.
+
+    Without `columns`, all stay but those that are named like personal data or secrets.
+    """
+    chosen = {plain_name(name) for name in columns}
+    is_kept: dict[str, bool] = {}
+    for passage in passages:
+        for name in passage.metadata.keys() - is_kept.keys():
+            is_chosen = plain_name(name) in chosen if columns else not _is_private(name)
+            is_kept[name] = is_chosen or name in _PART_OF_A_PASSAGE
+        metadata = {name: value for name, value in passage.metadata.items() if is_kept[name]}
+        yield passage._replace(metadata=metadata)
+
+    for name in columns:
+        if plain_name(name) not in {"none", *map(plain_name, is_kept)}:
+            raise UserError(
+                f"--metadata_columns: no row fills a further column {name!r}. There are: "
+                f"{listing(sorted(is_kept), 20)}.{suggestion(name, is_kept)}"
+            )
+    kept = sorted(name for name in is_kept if is_kept[name])
+    if kept:
+        say(f"Stored with each passage, for --where: {listing(kept, 20)}.")
+    if not columns and (private := sorted(is_kept.keys() - kept)):
+        say(f"Not stored, as they look private: {listing(private, 20)}. See --metadata_columns.")
 
 
-def _with_ids(path: Path, columns: Sequence[Column], several: bool) -> Iterator[Any]:
-    """Each row's place, id, source and values. Without a column of ids, rows are numbered."""
-    ids, texts, *titles = columns
-    texts = replace(TEXT, usual=texts.usual, likely=TEXT.usual + TEXT.likely, given=texts.given)
-    by_rule = [replace(ids, role="id", flag=ID.flag), texts, *titles]
-    is_plain = _is_plain_text(path)
-    tried = [] if is_plain else [(columns, _may_be_pairs(path)), (by_rule, False)]
-    fitting = (own for own, by_position in tried if sample_rows(path, own, by_position))
-    if own := next(fitting, by_rule if ids.given else None):
-        for place, (name, *values) in read_rows([path], own, by_position=True, with_rest=True):
-            yield place, check_id(name, place), 0, *values
+def _is_private(column: str) -> bool:
+    return bool(_PRIVATE_NAME.search(plain_name(column.replace("#", "no"))))
+
+
+def _answers(faq: Path, answer_ids: AnswerIds) -> Iterator[Passage]:
+    rows = read_rows([faq], (QUESTION, ANSWER), by_position=True, with_rest=True)
+    for _, (question, answer, rest) in rows:
+        if question and answer:
+            name, is_new = answer_ids(answer)
+            if is_new:
+                fields = {"question": question, **rest, "title": ""}
+                yield Passage.from_fields(name, answer, fields, NUMBERED)
+
+
+def _text_rows(
+    path: Path, ids: Column, texts: Column, *, is_one_of_several: bool
+) -> Iterator[_TextRow]:
+    """Without a column of ids, rows are numbered; among several files, after the file's name."""
+    if columns := _id_and_text_columns(path, ids, texts):
+        rows = read_rows([path], [*columns, _TITLE], by_position=True, with_rest=True)
+        for place, (name, text, title, rest) in rows:
+            yield _TextRow(place, check_id(name, place), False, text, title, rest)
         return
-    if not is_plain:
-        warn(f"{path} has no column of ids, so its rows' numbers are the ids.")
-    prefix = "_".join(path.stem.split()) + "-" if several else ""
-    for number, (place, cells) in enumerate(read_rows([path], by_rule[1:], with_rest=True), 1):
-        yield from [(place, f"{prefix}{number}", NUMBERED, *cells)] if any(cells[:-1]) else []
+    if not _is_plain_text(path):
+        cure = f"name it with {ids.flag}" if ids.flag else "call it 'id'"
+        warn(f"{path} has no plain column of ids, so its rows are numbered. If it has one, {cure}.")
+    prefix = "_".join(path.stem.split()) + "-" if is_one_of_several else ""
+    rows = read_rows([path], [_found_by_content(texts), _TITLE], with_rest=True)
+    for number, (place, (text, title, rest)) in enumerate(rows, 1):
+        if text or title:
+            yield _TextRow(place, f"{prefix}{number}", True, text, title, rest)
 
 
-def _may_be_pairs(path: Path) -> bool:
-    """Whether two columns go by their order. A title or a label is neither an id nor an answer."""
-    beside = Column(("title", *LABEL.usual, *LABEL.likely))
-    return data_suffix(path) not in TABLE_SUFFIXES or not sample_rows(path, [beside])
+def _id_and_text_columns(path: Path, ids: Column, texts: Column) -> tuple[Column, Column] | None:
+    """How to read a file that has ids, or None.
+
+    Ids are copied into every result. So under a header, a column is the id only by its name, and
+    never by its place: the first one may hold card numbers.
+    """
+    any_texts = _found_by_content(texts)
+    if not ids.given:
+        if _is_plain_text(path):
+            return None
+        header = column_names(path, [ids, texts], True) or column_names(path, [any_texts])
+        if not header:  # as in MS MARCO: id TAB text
+            return (ids, texts) if sample_rows(path, [ids, texts], True) else None
+        if ids.find(header) is None:
+            name = matched_names(path, [ID, any_texts])[0]
+            if name is None:
+                return None
+            ids = ids.named(name)
+    return ids, texts if sample_rows(path, [ids, texts, _TITLE], True) else any_texts
+
+
+def _found_by_content(texts: Column) -> Column:
+    """The column, or failing its usual names, the only one that can be a text."""
+    return replace(texts, role="text", flag=TEXT.flag, likely=TEXT.usual + TEXT.likely)
 
 
 def _is_plain_text(path: Path) -> bool:
-    """MS MARCO's layout, id TAB text, is also saved as .txt."""
-    if data_suffix(path) in TABLE_SUFFIXES:
-        return False
-    lines = (row.values[0] for row in read_rows([path], [_QUERY[1]]))
-    sample = list(itertools.islice(filter(None, lines), 50))
-    return sum("\t" in line for line in sample) <= len(sample) / 2
+    """MS MARCO's layout is also saved as .txt."""
+    return data_suffix(path) not in TABLE_SUFFIXES and not is_tab_separated(path)
 
 
 def _is_faq(path: Path) -> bool:
-    """It says so in its header, or its first column holds sentences where ids would be."""
-    if _is_plain_text(path) or sample_rows(path, (_ID, _TEXT)):
+    """Its header says so; or it has two columns, and the first holds sentences and not ids."""
+    pair = QUESTION, ANSWER
+    if _is_plain_text(path) or sample_rows(path, (_PASSAGE_ID, _PASSAGE_TEXT)):
         return False
-    if sample_rows(path, (QUESTION, ANSWER)):
+    if sample_rows(path, pair):
         return True
-    rows = sample_rows(path, (QUESTION, ANSWER), _may_be_pairs(path))
-    return sum(" " in row.values[0] for row in rows) > len(rows) / 2
+    header = column_names(path, pair, by_position=True)
+    title_or_label = Column(("title", *LABEL.usual, *LABEL.likely))
+    if title_or_label.find(header) is not None or any(map(_is_private, header)):
+        return False
+    firsts = [row.values[0] for row in sample_rows(path, pair, by_position=True)]
+    return sum(" " in cell and has_letters(cell) for cell in firsts) > len(firsts) / 2

@@ -1,84 +1,90 @@
-"""BM25 on an encoder's own word pieces, as a share of the most that a query can reach."""
+"""BM25 on an encoder's own word pieces, as a fraction of the most that a query can reach."""
 
 import copy
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from byolkit.tokens.tokenizing import TextTokenizer, bounded_batches
 
-_K1, _B = 1.2, 0.75
-
-Whole = NDArray[np.int64]
+# Lucene's defaults.
+_K1 = 1.2
+_B = 0.75
+_MAX_COUNT = 255  # it fits a byte, and the score has long stopped growing
 
 
 class Words(NamedTuple):
-    """Each text's distinct pieces, with a count or a weight."""
+    """A sparse (texts, vocabulary) matrix: the distinct word pieces of each text."""
 
-    ids: Whole
-    owners: Whole  # rising
-    values: NDArray[Any]
+    ids: NDArray[np.int64]
+    owners: NDArray[np.int64]  # the text that each is in, rising
+    values: np.ndarray  # counts or weights
 
 
 class Statistics(NamedTuple):
-    frequencies: Whole  # for each id, the passages that hold it
+    """What BM25 needs to know of a collection."""
+
+    frequencies: NDArray[np.int64]  # for each id, the number of passages that hold it
     passages: int
     mean_length: float
 
-    def idf(self, ids: Whole) -> NDArray[np.float64]:
-        found = self.frequencies[ids]
-        return np.log1p((self.passages - found + 0.5) / (found + 0.5))
+    def query_weights(self, counts: Words) -> Words:
+        """Count times idf, scaled to add up to 1 for each query."""
+        frequencies = self.frequencies[counts.ids]
+        idf = np.log1p((self.passages - frequencies + 0.5) / (frequencies + 0.5))
+        weights = counts.values * idf
+        totals = np.bincount(counts.owners, weights)[counts.owners]
+        return counts._replace(values=(weights / totals).astype(np.float32))
 
-    def of_queries(self, counted: Words) -> Words:
-        """Weights that add up to 1 for each query."""
-        weights = counted.values * self.idf(counted.ids)
-        totals = np.bincount(counted.owners, weights)[counted.owners]
-        return counted._replace(values=(weights / totals).astype(np.float32))
+    def passage_weights(self, counts: Words) -> Words:
+        """The saturated term frequencies, between 0 and 1."""
+        lengths = np.bincount(counts.owners, counts.values)[counts.owners]
+        return counts._replace(values=saturation(counts.values, self.length_norms(lengths)))
 
-    def of_passages(self, counted: Words) -> Words:
-        lengths = np.bincount(counted.owners, counted.values)[counted.owners]
-        return counted._replace(values=saturation(counted.values, self.damping(lengths)))
-
-    def damping(self, lengths: NDArray[Any]) -> NDArray[np.float32]:
+    def length_norms(self, lengths: np.ndarray) -> NDArray[np.float32]:
+        """k1 * (1 - b + b * length / mean length)."""
         slope = float(_K1 * _B / (self.mean_length or 1))
         return slope * lengths.astype(np.float32) + _K1 * (1 - _B)
 
 
-def saturation(counts: NDArray[Any], damping: NDArray[np.float32]) -> NDArray[np.float32]:
-    return counts / (counts + damping)
+def saturation(counts: np.ndarray, length_norms: NDArray[np.float32]) -> NDArray[np.float32]:
+    return counts / (counts + length_norms)
 
 
 class WordPieces:
-    """Of whole texts, however long, in lower case and without special or unknown tokens."""
+    """Counts them in whole texts, in lower case and without special or unknown tokens."""
 
     def __init__(self, tokenizer: TextTokenizer, vocabulary: int, specials: Sequence[int]) -> None:
-        self._tokenizer, self.vocabulary = copy.copy(tokenizer), vocabulary
+        self.vocabulary = vocabulary
+        self._tokenizer = copy.copy(tokenizer)
         self._tokenizer.prepare_texts("", lower_case=True)
         self._is_word = np.ones(vocabulary, bool)
         self._is_word[list(specials)] = False
 
     def count(self, texts: Sequence[str]) -> Words:
-        """A count stops at 255, where its score has long stopped growing."""
         # With a space first, a byte-level vocabulary splits the first word as it does any other.
         pieces = [
             ids
-            for some in bounded_batches(texts, len)
-            for ids in self._tokenizer.words([f" {text}" for text in some])
+            for batch in bounded_batches(texts, len)
+            for ids in self._tokenizer.words([f" {text}" for text in batch])
         ]
         ids = np.fromiter(itertools.chain.from_iterable(pieces), np.int64)
         owners = np.repeat(np.arange(len(pieces)), list(map(len, pieces))) if pieces else ids
-        kept = self._is_word[ids]
-        cells, counts = np.unique((owners * self.vocabulary + ids)[kept], return_counts=True)
+        cells = (owners * self.vocabulary + ids)[self._is_word[ids]]
+        cells, counts = np.unique(cells, return_counts=True)
         owners, ids = np.divmod(cells, self.vocabulary)
-        return Words(ids, owners, counts.clip(max=255).astype(np.uint8))
+        return Words(ids, owners, counts.clip(max=_MAX_COUNT).astype(np.uint8))
 
     def statistics(self, texts: Iterable[str]) -> Statistics:
-        frequencies, passages, length = np.zeros(self.vocabulary, np.int64), 0, 0
-        for some in bounded_batches(texts, len):
-            counted = self.count(some)
-            frequencies += np.bincount(counted.ids, minlength=self.vocabulary)
-            passages, length = passages + len(some), length + int(counted.values.sum())
+        frequencies = np.zeros(self.vocabulary, np.int64)
+        passages = 0
+        length = 0
+        for batch in bounded_batches(texts, len):
+            counts = self.count(batch)
+            frequencies += np.bincount(counts.ids, minlength=self.vocabulary)
+            passages += len(batch)
+            length += int(counts.values.sum())
         return Statistics(frequencies, passages, length / passages)

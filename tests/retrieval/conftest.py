@@ -8,10 +8,8 @@ from byolkit.retrieval.model import Retriever
 
 @pytest.fixture(scope="session")
 def _saved_encoder(tiny_model, tmp_path_factory):
-    folder, prompts = (
-        tmp_path_factory.mktemp("encoder"),
-        {"query": "w100 ", "document": "w101 w102 "},
-    )
+    folder = tmp_path_factory.mktemp("encoder")
+    prompts = {"query": "w100 ", "document": "w101 w102 "}
     return folder, save_sentence_encoder(folder, tiny_model("bert"), prompts=prompts)
 
 
@@ -25,11 +23,12 @@ def encoder(_saved_encoder):
 @pytest.fixture
 def encoded_texts(monkeypatch):
     """How many passages go through the model."""
-    counts, encode_ids = [], Retriever.encode_ids
+    counts = []
+    encode_ids = Retriever.encode_ids
 
-    def counting(retriever, queries=(), passages=(), whole=None):
-        counts.append(len(passages) * (not queries))
-        return encode_ids(retriever, queries, passages, whole)
+    def counting(retriever, queries=(), passages=(), bm25=None):
+        counts.append(0 if queries else len(passages))
+        return encode_ids(retriever, queries, passages, bm25)
 
     monkeypatch.setattr(Retriever, "encode_ids", counting)
     return counts

@@ -3,18 +3,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.retrieval import passages_of, start_retriever
+from support.retrieval import new_retriever, passages_of
 from support.scripts import COIL, import_script, real_data
 
 from byolkit.core.data.randomness import mix
 from byolkit.core.errors import UserError
 from byolkit.jobs.coil.batches import GroupSampler
 from byolkit.jobs.coil.bm25 import BM25
-from byolkit.jobs.coil.judgments import read_groups
+from byolkit.jobs.coil.layouts import read_groups
 from byolkit.jobs.coil.training_data import load_training_data
 from byolkit.metrics.ranking import ranked, ranking_metrics
 from byolkit.readers.trec import read_qrels, read_run, write_run
-from byolkit.retrieval.texts import read_queries
+from byolkit.retrieval.texts import read_corpus, read_queries, with_chosen_metadata
 
 Options = import_script(COIL).Options
 ROWS = [("w1 w2", "w1 w9 w9", "w3 w3"), ("w4", "w4 w8", "w1 w9 w9"), ("w5 w6", "w4 w8", "w7")]
@@ -29,7 +29,7 @@ def saved(name, content, encoding="utf-8"):
 def load(tiny_model):
     def loaded(**settings):
         options = Options(model_name_or_path=tiny_model(), max_passage_length=32, **settings)
-        retriever = start_retriever(tiny_model(), max_passage_length=32)
+        retriever = new_retriever(tiny_model(), max_passage_length=32)
         data = load_training_data(options, retriever)
         texts = list(data.collection.scan("text"))
         groups = {
@@ -93,13 +93,13 @@ def test_negatives_come_from_bm25_or_a_run_and_are_never_positives_or_their_copi
         "qrels_file": saved("train.txt", "q 0 a 1\nq 0 c 2\nq 0 d 0\n"),
         "eval_qrels_file": saved("dev.txt", "held 0 e 1\n"),
     }
-    data, groups, retriever = load(**files)
+    data, groups, _ = load(**files)
     assert groups == {"w1 w2": (["w1 w2", "w1 w3"], ["w2 w4"])}
     run = saved("run.trec", "q Q0 a 1 9 x\nq Q0 b 2 8 x\nq Q0 e 3 7 x\n")
     assert load(**files, negatives_file=run)[1]["w1 w2"][1] == ["w9 w9"]
 
-    sampler = GroupSampler(data.collection, retriever.preprocess, 4)
-    keys = sampler.draw(data.train.take([0] * 20), mix(np.arange(20)))[2]
+    sampler = GroupSampler(data.collection, 4)
+    keys = sampler.draw(data.train.take([0] * 20), mix(np.arange(20))).keys
     assert set(keys.passages[::4]) == set(keys.positives[0])
     assert set(keys.passages[1::4]) == set(data.collection.column("key", [3]))
 
@@ -117,7 +117,10 @@ def test_negatives_come_from_bm25_or_a_run_and_are_never_positives_or_their_copi
             [("1", "My title x y"), ("2", "Other one z")],
         ),
         ("a.csv", "text\nOne text.\nTwo.\n", [("1", "One text."), ("2", "Two.")]),
-        ("a.csv", "name,text\nd1,One text.\nd2,Two.\n", [("d1", "One text."), ("d2", "Two.")]),
+        ("a.csv", "name,text\nAnn,One text.\nBo,Two.\n", [("1", "One text."), ("2", "Two.")]),
+        ("a.csv", "card number,message\n4111,My card is lost.\n", [("1", "My card is lost.")]),
+        ("a.csv", "card number,Nachricht\n41 11,Karte ist weg.\n", [("1", "Karte ist weg.")]),
+        ("a.csv", "api_key,ticket_id,text\nk9,T-1,Lost it.\n", [("T-1", "Lost it.")]),
         ("a.csv", "id,message,label\n7,My card is lost.,a\n", [("7", "My card is lost.")]),
         ("a.csv", "ticket_id,created,body\nT-1,2024-01-02,Lost it.\n", [("T-1", "Lost it.")]),
         ("a.csv", "text,label\nMy card is lost.,a\n", [("1", "My card is lost.")]),
@@ -210,7 +213,7 @@ def test_a_query_in_the_corpus_does_not_find_itself(load):
         "qrels_file": saved("qrels.txt", "q 0 a 1\n"),
     }
     data, groups, _ = load(**files)
-    assert data.evaluation.bm25_metrics["bm25_ndcg@10"] == 1
+    assert data.held_out.bm25_metrics["bm25_ndcg@10"] == 1
     assert groups["w1 w2"][1] == ["w2 w4 w5 w6"]
 
 
@@ -305,6 +308,36 @@ def test_metrics_equal_pytrec_evals_with_grades_and_ties():
 
 def test_flags_overrule_the_guessed_columns(load):
     file = saved("a.csv", "question,answer,asked,told\nw1,w2,w3,w4\n")
-    assert load(train_file=file, query_column="asked", text_column="told")[1] == {
+    assert load(train_file=file, query_column="asked", text_column=("told",))[1] == {
         "w3": (["w4"], [])
     }
+
+
+def test_several_text_columns_are_joined_and_a_title_comes_once():
+    file = saved("a.csv", "id,title,subject,body\n7,Cards,Lost it,Please block it.\n")
+    for columns, text in [
+        (("subject", "body"), "Cards Lost it\nPlease block it."),
+        (("title", "body"), "Cards\nPlease block it."),
+    ]:
+        assert [passage[:2] for passage in read_corpus(file, None, columns)] == [("7", text)]
+
+
+def test_a_numbered_text_column_does_not_make_the_first_column_the_id():
+    file = saved("a.csv", "card number,team,message\n4111,red,My card is lost.\n")
+    assert [passage.id for passage in read_corpus(file, None, "3")] == ["1"]
+
+
+def test_private_columns_are_stored_only_when_they_are_named(capsys):
+    header = "id,text,year,card type,Card Number,E-Mail,customer_name,api_key,passport no"
+    file = saved("a.csv", f"{header}\n7,Lost it.,2024,debit,4111,a@b.org,Ann,k9,X1\n")
+
+    def metadata(*columns):
+        [passage] = with_chosen_metadata(read_corpus(file), columns)
+        return passage.metadata
+
+    assert metadata() == {"year": "2024", "card type": "debit"}
+    assert "look private: Card Number, E-Mail" in capsys.readouterr().out
+    assert metadata("e-mail") == {"E-Mail": "a@b.org"}
+    assert metadata("none") == {}
+    with pytest.raises(UserError, match="Did you mean year"):
+        metadata("yaer")

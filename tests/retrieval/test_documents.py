@@ -18,7 +18,7 @@ from support.scripts import SEARCH, run_here
 
 from byolkit.core.atomic import write_whole
 from byolkit.retrieval import Index
-from byolkit.retrieval.splitting import Splitter
+from byolkit.retrieval.splitting import Splitter, UnreadableDocument
 
 SPACE = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
 LEFT = [
@@ -104,19 +104,46 @@ def test_pdf_words_are_whole_and_scans_are_named(capsys):
     assert re.search(r"a\.pdf: .* page 3\.", capsys.readouterr().err)
 
 
-def test_a_forms_answers_are_text():
-    stream = b"BT /F 12 Tf 2 5 Td (Acme Limited) Tj ET"
+def annotated_pdf(annotation, page=b"", appearance=b""):
+    """One page with one annotation, whose appearance may be object 5."""
     font = b"/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
     objects = [
         b"<</Type/Catalog/Pages 2 0 R/AcroForm<</Fields[4 0 R]>>>>",
         b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
-        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 300 300]/Annots[4 0 R]>>",
-        b"<</Subtype/Widget/FT/Tx/T(name)/F 4/Rect[10 10 210 30]/AP<</N 5 0 R>>>>",
+        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 300 300]/Annots[4 0 R]/Contents 6 0 R%s>>" % font,
+        b"<</F 4/Rect[10 10 210 30]%s>>" % annotation,
         b"<</Subtype/Form/BBox[0 0 200 20]%s/Length %d>>stream\n%s\nendstream"
-        % (font, len(stream), stream),
+        % (font, len(appearance), appearance),
+        b"<</Length %d>>stream\n%s\nendstream" % (len(page), page),
     ]
     body = b"".join(b"%d 0 obj\n%s\nendobj\n" % pair for pair in enumerate(objects, 1))
-    assert flat(read("a.pdf", b"%PDF-1.4\n" + body + b"trailer<</Root 1 0 R>>")) == "Acme Limited"
+    return b"%PDF-1.4\n" + body + b"trailer<</Root 1 0 R>>"
+
+
+FIELD = b"/Subtype/Widget/T(name)"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "appearance", "text"),
+    [
+        (FIELD + b"/FT/Tx/AP<</N 5 0 R>>", b"BT /F 12 Tf 2 5 Td (Acme Ltd) Tj ET", "Acme Ltd"),
+        (FIELD + b"/FT/Tx/V(Acme Ltd)", b"", "Acme Ltd"),
+        (FIELD + b"/FT/Tx/V(Acme Ltd)/AP<</N 5 0 R>>", b"", "name: Acme Ltd"),
+        (FIELD + b"/FT/Ch/Ff 131072/Opt[[(de)(Germany)][(fr)(France)]]/V(fr)", b"", "France"),
+        (FIELD + b"/TU(Member)/FT/Btn/V/Yes/AS/Yes/AP<</N<</Yes 5 0 R>>>>", b"", "Member: Yes"),
+        (FIELD + b"/FT/Tx/Ff 8192/V(secret)", b"", "******"),
+        (b"/Subtype/FreeText/Contents(Paid in May)", b"", "Paid in May"),
+    ],
+    ids=["drawn", "undrawn", "blank-appearance", "choice", "tick", "password", "note"],
+)
+def test_a_forms_answers_are_text(annotation, appearance, text):
+    assert flat(read("a.pdf", annotated_pdf(annotation, appearance=appearance))) == text
+
+
+def test_a_reviewers_strike_out_removes_its_words():
+    page = b"BT /F 12 Tf 10 100 Td (Now) Tj 40 0 Td (90) Tj 30 0 Td (70 euros) Tj ET"
+    strike_out = b"/Subtype/StrikeOut/QuadPoints[49 111 65 111 49 97 65 97]"
+    assert flat(read("a.pdf", annotated_pdf(strike_out, page))) == "Now 70 euros"
 
 
 def test_real_pdfs_have_the_words_that_pdftotext_finds():
@@ -144,13 +171,13 @@ def test_word_as_it_is_shown():
         [(name, merge), ("", ""), ("9", "")]
         for name, merge in zip(["max_retries", ""], merges, strict=True)
     ]
+    body += "<w:tbl>"
     for row in rows:
         inner = "".join(
             f"<w:tc><w:tcPr>{own}</w:tcPr>{paragraph(text)}</w:tc>" for text, own in row
         )
-        body += (
-            "<w:tbl>" * (row is rows[0]) + f"<w:tr>{inner}</w:tr>" + "</w:tbl>" * (row is rows[2])
-        )
+        body += f"<w:tr>{inner}</w:tr>"
+    body += "</w:tbl>"
     styles = '<w:style w:styleId="berschrift1"><w:name w:val="heading 1"/></w:style>'
     notes = f"<w:footnote>{paragraph('A note.')}</w:footnote>"
     terms, note = read(word_file("a.docx", body, styles=styles, footnotes=notes))
@@ -166,7 +193,7 @@ def test_word_as_it_is_shown():
     )
 
 
-def test_html_without_its_furniture_and_with_its_lines():
+def test_html_without_its_boilerplate_and_with_its_lines():
     page = """<html><head><title>Site</title><style>p {}</style></head><body>
         <nav><h3>Contents</h3></nav><template>a</template><noscript>b</noscript><!-- c
         --><div role="navigation">d</div><p hidden>e</p><header>Shop</header>
@@ -350,24 +377,24 @@ def test_a_pdfs_sidebar_is_not_read_into_its_prose():
     assert flat(read(pdf_file("a.pdf", cells(sidebar, LEFT)))) == " ".join(sidebar + LEFT)
 
 
-@pytest.mark.parametrize(
-    ("page", "text"),
-    [
-        ("<p dir=rtl>مرحبا بالعالم هذا مستند", "مرحبا بالعالم هذا مستند"),
-        ("<p dir=rtl>שלום עולם זהו מסמך", "שלום עולם זהו מסמך"),
-        ("<p>At most 10<sup>6</sup> of CO<sub>2</sub>", "At most 10^6 of CO2"),
-        ("<p>It\xb4s late", "It\u2019s late"),
-        ("<p><big style='float: left; font-size: 3em'>W</big>elcome here", "Welcome here"),
-    ],
-)
-def test_a_page_that_a_browser_printed(page, text):
+def test_pages_that_a_browser_printed():
     if not (browser := shutil.which("chromium")):
         pytest.skip("it needs Chromium")
+    pages = {
+        "<p dir=rtl>مرحبا بالعالم هذا مستند": "مرحبا بالعالم هذا مستند",
+        "<p dir=rtl>שלום עולם זהו מסמך": "שלום עולם זהו מסמך",
+        "<p>At most 10<sup>6</sup> of CO<sub>2</sub>": "At most 10^6 of CO2",
+        "<p>It\xb4s late": "It\u2019s late",
+        "<p><big style='float: left; font-size: 3em'>W</big>elcome here": "Welcome here",
+        "<p>Now <s>90 euros, or so.</s> <u>only 70</u> euros": "Now only 70 euros",
+        "<p>Over a rule<hr style='margin-top: -1.5em'>": "Over a rule",
+    }
     with sync_playwright() as driver, driver.chromium.launch(executable_path=browser) as chromium:
         tab = chromium.new_page()
-        tab.set_content(page)
-        tab.pdf(path="a.pdf")
-    assert flat(read("a.pdf")) == text
+        for page, text in pages.items():
+            tab.set_content(page)
+            tab.pdf(path="a.pdf")
+            assert flat(read("a.pdf")) == text
 
 
 def test_word_keeps_the_sense_of_numbers_and_hides_by_style():
@@ -408,3 +435,91 @@ def test_what_is_seen_and_no_more(name, content, text):
 def test_rows_of_code_keep_their_line_in_the_file():
     [found] = read("a.html", "<pre>a<br>b<br>c\n<div>d</div><div>e</div></pre>")
     assert (found.text, found.line_start, found.line_end) == ("a\nb\nc\nd\ne", 1, 2)
+
+
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "if weight<limit and total=9 euros, or count>3.",
+        "if a<b and c=9 or d>3",
+        'if x<p and status="paid" or y>2',
+        "Return a List<String> for <your-key>.",
+        "See [1](page 4 of the manual).",
+        "[^1]: Important.",
+    ],
+)
+@pytest.mark.parametrize("name", ["a.md", "a.mdx"])
+def test_prose_that_looks_like_markup_stays(name, prose):
+    assert flat(read(name, f"{prose}\n\n<b>Bold</b> <p>text</p>")) == f"{prose} Bold text"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.md", "# List<String> if a<b and c>d", "List<String> if a<b and c>d"),
+        ("a.md", "Now ~~90~~ <del>80</del> 70, ~5 or ~6", "Now 70, ~5 or ~6"),
+        (
+            "a.md",
+            '<details open><summary>Why?</summary><img alt="A map" src=a></details>',
+            "Why? A map",
+        ),
+        ("a.md", "<div>\n<!-- old\n\n# Draft\n\n-->\n</div>\n\nnew", "new"),
+        (
+            "a.md",
+            "Use `{/*` and\n\n```\n<!-- a -->\n*/}\n```",
+            "Use `{/*` and ``` <!-- a --> */} ```",
+        ),
+        ("a.mdx", '<Accordion title="Why > 3?" icon="x" open>\nSo.\n</Accordion>', "Why > 3? So."),
+        ("a.mdx", "<Card\n  title={'Pay'}\n  href='/pay'\n  price={9}\n/>", "Pay 9"),
+        ("a.mdx", '<FAQ items={[{q: "Why?", a: "So."}]} />', "Why? So."),
+        (
+            "a.mdx",
+            "import A from './a';\n\nnew {/* old\n\n# Draft\n\n```\nx\n```\n*/} text",
+            "new text",
+        ),
+        ("a.mdx", "<Tabs>\n\n    <Tab label='Mac'>{/* old */}[a](b)</Tab>\n\n</Tabs>", "Mac a"),
+        ("a.rst", "Write ``ls <path>`` here.", "Write ``ls <path>`` here."),
+    ],
+)
+def test_markup_goes_and_the_text_that_it_shows_stays(name, content, text):
+    assert flat(read(name, content)) == text
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "<div role=tabpanel hidden>KEPT</div>",
+        "<div class='tabItem_Ymn6' hidden>KEPT</div>",
+        "<div class=faq><h3>Refunds</h3><div style='display:none'>KEPT</div></div>",
+        "<a href=#more1>Show</a><p>text</p><div id=more1 style='DISPLAY: none'>KEPT</div>",
+        "<a data-bs-target=#x1>Show</a><p>text</p><div id=x1 hidden>KEPT</div>",
+        "<h3><button>Refunds</button></h3><p hidden>KEPT</p>",
+        "<h3>Can I return it?</h3><p hidden>KEPT</p>",
+        "<dl><dt>Refunds<dd hidden>KEPT</dl>",
+        "<div><h3>Pro</h3><footer>KEPT</footer></div>",
+        "<div class=card><div class=footer>KEPT</div></div>",
+        "<div><header><h3>Pro</h3><ul><li>KEPT</ul></header><p>text</div>",
+        "<p>KEPT <del>GONE</del> <s>GONE</s> <b style='text-decoration: line-through'>GONE</b>",
+    ],
+)
+def test_html_keeps_what_a_click_reveals_and_what_belongs_to_a_card(part):
+    page = f"<header>GONE</header><div id=page><h1>Plans</h1><p>Intro.</p><p hidden>GONE</p>{part}"
+    text = flat(read("a.html", f"{page}<footer>GONE</footer></div>"))
+    assert ("KEPT" in text, "GONE" in text) == (True, False)
+
+
+def test_word_leaves_out_what_is_struck_out():
+    styles = '<w:style w:styleId="Old"><w:rPr><w:strike/></w:rPr></w:style>'
+    styles += '<w:style w:styleId="Older"><w:basedOn w:val="Old"/></w:style>'
+    body = run("Now ") + run("90", "<w:strike/>") + run("85", "<w:dstrike/>")
+    body += run("80", '<w:rStyle w:val="Older"/>')
+    body += run("70", '<w:rStyle w:val="Old"/><w:strike w:val="0"/>')
+    link = f"<w:hyperlink>{run('60')}</w:hyperlink>"
+    body = f'<w:p>{body}</w:p><w:p><w:pPr><w:pStyle w:val="Old"/></w:pPr>{link}</w:p>'
+    assert flat(read(word_file("a.docx", body, styles=styles))) == "Now 70"
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.html", "a.docx", "a.pdf", "a.txt"])
+def test_a_damaged_file_is_not_taken_for_an_empty_one(name):
+    with pytest.raises(UnreadableDocument):
+        read(name, bytes(100))

@@ -11,18 +11,22 @@ from unittest import mock
 import bm25s
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.encoders import save_sentence_encoder
 from support.models import sentences
-from support.retrieval import toy_options
+from support.retrieval import new_retriever, toy_options
 from support.scripts import COIL, ROOT, SEARCH, logged, refusal, run_here, run_process, snapshot
 
 from byolkit.core.atomic import write_whole
+from byolkit.core.errors import UserError
 from byolkit.readers.trec import read_run
-from byolkit.retrieval import Index, building, shards
-from byolkit.retrieval.loading import load_retriever
+from byolkit.retrieval import Index, building, encoding, index_model, shards
+from byolkit.retrieval.loading import export_retriever, load_retriever
+from byolkit.retrieval.model import Retriever
 from byolkit.retrieval.passages import Passage
+from byolkit.retrieval.scoring import coil_score
 from byolkit.retrieval.splitting import Splitter
 
 QUERIES = sentences(4, 9, 2, 6)
@@ -33,7 +37,7 @@ def answers(index, **filters):
     return [{hit.id: pytest.approx(hit.score, abs=2e-4) for hit in hits} for hits in found]
 
 
-def bm25_shares(query, texts):
+def normalised_bm25(query, texts):
     reference = bm25s.BM25(k1=1.2, b=0.75, method="lucene")
     reference.index([text.split() for text in texts], show_progress=False)
     holding = np.array([sum(word in text.split() for text in texts) for word in query.split()])
@@ -42,11 +46,9 @@ def bm25_shares(query, texts):
 
 
 @pytest.mark.parametrize("largest_exact", [32, 0], ids=["fp32", "fp16"])
-def test_the_score_is_bm25s_share_plus_the_encoders_cosine(encoder, largest_exact, monkeypatch):
+def test_the_score_is_normalised_bm25_plus_the_encoders_cosine(encoder, largest_exact, monkeypatch):
     monkeypatch.setattr(shards, "_LARGEST_EXACT_POOLED", largest_exact)
-    texts = sentences(
-        50, 1, 3, 60
-    )  # some are longer than the encoder, and count by their best piece
+    texts = sentences(50, 1, 3, 60)  # some exceed the encoder, and count by their best piece
     Path("corpus.txt").write_text("\n".join(texts))
     Path("queries.txt").write_text("\n".join(QUERIES))
     files = {"model": "encoder", "corpus_file": "corpus.txt"}
@@ -62,16 +64,16 @@ def test_the_score_is_bm25s_share_plus_the_encoders_cosine(encoder, largest_exac
     passages = encoder.encode_document(pieces, normalize_embeddings=True)
     for number, query in enumerate(QUERIES, 1):
         cosines = passages @ encoder.encode_query(query, normalize_embeddings=True)
-        expected = np.maximum.reduceat(bm25_shares(query, pieces) + cosines, firsts[:-1])
+        expected = np.maximum.reduceat(normalised_bm25(query, pieces) + cosines, firsts[:-1])
         for run in (read_run(name, "")[str(number)] for name in ("run.trec", "re")):
             np.testing.assert_allclose([run[str(n + 1)] for n in range(50)], expected, atol=1e-3)
         alone, among_others = index.search(query, 5), next(index.search_many([query] * 2, 5))
         assert [hit.score for hit in alone] == pytest.approx(
             [h.score for h in among_others], abs=1e-5
         )
-        shares = index.matched_tokens(query, alone[0])
-        best = np.maximum.reduceat(bm25_shares(query, pieces), firsts[:-1])
-        assert sum(shares.values()) == pytest.approx(best[alone[0].row], abs=1e-5)
+        contributions = index.matched_tokens(query, alone[0])
+        best = np.maximum.reduceat(normalised_bm25(query, pieces), firsts[:-1])
+        assert sum(contributions.values()) == pytest.approx(best[alone[0].row], abs=1e-5)
         assert [hit.row for hit in alone] == list(np.argsort(-expected, kind="stable")[:5])
 
 
@@ -158,7 +160,7 @@ def test_any_adding_and_deleting_ends_as_a_fresh_build(encoder):
             live.pop(name, None)
         live.update(added)
         shutil.rmtree("fresh", ignore_errors=True)
-        with mock.patch.object(building, "load_retriever", lambda *_, **__: retriever):
+        with mock.patch.object(index_model, "load_retriever", lambda *_, **__: retriever):
             fresh = Index.build("fresh", live, model="encoder")
         assert list(index.collection.scan("id")) == list(live)
         assert answers(index) == answers(fresh)
@@ -170,12 +172,13 @@ def test_any_adding_and_deleting_ends_as_a_fresh_build(encoder):
     assert len(Index("index")) == len(live) > 0
 
 
-@pytest.mark.parametrize("moment", ["write_shard", "write_stamp", "remove_folder"])
+@pytest.mark.parametrize("moment", ["write_shard", "write_manifest", "remove_folder"])
 def test_an_update_that_dies_leaves_the_old_index_or_the_new_one(encoder, moment):
     old, new = (dict(enumerate(sentences(9, seed))) for seed in (1, 2))
     before = answers(Index.build("index", old, model="encoder"))
     after = answers(Index.build("fresh", new, model="encoder"))
-    with mock.patch.object(building, moment, side_effect=SystemExit), pytest.raises(SystemExit):
+    module = encoding if moment == "write_shard" else building
+    with mock.patch.object(module, moment, side_effect=SystemExit), pytest.raises(SystemExit):
         Index.build("index", new)
     assert answers(Index("index")) == (after if moment == "remove_folder" else before)
     assert answers(Index.build("index", new)) == after
@@ -203,6 +206,9 @@ def test_further_fields_filter_before_the_top_k(encoder, name, capsys):
     assert index.search("w1", 3, path="d0/*", where={"year": 2021}) == wanted[:3]
     assert len(index.search("w1", 30, where={"year": [2020, "2022"]})) == 20
     assert str(index.passage(wanted[0]).metadata["year"]) == "2021"
+    with pytest.raises(UserError, match=r"no passage has a field 'yaer'.*Did you mean year"):
+        index.search("w1", where={"yaer": 2021})
+    assert index.search("w1", where={"year": 1999}) == []
     Path("twice.tsv").write_text("p0\tw1.\np0\tw2.\n")
     assert "have the id p0" in refusal(
         capsys, SEARCH, "index", corpus_file="twice.tsv", index_dir="index"
@@ -247,3 +253,67 @@ def test_the_docs_query_gives_our_ranking_in_qdrant(encoder, capsys):
     payload = names["points"][0].payload
     assert (payload["year"], payload["source"]) == (int(found[0][0]) % 2, "wiki")
     client.close()
+
+
+@pytest.mark.parametrize("modules", ["plain", "max", "dense"])
+def test_a_retriever_keeps_its_base_models_case_prompt_and_pooling(tiny_model, modules):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    prompts = {"query": "w100 ", "document": "w101 w102 "}
+    original = save_sentence_encoder("base", tiny_model("bert"), 32, prompts=prompts)
+    original[1].include_prompt = False
+    if modules == "max":
+        original[1].pooling_mode = "max"
+    elif modules == "dense":
+        original.insert(2, Dense(original.get_embedding_dimension(), 8))
+    original.save("base")
+    config = Path("base/sentence_bert_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"do_lower_case": True}))
+    reference = SentenceTransformer("base")
+
+    Path("trained").mkdir()
+    retriever = new_retriever("base", token_dim=0, max_query_length=32, max_passage_length=32)
+    export_retriever(Path("trained"), retriever, coil_score, "base")
+    texts = sentences(6, 1, 3, 9)
+    index = Index.build("index", dict(enumerate(map(str.upper, texts))), model="trained")
+    assert retriever.tokenizer("W1").input_ids != retriever.tokenizer("w1").input_ids
+    query = torch.tensor(index.query_vectors(QUERIES[0].upper())[1])
+    found = torch.cosine_similarity(query, torch.tensor(index.collection.shards[0].pooled).float())
+    passages = reference.encode_document(texts, normalize_embeddings=True)
+    expected = passages @ reference.encode_query(QUERIES[0], normalize_embeddings=True)
+    assert found.numpy() == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_index_keeps_its_prompts_when_its_model_is_named_again(encoder):
+    texts = {"a": "w1 w2", "b": "w3"}
+    first = Index.build("index", texts, model="encoder", query_prompt="", passage_prompt="")
+    assert answers(Index.build("index", texts, model="encoder")) == answers(first)
+    assert answers(Index.build("other", texts, model="encoder")) != answers(first)
+
+
+def test_vectors_that_overflow_are_never_stored(encoder, monkeypatch):
+    texts = dict(enumerate(sentences(5)))
+    expected = answers(Index.build("exact", texts, model="encoder"))
+    encode_ids = Retriever.encode_ids
+
+    def overflowing(retriever, queries=(), passages=(), bm25=None):
+        encoded = encode_ids(retriever, queries, passages, bm25)
+        if always or torch.is_autocast_enabled("cpu"):
+            encoded[1].pooled[:1] = torch.nan
+        return encoded
+
+    monkeypatch.setattr(Retriever, "encode_ids", overflowing)
+    always = False
+    with torch.autocast("cpu"):
+        Index.build("index", texts, model="encoder")
+    assert answers(Index("index")) == expected
+    always = True
+    with pytest.raises(UserError, match="infinite or NaN"):
+        Index.build("broken", texts, model="encoder")
+
+    # What an earlier release stored is refused, and mended by the next update.
+    with mock.patch.object(encoding, "_can_be_stored"), pytest.raises(UserError, match="damaged"):
+        Index.build("broken", texts, model="encoder")
+    always = False
+    assert answers(Index.build("broken", texts)) == expected

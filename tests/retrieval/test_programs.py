@@ -17,7 +17,8 @@ from support.scripts import COIL, SEARCH, flags, refusal, run_here, run_process
 from byolkit.core.atomic import write_whole
 from byolkit.core.errors import UserError
 from byolkit.readers.trec import read_run
-from byolkit.retrieval import Index, building, index_model
+from byolkit.retrieval import Index, building, document_files
+from byolkit.retrieval.documents import Line, markdown
 from byolkit.retrieval.matches import snippet
 from byolkit.retrieval.passages import Passage
 
@@ -80,7 +81,7 @@ def test_standard_input_is_answered_line_by_line_from_the_newest_index(index, ca
             elif step == "remove":
                 shutil.rmtree("index")
             capsys.readouterr()
-            yield "w32\n" * (step != "blank") or "\n"
+            yield "\n" if step == "blank" else "w32\n"
             *lines, last = capsys.readouterr().out.splitlines()
             answers.append(list(map(json.loads, lines)))
             assert last == ""
@@ -198,11 +199,51 @@ def test_an_edit_names_a_text_and_not_its_row_or_its_copy(encoder):
     assert texts("documents") == {"w1\nw2", "w4", "w7"}
 
 
-def test_no_output_replaces_a_file_of_the_index(encoder, capsys):
-    Index.build("index", {"a": "w1"}, model="encoder")
-    asked = {"index_dir": "index", "query": "w1", "output": "index/byolkit.json"}
-    assert "part of a model or an index" in refusal(capsys, SEARCH, "search", **asked)
-    assert len(Index("index")) == 1
+def test_an_output_replaces_no_document_or_file_of_the_index_and_is_not_indexed(index, capsys):
+    before = texts()
+    asking = {"index_dir": "index", "query": "w1"}
+    for output in ("index/byolkit.json", "docs/a/0.md"):
+        assert "did not write" in refusal(capsys, SEARCH, "search", output=output, **asking)
+    for _ in range(2):
+        assert run_here(SEARCH, "search", output="docs/hits.txt", **asking) == 0
+    Index.build("index", docs_dir="docs")
+    assert texts() == before
+
+
+def test_a_damaged_document_keeps_its_passages_and_is_never_up_to_date(index, capsys):
+    before = texts()
+    Path("docs/a/0.md").write_bytes(bytes(100))
+    for _ in range(2):
+        capsys.readouterr()
+        assert run_here(SEARCH, "index", **FOLLOWING) == 0
+        printed, warnings = capsys.readouterr()
+        assert "up to date" not in printed
+        assert "skipped a/0.md" in warnings
+        assert "2 passages of the skipped files stay" in warnings
+        assert texts() == before
+    Path("docs/a/0.md").write_text("w99")
+    assert run_here(SEARCH, "index", **FOLLOWING) == 0
+    assert texts() == before - {"w0\nw7 w10", "w20\nw7 w30"} | {"w99"}
+
+
+def test_an_index_reads_its_documents_again_when_their_reader_has_changed(encoder):
+    write_whole(Path("docs/a.md"), "w1 ~~w2~~")
+    with pytest.MonkeyPatch.context() as earlier_release:
+        earlier_release.setitem(document_files._READER_VERSIONS, "markdown", 2)
+        earlier_release.setattr(markdown, "read_markdown", lambda t, is_mdx: ([Line(t)], {}))
+        assert run_here(SEARCH, "index", model="encoder", **FOLLOWING) == 0
+    assert texts() == {"w1 ~~w2~~"}
+    assert run_here(SEARCH, "index", **FOLLOWING) == 0
+    assert texts() == {"w1"}
+
+
+def test_a_filter_on_a_field_that_no_passage_has_is_refused(index, capsys):
+    index.add([{"id": "x", "text": "w1", "title": "Pay"}])
+    asking = {"index_dir": "index", "query": "w1"}
+    assert "Did you mean title" in refusal(capsys, SEARCH, "search", where="titel=Pay", **asking)
+    assert "use --path" in refusal(capsys, SEARCH, "search", where="path=a", **asking)
+    with pytest.raises(UserError, match="no passage of this index has a path"):
+        Index.build("rows", {"a": "w1"}, model="encoder").search("w1", path="a")
 
 
 def test_an_index_of_format_2_is_read_again_and_keeps_what_was_added():
@@ -239,7 +280,7 @@ def test_the_model_must_read_the_texts(encoder, monkeypatch, capsys):
         Index.build("index", thai, model="encoder")
     Path("faq.csv").write_text("question,answer\n" + "".join(f"w1,{t}\n" for t in thai.values()))
     assert "Thai" in refusal(capsys, COIL, model_name_or_path="encoder", train_file="faq.csv")
-    monkeypatch.setattr(index_model, "DEFAULT_MODEL", "encoder")
+    monkeypatch.setattr(building, "SENTENCE_ENCODER", "encoder")
     monkeypatch.setattr(building, "MULTILINGUAL", "thai")
     index = Index.build("other", ({"id": name, "text": text} for name, text in thai.items()))
     assert index.search("โอนเงิน")[0].id == "b"
@@ -259,7 +300,7 @@ def test_the_snippet_has_the_lines_that_matched_as_they_were(encoder):
     assert list(index.matched_tokens("w1 w118", hit, common=False)) == ["w118"]
 
 
-def test_a_qdrant_server_gets_indexes_and_its_refusal_is_told(index, capsys):
+def test_a_qdrant_server_gets_indexes_and_its_refusal_is_reported(index, capsys):
     requests, refused = [], []
 
     class Qdrant(BaseHTTPRequestHandler):
@@ -276,7 +317,9 @@ def test_a_qdrant_server_gets_indexes_and_its_refusal_is_told(index, capsys):
         do_GET = do_PUT = do_DELETE = answer
         log_message = staticmethod(lambda *_: None)
 
-    index.add([{"id": "x", "text": "w1", "year": 2024, "my tags": ["a"], "heading": 3}])
+    common = {"text": "w1", "year": 2024, "my tags": ["a"], "heading": 3}
+    rare = {f"field{number}": number for number in range(120)}
+    index.add([{"id": "x", **rare, **common}, {"id": "y", **common}])
     with HTTPServer(("127.0.0.1", 0), Qdrant) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         options = {"index_dir": "index", "qdrant_url": f"127.0.0.1:{server.server_port}"}
@@ -286,5 +329,20 @@ def test_a_qdrant_server_gets_indexes_and_its_refusal_is_told(index, capsys):
         server.shutdown()
     kinds = {b["field_name"]: b["field_schema"] for _, path, b in requests if path == "/index"}
     assert kinds.items() >= {"path": "keyword", "year": "integer", '"my tags"': "keyword"}.items()
+    assert len(kinds) == 100
+    assert kinds["id"] == "keyword"
+    assert not kinds.keys() & {"text", "line_start", "line_end"}
+    paths = [path for _, path, _ in requests]
+    assert "/index" not in paths[paths.index("/points") :]
     assert ("DELETE", "", {}) in requests
     assert not Path(options["qdrant_url"]).exists()
+
+
+def test_german_documents_get_the_multilingual_model(encoder, tiny_model, monkeypatch):
+    save_sentence_encoder("multilingual", tiny_model())
+    monkeypatch.setattr(building, "SENTENCE_ENCODER", "encoder")
+    monkeypatch.setattr(building, "MULTILINGUAL", "multilingual")
+    write_whole(Path("docs/a.md"), "Meine Karte wurde gestern gestohlen, bitte sperren Sie diese.")
+    write_whole(Path("docs/b.md"), "Wie kann ich mein Passwort und meine Adresse wieder aendern?")
+    Index.build("index", docs_dir="docs")
+    assert json.loads(Path("index/byolkit.json").read_text())["model_name"] == "multilingual"

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -8,26 +9,31 @@ import pytest
 import torch
 from accelerate.utils import send_to_device
 from support.models import sentences
-from support.retrieval import dense_scores, start_retriever
+from support.retrieval import dense_scores, new_retriever
 from support.scripts import COIL, import_script
 
+from byolkit.core import pt
+from byolkit.core.runs.processes import Processes
 from byolkit.formats.index import SCHEMA
-from byolkit.jobs.coil.batches import GroupSampler, TrainingBatch, _Keys, contrastive_targets
+from byolkit.jobs.coil.batches import GroupSampler, TextKeys, TrainingBatch, contrastive_targets
+from byolkit.jobs.coil.evaluation import describe_failure
 from byolkit.jobs.coil.training_data import load_training_data
 from byolkit.retrieval import shards
 from byolkit.retrieval.contents import Contents
-from byolkit.retrieval.model import Encoded, Terms
+from byolkit.retrieval.inputs import Encoded, Terms
 from byolkit.retrieval.scoring import coil_score, join
+from byolkit.retrieval.top_k import best_passages
 from byolkit.retrieval.word_pieces import Words
 
 script = import_script(COIL)
-QUERIES, PASSAGES = [*sentences(5, 1, 2, 8), "unknown w119"], [*sentences(9, 2, 5, 30), "unknown"]
+QUERIES = [*sentences(5, 1, 2, 8), "unknown w119"]
+PASSAGES = [*sentences(9, 2, 5, 30), "unknown"]
 
 
-def start(model, **settings):
+def small_retriever(model, **settings):
     torch.manual_seed(0)
     small = {"token_dim": 4, "cls_dim": 8, "max_passage_length": 64, "head_init": "random"}
-    return start_retriever(model, **small | settings)
+    return new_retriever(model, **small | settings)
 
 
 def encoded(retriever, device="cpu"):
@@ -50,7 +56,7 @@ def encoded(retriever, device="cpu"):
     ids=["full", "tokens", "pooled", "unicoil"],
 )
 def test_scores_and_gradients_equal_the_dense_formulas(tiny_model, score, settings):
-    retriever = start(tiny_model("bert", 0.0), **settings)
+    retriever = small_retriever(tiny_model("bert", 0.0), **settings)
     ours, expected = score(*encoded(retriever)), dense_scores(retriever, QUERIES, PASSAGES)
     torch.testing.assert_close(ours, expected)
     direction, parameters = torch.randn_like(ours), list(retriever.parameters())
@@ -60,7 +66,7 @@ def test_scores_and_gradients_equal_the_dense_formulas(tiny_model, score, settin
 
 
 def test_untrained_heads_keep_the_encoders_cosine(tiny_model):
-    retriever = start(
+    retriever = small_retriever(
         tiny_model("bert", 0.0), token_dim=0, cls_dim=32, head_init="encoder", pooling="mean"
     )
     means = [
@@ -77,48 +83,59 @@ def test_untrained_heads_keep_the_encoders_cosine(tiny_model):
 
 
 def test_a_known_positive_is_never_a_negative():
-    import numpy as np
-
     # Two queries with two passages each. Text 7 is both queries' positive, and 9 the first one's.
-    batch = TrainingBatch(None, _Keys(np.array([7, 8, 7, 9]), [[7, 9], [7]]))
+    batch = TrainingBatch(None, TextKeys(np.array([7, 8, 7, 9]), [[7, 9], [7]]))
     targets, also_positive = contrastive_targets([batch], torch.device("cpu"))
     assert targets.tolist() == [0, 2]
     assert also_positive.int().tolist() == [[0, 0, 1, 1], [1, 0, 0, 0]]
 
 
 def test_scoring_on_the_meta_device_reads_no_value_and_mixes_no_devices(tiny_model):
-    retriever = start(tiny_model("bert")).to("meta")
+    retriever = small_retriever(tiny_model("bert")).to("meta")
     queries, passages = encoded(retriever, "meta")
     scores = script.score(join([queries, queries]), passages)
     scores.sum().backward()
     assert (scores.is_meta, scores.shape) == (True, (12, 10))
 
 
-def test_cached_gradients_equal_the_uncached_ones_with_dropout_on(tiny_model, beir):
-    from types import SimpleNamespace
-
-    from byolkit.core import pt
-    from byolkit.core.runs.processes import Processes
-
+@pytest.mark.parametrize("caching", [True, False])
+def test_gradient_caching_gives_one_loss_over_all_micro_batches(tiny_model, beir, caching):
+    """Dropout is on. Without caching, each micro-batch has only its own passages as negatives."""
     options = script.Options(
-        beir_dir=beir, gradient_accumulation_steps=3, per_device_train_batch_size=2
+        beir_dir=beir,
+        gradient_accumulation_steps=3,
+        per_device_train_batch_size=2,
+        gradient_caching=caching,
     )
     options = replace(options, **options.beir_files())
-    retriever = start(tiny_model("bert"))
+    retriever = small_retriever(tiny_model("bert"))
     data = load_training_data(options, retriever)
     alone = SimpleNamespace(
         process_index=0, num_processes=1, device=torch.device("cpu"), backward=torch.Tensor.backward
     )
-    groups = GroupSampler(data.collection, retriever.preprocess, 3)
-    batch_of = partial(script.make_batch, groups=groups, preprocess=retriever.preprocess)
+    sampler = GroupSampler(data.collection, 3)
+    batch_of = partial(script.make_batch, sampler=sampler, preprocess=retriever.preprocess)
     _, _, batches = next(pt.StepLoader(data.train, batch_of, options, alone).after(0))
     run = SimpleNamespace(processes=Processes(), measure=lambda loss: None)
-
     script.backward_pass(batches, retriever, alone, run, options)
+
     outputs = [retriever(batch.inputs) for batch in pt.accumulate(batches, retriever)]
-    loss = script.contrastive_loss(batches, outputs, run, options)
-    expected = torch.autograd.grad(loss, list(retriever.parameters()))
+    joint = script.contrastive_loss(batches, outputs, run, options)
+    pairs = zip(batches, outputs, strict=True)
+    separate = sum(script.contrastive_loss([b], [o], run, options) for b, o in pairs) / 3
+    assert joint > separate
+    expected = torch.autograd.grad(joint if caching else separate, list(retriever.parameters()))
     torch.testing.assert_close([weight.grad for weight in retriever.parameters()], list(expected))
+
+
+def test_a_collapsed_constant_or_infinite_retriever_is_a_failure():
+    healthy = {"eval_spread": 0.8, "eval_effective_rank": 20.0}
+    ranks = {"q": {"a": 2.0, "b": 1.0}, "r": {"a": 1.0, "b": 1.0}}
+    assert describe_failure(ranks, healthy, healthy) == ""
+    assert "same vector" in describe_failure(ranks, healthy | {"eval_spread": 0.05}, healthy)
+    assert "same vector" in describe_failure(ranks, {"eval_spread": 0.0}, baseline={})
+    assert "same score" in describe_failure({"q": {"a": 0.0, "b": 0.0}}, healthy, healthy)
+    assert "NaN" in describe_failure({"q": {"a": float("nan"), "b": 0.0}}, healthy, healthy)
 
 
 @pytest.mark.parametrize("pooled_dim", [0, 3])
@@ -146,8 +163,9 @@ def test_long_and_short_lists_in_several_shards_equal_a_loop_over_tokens(pooled_
         table = pa.Table.from_pylist([{}] * len(rows), SCHEMA)
         shards.write_shard(Path(str(number)), table, part, nothing, owners=rows, keys=rows)
     contents = Contents(shards.open_shards(Path(), "01"))
-    for own, found in zip(expected, contents.best(queries, 70, contents.allowed()), strict=True):
+    answers = best_passages(contents, queries, 70, contents.live_pieces)
+    for reference, found in zip(expected, answers, strict=True):
         rows, scores = list(found), list(found.values())
-        best = [score for score in own.topk(70).values.tolist() if pooled_dim or score > 0]
+        best = [score for score in reference.topk(70).values.tolist() if pooled_dim or score > 0]
         assert scores == pytest.approx(best, abs=1e-5)
-        assert scores == pytest.approx(own[rows].tolist(), abs=1e-5)
+        assert scores == pytest.approx(reference[rows].tolist(), abs=1e-5)

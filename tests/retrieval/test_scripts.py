@@ -32,7 +32,8 @@ from support.scripts import (
 )
 from support.text import toy_options as text_options
 
-from byolkit.core.manifests import read_manifest
+from byolkit.formats.manifests import read_manifest
+from byolkit.formats.models import model_folder
 from byolkit.readers.trec import read_run
 from byolkit.retrieval import Index
 from byolkit.retrieval.loading import load_retriever
@@ -212,9 +213,9 @@ def test_an_index_survives_a_kill_and_damage_and_two_processes_build_the_same(to
     assert "is not finished" in refusal(capsys, SEARCH, "search", index_dir="index", query="w1")
 
     Path("index/shard-00001/token_values.npy").write_bytes(b"cut")
-    untouched = snapshot("index/shard-00000")
+    before = snapshot("index/shard-00000")
     assert run_here(SEARCH, "index", **options) == 0
-    assert snapshot("index/shard-00000") == untouched
+    assert snapshot("index/shard-00000") == before
     ours, theirs = (
         {(hit.row, hit.id): hit.score for hit in Index(name).search("w1 w7 w30", 200)}
         for name in ("index", "by-two")
@@ -304,7 +305,7 @@ def test_many_shards_hold_no_files_open_and_a_changed_model_is_mended(toy, beir,
 
     weights = Path("index/model/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
-    assert "which mends it" in refusal(capsys, SEARCH, "search", index_dir="index", query="w1")
+    assert "mends it" in refusal(capsys, SEARCH, "search", index_dir="index", query="w1")
     assert run_here(SEARCH, "index", **options) == 0
     assert Index("index").search("w1 w2") == hits
 
@@ -326,3 +327,24 @@ def test_a_retriever_that_is_trained_further_keeps_its_settings(tiny_model, beir
     first, second = (read_manifest(Path(run, "model"))["settings"] for run in ("run", "more"))
     assert first == second
     assert own.items() <= second.items()
+
+
+def test_without_negatives_across_devices_each_process_is_a_micro_batch(toy):
+    options = toy(dropout=0, max_steps=2, per_device_train_batch_size=2)
+    run_on_two_processes(COIL, options | {"negatives_across_devices": False}, "retriever")
+    separate = {"gradient_accumulation_steps": 2, "gradient_caching": False, "output_dir": "alone"}
+    assert run_here(COIL, **options | separate) == 0
+    assert_close_logs("run", "alone")
+
+
+def test_a_collapsed_retriever_fails_and_its_folder_stands_for_an_earlier_model(toy, capsys):
+    """With BM25 in its score it still ranks well, so only its vectors show the collapse."""
+    step = "            optimizer.step()\n"
+    collapse = "            retriever.encoder.encoder.layer[-1].output.LayerNorm.weight.data *= 0\n"
+    collapse += (
+        "            retriever.encoder.encoder.layer[-1].output.LayerNorm.bias.data[0] = 1\n"
+    )
+    script = edited_copy(COIL, Path("mine"), (step, step + collapse))
+    assert "same vector" in refusal(capsys, script, **toy(max_steps=1, bm25_weight=20))
+    assert logged("run", "eval_ndcg@10")[1] == pytest.approx(1, abs=0.1)
+    assert Path(model_folder("run", "--model", "search")).name == "best"

@@ -15,7 +15,8 @@ def save_beir(folder, passages=40, queries=30):
     """Query n is a few words of passage n. The last six queries are the dev split."""
     folder = Path(folder)
     (folder / "qrels").mkdir(parents=True)
-    texts, rng = sentences(passages, 5, 8, 25), random.Random(0)
+    texts = sentences(passages, 5, 8, 25)
+    rng = random.Random(0)
     corpus = [{"_id": f"{n:03d}", "title": "", "text": text} for n, text in enumerate(texts)]
     asked = [
         {"_id": f"q{n}", "text": " ".join(rng.sample(texts[n].split(), 5))} for n in range(queries)
@@ -48,15 +49,14 @@ def toy_options(model, beir, **changes):
     } | changes
 
 
-def start_retriever(model, **settings):
+def new_retriever(model, **settings):
     """As the script makes it, without BM25."""
-    from byolkit.jobs.coil.base_model import Start
+    from byolkit.jobs.coil.base_model import BaseModel
 
-    script, start = import_script(COIL), Start(model)
-    options = script.Options(
-        **script.RECIPES["usual"] | {"bm25_weight": 0.0} | start.facts | settings
-    )
-    return start.retriever(script.Model, asdict(options))
+    script = import_script(COIL)
+    base_model = BaseModel(model)
+    values = script.RECIPES["usual"] | {"bm25_weight": 0.0} | base_model.defaults | settings
+    return base_model.retriever(script.Model, asdict(script.Options(**values)))
 
 
 def passages_of(path):
@@ -72,17 +72,13 @@ def dense_scores(retriever, queries, passages):
         batch = retriever.tokenizer(texts, padding=True, return_tensors="pt")
         states, mask = retriever.encoder(**batch).last_hidden_state, batch["attention_mask"]
         mean = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-        return (
-            batch["input_ids"],
-            states,
-            states[:, 0] if retriever.settings.pooling == "first" else mean,
-        )
+        is_first = retriever.settings.pooling == "first"
+        return batch["input_ids"], states, states[:, 0] if is_first else mean
 
-    (query_ids, query_states, query_pooled), (ids, states, pooled) = (
-        encode(queries),
-        encode(passages),
-    )
-    scores, heads = torch.zeros(len(queries), len(passages)), retriever.heads
+    query_ids, query_states, query_pooled = encode(queries)
+    ids, states, pooled = encode(passages)
+    scores = torch.zeros(len(queries), len(passages))
+    heads = retriever.heads
     if "token" in heads:
         products = torch.einsum(
             "qid,pjd->qipj", heads["token"](query_states), heads["token"](states)
