@@ -12,6 +12,7 @@ from torch.nn.functional import normalize
 
 from byolkit.formats.classifiers import (
     ARRAY_NAMES,
+    FORMAT_VERSION,
     NO_DOMAIN_LIMIT,
     StoredClassifier,
     read_classifier,
@@ -21,16 +22,21 @@ from byolkit.neighbors.search import Floats, Rows, condensed
 
 Mask = NDArray[np.bool_]
 
+BLOCK_ROWS = 2048  # scored at a time, which bounds the memory
 INVERSE_TEMPERATURE = 8.0  # about the best on most sets, before any calibration
-# For several labels: the slope of a label's logit, that of its gap to the row's best, and the
-# intercept. These turn a regression output of about 0.35 into a probability of one half.
-MULTI_LABEL_SIGMOID = (10.0, 0.0, -3.5)
+MULTI_LABEL_SIGMOID = (15.0, -5.6)  # its usual slope and intercept: 0.37 becomes one half
+UNRELATED_WEIGHT = 0.5  # less lets gibberish through, and more lets prose on other subjects through
 
+# Stored classifiers depend on the kernel's scales, and on UNRELATED_WEIGHT. A flat kernel suits
+# several labels, since a text's topics roughly add up in its vector.
+_KERNEL_SCALE = 2.0
+_MULTI_LABEL_KERNEL_SCALE = 0.5
 _RIDGE = 0.1
-_KERNEL_SCALE = 2.0  # stored classifiers depend on it
+_MULTI_LABEL_RIDGES = (0.03, 0.15, 0.75)  # intents do best with the first, emotions with the last
+_RARE_LABEL_BOOST = 0.15  # the exponent of a label's rarity. The ridge shrinks rare labels most.
 _MAX_ANCHORS = 2000  # the regression's time grows with the cube of their number
 _NEVER = -100.0  # the bias of a class without rows
-_BLOCK_ROWS = 2048
+_LEAST_FACTOR = 1e-12  # above 0, so that an input far out of domain still has a best guess
 
 
 class Classifier(nn.Module):
@@ -50,8 +56,9 @@ class Classifier(nn.Module):
     weight: Tensor  # (outputs, size): the centred class means
     bias: Tensor  # (outputs,)
     directions: Tensor  # (labels, size): the class means without centring
-    # The logits' slope, the domain's edge and that edge's width. With `multi_label` there follow
-    # the slope of the gap to the row's best logit, and the intercept.
+    unrelated: Tensor  # (inputs, size): built-in inputs of no class; or one row of zeros
+    # The logits' slope, the domain's edge and that edge's width. With `multi_label`, the
+    # sigmoid's intercept follows.
     calibration: Tensor
 
     def __init__(
@@ -60,12 +67,12 @@ class Classifier(nn.Module):
         super().__init__()
         self.labels = list(labels)
         self.multi_label = multi_label
+        self.version = FORMAT_VERSION
         self.threshold = 0.0  # a label is given if its score reaches this
         self.encoder = ""  # the fingerprint of the encoder, once it is to be saved
         self.num_pseudo_labelled = 0  # so many of the last anchors come from a corpus
         for name in ARRAY_NAMES:
             self.register_buffer(name, torch.as_tensor(arrays[name]).float())
-        self.version = 3 if multi_label or len(self.bias) > len(self.labels) else 2
 
     @classmethod
     def fit(
@@ -89,25 +96,25 @@ class Classifier(nn.Module):
         values = torch.from_numpy(np.vstack([part[1] for part in parts]))
         centre = anchors.mean(0)
         centred = normalize(anchors - centre)
+        kernel = _kernel(centred, centred, multi_label)
         if multi_label:
-            bias = values.mean(0)
+            votes, bias = _multi_label_regression(kernel, values)
             weight = torch.zeros(len(bias), len(centre))
-            residuals = values - bias
-            slope, *others = MULTI_LABEL_SIGMOID
-            calibration = [slope, *NO_DOMAIN_LIMIT, *others]
+            slope, intercept = MULTI_LABEL_SIGMOID
+            calibration = [slope, *NO_DOMAIN_LIMIT, intercept]
         else:
+            votes = torch.cholesky_solve(values, _factorize(kernel, _RIDGE))
             bias = torch.where(values.sum(0) == 0, _NEVER, 0.0)
             weight = normalize(values.T @ centred)
-            residuals = values
             calibration = [INVERSE_TEMPERATURE, *NO_DOMAIN_LIMIT]
-        kernel = _kernel(centred, centred) + _RIDGE * torch.eye(len(anchors))
         arrays = {
             "centre": centre,
             "anchors": anchors,
-            "votes": torch.cholesky_solve(residuals, torch.linalg.cholesky(kernel)),
+            "votes": votes,
             "weight": weight,
             "bias": bias,
             "directions": normalize(values.T[: len(labels)] @ anchors),
+            "unrelated": torch.zeros(1, len(centre)),
             "calibration": torch.tensor(calibration),
         }
         classifier = cls(labels, arrays, multi_label=multi_label)
@@ -116,26 +123,31 @@ class Classifier(nn.Module):
 
     def labelled_vectors(self) -> Floats:
         """The anchors that stand for the user's labelled rows, without those from a corpus."""
+        if self.version == 2:  # it did not record them, but only their targets sum to 1
+            centred = normalize(self.anchors - self.centre)
+            targets = _kernel(centred, centred, self.multi_label) @ self.votes + _RIDGE * self.votes
+            return self.anchors[targets.sum(1) > 0.999].numpy()
         return self.anchors[: len(self.anchors) - self.num_pseudo_labelled].numpy()
 
     def logits(self, vectors: Tensor) -> Tensor:
         """(rows, size) to (rows, outputs), before any calibration."""
         centred = normalize(normalize(vectors) - self.centre)
         anchors = normalize(self.anchors - self.centre)
-        return centred @ self.weight.T + self.bias + _kernel(centred, anchors) @ self.votes
+        regression = _kernel(centred, anchors, self.multi_label) @ self.votes
+        return centred @ self.weight.T + self.bias + regression
 
     def similarity(self, vectors: Tensor) -> Tensor:
-        """(rows,): the plain cosine to the nearest class. It is low out of domain."""
-        return (normalize(vectors) @ self.directions.T).amax(1)
+        """(rows,): the cosine to the nearest class, less a part of that to an unrelated input."""
+        vectors = normalize(vectors)
+        to_class = (vectors @ self.directions.T).amax(1)
+        return to_class - UNRELATED_WEIGHT * (vectors @ self.unrelated.T).amax(1)
 
     def probabilities(self, logits: Tensor, similarity: Tensor) -> Tensor:
         """(rows, labels): P(label | in domain) times P(in domain)."""
         slope, edge, width = self.calibration[:3].unbind()
-        in_domain = ((similarity - edge) / width).sigmoid()[:, None]
+        in_domain = ((similarity - edge) / width).sigmoid().clamp(min=_LEAST_FACTOR)[:, None]
         if self.multi_label:
-            gap_slope, intercept = self.calibration[3:].unbind()
-            gaps = logits - logits.amax(1, keepdim=True)
-            return (slope * logits + gap_slope * gaps + intercept).sigmoid() * in_domain
+            return (slope * logits + self.calibration[3]).sigmoid() * in_domain
         return (slope * logits).softmax(1)[:, : len(self.labels)] * in_domain
 
     def forward(self, vectors: Tensor) -> Tensor:
@@ -146,14 +158,17 @@ class Classifier(nn.Module):
         """`forward` for numpy, in bounded memory."""
         rows = np.asarray(vectors, np.float32)
         scores = np.empty((len(rows), len(self.labels)), np.float32)
-        for start in range(0, len(rows), _BLOCK_ROWS):
-            block = slice(start, start + _BLOCK_ROWS)
+        for start in range(0, len(rows), BLOCK_ROWS):
+            block = slice(start, start + BLOCK_ROWS)
             scores[block] = self(torch.tensor(rows[block])).numpy()
         return scores
 
     def decide(self, scores: Floats, threshold: float | None = None) -> Mask:
-        """(rows, labels): which labels are given, by the classifier's threshold or by this one."""
-        is_given = scores >= (self.threshold if threshold is None else threshold)
+        """(rows, labels): which labels are given, by the classifier's threshold or by this one.
+
+        A score of 0, which an unreadable text has, never gives a label.
+        """
+        is_given = (scores > 0) & (scores >= (self.threshold if threshold is None else threshold))
         if self.multi_label:
             return is_given
         return is_given & (scores.argmax(1)[:, None] == np.arange(scores.shape[1]))
@@ -187,6 +202,26 @@ def one_hot(classes: Rows, count: int) -> Floats:
     return (classes[:, None] == np.arange(count)).astype(np.float32)
 
 
-def _kernel(first: Tensor, second: Tensor) -> Tensor:
+def _kernel(first: Tensor, second: Tensor, multi_label: bool) -> Tensor:
     """A Gaussian kernel on unit vectors."""
-    return torch.exp(_KERNEL_SCALE * (first @ second.T - 1))
+    scale = _MULTI_LABEL_KERNEL_SCALE if multi_label else _KERNEL_SCALE
+    return torch.exp(scale * (first @ second.T - 1))
+
+
+def _factorize(kernel: Tensor, ridge: float) -> Tensor:
+    return torch.linalg.cholesky(kernel + ridge * torch.eye(len(kernel)))
+
+
+def _multi_label_regression(kernel: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Votes (rows, labels) and biases (labels,), with the ridge that is best by leave-one-out."""
+    frequencies = targets.mean(0)
+    fits = []
+    for ridge in _MULTI_LABEL_RIDGES:
+        inverse = torch.cholesky_inverse(_factorize(kernel, ridge))
+        votes = inverse @ (targets - frequencies)
+        residuals = votes / inverse.diagonal()[:, None]  # in closed form (Rifkin and Lippert 2007)
+        fits.append((float(residuals.square().sum()), votes))
+    _, votes = min(fits, key=lambda fit: fit[0])
+    smoothed = frequencies + 0.01
+    boost = (smoothed.mean() / smoothed) ** _RARE_LABEL_BOOST
+    return boost * votes, boost * frequencies

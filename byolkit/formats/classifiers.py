@@ -2,9 +2,7 @@
 
 - Format 1: a softmax over a linear map of the unit vector.
 - Format 2: class means and a kernel ridge regression, with a calibration.
-- Format 3: as format 2, with several labels a row, or with a last output for "none of these".
-
-A file gets the lowest version that can hold it, so that older releases read as many as they can.
+- Format 3: adds the vectors of unrelated inputs, several labels a row, and "none of these".
 """
 
 import json
@@ -16,16 +14,19 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from byolkit.core.atomic import whole_file
 from byolkit.core.errors import UserError
+from byolkit.core.outputs import output_file
 from byolkit.formats.models import stored_image_settings
+from byolkit.formats.outputs import CLASSIFIER
 
 Arrays = dict[str, NDArray[np.float32]]
 
-ARRAY_NAMES = ("centre", "anchors", "votes", "weight", "bias", "directions", "calibration")
+FORMAT_VERSION = 3
+ARRAY_NAMES = (
+    *("centre", "anchors", "votes", "weight", "bias"),
+    *("directions", "unrelated", "calibration"),
+)
 NO_DOMAIN_LIMIT = (-100.0, 1.0)  # an edge and a width under which no input is out of domain
-
-_NEWEST_VERSION = 3
 
 
 class StoredClassifier(NamedTuple):
@@ -47,10 +48,12 @@ def read_classifier(path: Path) -> StoredClassifier:
             metadata = file.metadata()
             arrays = {name: file.get_tensor(name) for name in list(file.keys())}
         version = int(metadata["format_version"])
-        if version > _NEWEST_VERSION:
+        if version > FORMAT_VERSION:
             raise UserError(f"--classifier: {path} has a newer format. Upgrade byolkit.")
         if version == 1:
             arrays = _arrays_of_format_1(arrays)
+        if version <= 2:
+            arrays["unrelated"] = np.zeros_like(arrays["centre"])[None]
         return StoredClassifier(
             version=version,
             labels=json.loads(metadata["labels"]),
@@ -76,12 +79,12 @@ def write_classifier(path: Path, stored: StoredClassifier) -> None:
         "multi_label": json.dumps(stored.multi_label),
         "num_pseudo_labelled": str(stored.num_pseudo_labelled),
     }
-    with whole_file(path) as staging:
+    with output_file(path, CLASSIFIER) as staging:
         staging.write_bytes(save(stored.arrays, metadata))
 
 
 def _arrays_of_format_1(arrays: Arrays) -> Arrays:
-    """The same scores in today's layout: no centring, no anchor's vote, and no domain limit."""
+    """The same scores in format 2's layout: no centring, no anchor's vote, and no domain limit."""
     num_labels, size = arrays["weight"].shape
     return arrays | {
         "centre": np.zeros(size, np.float32),
