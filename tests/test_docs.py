@@ -13,53 +13,22 @@ from support.scripts import (
     IMAGE,
     ROOT,
     SCRIPTS,
-    edited_copy,
+    TEXT,
     import_script,
-    read_log,
     run_here,
     toy_jobs,
 )
+from support.text import table_of, topical_rows
 
 from byolkit.core.atomic import write_whole
 from byolkit.core.options.fields import specs_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EDITING = (ROOT / "docs/editing.md").read_text()
-_EDIT = r"## ([^\n]+)\n\nIn `(\w+\.py)`.*?```diff\n(.*?)```"
-EXAMPLES = {title: (name, diff) for title, name, diff in re.findall(_EDIT, EDITING, re.S)}
 OTHER_PROGRAMS_FLAGS = """
     config help config_file cpu machine_rank main_process_ip main_process_port mixed_precision
     multi_gpu num_machines num_processes quiet logdir nodes ntasks_per_node gpus_per_node no_deps
-    a_b a flag
+    a_b a flag steps cpus_per_task time signal requeue open_mode
 """
-
-
-def replacements(diff):
-    for hunk in diff.split("...\n"):
-        lines = hunk.splitlines(keepends=True)
-        yield tuple("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
-
-
-# For each edit: what it must change by step 1, and what it must leave as it was.
-EFFECTS = {
-    "Text: a loss over the whole batch": ({"loss", "grad_norm"}, {"mlm_loss", "byol_loss"}),
-    "Text: the forward": ({"byol_loss"}, {"mlm_loss", "eval_byol_loss", "eval_spread"}),
-    "Images: the views": ({"loss", "eval_byol_loss"}, {"eval_knn_accuracy"}),
-    "COIL: the loss": ({"loss", "grad_norm"}, {"eval_ndcg@10"}),
-    "A metric": ({"eval_confidence"}, {"loss", "eval_accuracy"}),
-}
-
-
-@pytest.mark.parametrize("title", EFFECTS)
-def test_an_edit_does_what_it_says(title, tiny_model, corpus, pictures, beir, labelled):
-    assert EXAMPLES.keys() == EFFECTS.keys()
-    (name, diff), (changed, kept) = EXAMPLES[title], EFFECTS[title]
-    jobs = toy_jobs(tiny_model("bert"), corpus, pictures, beir, labelled).values()
-    options = dict(jobs)[SCRIPTS / name] | {"max_steps": 1}
-    assert run_here(SCRIPTS / name, **options | {"output_dir": "unedited"}) == 0
-    assert run_here(edited_copy(SCRIPTS / name, Path("mine"), *replacements(diff)), **options) == 0
-    before, after = (read_log(run)[0] | read_log(run)[1] for run in ("unedited", "run"))
-    assert {key for key in changed | kept if after[key] != before.get(key)} == changed
 
 
 def commands_of(page):
@@ -74,6 +43,7 @@ def commands_of(page):
     [
         ("README.md", "onnx/model.onnx"),
         ("docs/text.md", "runs/a/model"),
+        ("docs/finetuning.md", "predictions.csv"),
         ("docs/images.md", "vectors.npy"),
         ("docs/tensorflow.md", "runs/e/predictions.jsonl"),
         ("docs/search.md", "index/shard-00000"),
@@ -85,8 +55,9 @@ def test_a_pages_commands_run_at_toy_size(
 ):
     for name in ("corpus.txt", "sentences.txt"):
         shutil.copy(corpus, name)
-    for name in ("train.csv", "test.csv", "new.csv", "more.csv", "pile.csv"):
+    for name in ("train.csv", "test.csv", "new.csv", "more.csv", "corpus.csv"):
         shutil.copy(labelled / "texts.csv", name)
+    Path("labelled.tsv").write_text(table_of(topical_rows(20)).replace(",", "\t"))
     shutil.copytree(pictures, "photos")
     shutil.copytree(ROOT / "configs", "configs")
     rows = [f"{answer[:12]},{answer}\n" for answer in sentences(40, 5, 8, 25)]
@@ -97,6 +68,8 @@ def test_a_pages_commands_run_at_toy_size(
         "path,label\n" + "".join(f"{f},{f.parent.name}\n" for f in files)
     )
     write_whole(Path("docs/a.md"), "# w1\nw2")
+    toys[TEXT] |= {"teacher": "none"}
+    toys[SCRIPTS / "finetune_text.py"] = {"model_name_or_path": tiny_model("bert"), "max_steps": 2}
     toys[IMAGE] |= {
         "init_from": "none",
         "teacher": save_vision_model("teacher", "dinov2"),
@@ -124,17 +97,30 @@ def test_a_pages_commands_run_at_toy_size(
         assert names["hit"].id == "reset"
 
 
-def test_the_plain_loop_learns_and_rotates():
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", EDITING, re.S)[1], names)
-    assert names["history"][-1]["eval_loss"] < names["history"][0]["eval_loss"] / 2
-    assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-4", "checkpoint-5"]
+def flags_of(script):
+    module = import_script(script)
+    commands = getattr(module, "COMMANDS", None) or {"": module.Options}
+    return {name for options in commands.values() for name in specs_of(options)}
 
 
 def real_flags():
-    modules = [import_script(script) for script in SCRIPTS.glob("*.py")]
-    classes = [getattr(module, "COMMANDS", None) or {"": module.Options} for module in modules]
-    return {name for found in classes for options in found.values() for name in specs_of(options)}
+    return {name for script in SCRIPTS.rglob("*.py") for name in flags_of(script)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_each_command_has_only_flags_of_its_own_script(page):
+    for script, *words in commands_of(page):
+        named = {word[2:] for word in words if word.startswith("--")}
+        assert named - flags_of(ROOT / script) <= {"config", "help"}, script
+
+
+def test_the_readmes_figures_are_those_of_the_results_page():
+    def figures(text):
+        return set(re.findall(r"\b0\.\d{3}\b", text))
+
+    headlines = (ROOT / "README.md").read_text().split("## Figures")[1].split("\n## ")[0]
+    assert len(figures(headlines)) > 5
+    assert figures(headlines) <= figures((ROOT / "docs/results.md").read_text())
 
 
 def benchmarks_flags():

@@ -61,9 +61,12 @@ def resume_in(name, script, options, **settings):
 
 def test_the_text_notebook(tiny_model, corpus):
     Path("labels.csv").write_text(text.table_of(text.topical_rows(12)))
-    settings = {"TEXTS": str(corpus), "LABELS": "labels.csv", "START": str(tiny_model())}
+    settings = {"TEXTS": str(corpus), "LABELS": "labels.csv", "BASE_MODEL": str(tiny_model())}
+    tuning = {"model_name_or_path": tiny_model(), "max_steps": 2, "report_to": "none"}
+    settings |= {"FINETUNE": True, "FINETUNE_FLAGS": shlex.join(flags(tuning))}
     printed = resume_in("text.ipynb", TEXT, text.neighbor_options(tiny_model(), corpus), **settings)
     assert ("verdict" in results(RUN), "id,label,score" in printed) == (True, True)
+    assert f"--model: taking {RUN}-tuned/" in printed
 
 
 def test_a_refused_run_stops_the_notebook():
@@ -71,7 +74,7 @@ def test_a_refused_run_stops_the_notebook():
         execute("search.ipynb", DOCS="nowhere", INDEX="index")
 
 
-def test_the_image_notebook_passes_a_damaged_picture(pictures):
+def test_the_image_notebook_passes_a_damaged_image(pictures):
     shutil.copytree(pictures, "mine")
     Path("mine/ring/cut.jpg").write_bytes(b"\xff\xd8")
     options = images.toy_options(
