@@ -60,7 +60,7 @@ from byolkit.core.data.randomness import Seeds, mix, uniform
 from byolkit.core.runs import Run, learning_rate_schedule
 from byolkit.encoders import PackedTexts, Packer
 from byolkit.jobs.finetune.data import Example, FinetuningData, multi_hot
-from byolkit.jobs.finetune.rows import read_corpus, read_labelled, split_rows
+from byolkit.jobs.finetune.rows import read_rows, split_rows
 from byolkit.jobs.finetune.scoring import HeldOutScores
 from byolkit.text.base_model import load_base_model
 from byolkit.text.encoder import TextEncoder
@@ -238,8 +238,7 @@ def backward_pass(
 
 def load(options: Options, run: Run) -> tuple[TextEncoder, FinetuningData, Options]:
     """The base model and the data, and the options with the values that those give them."""
-    rows = read_labelled(options)
-    corpus = read_corpus(options, rows)
+    rows, corpus = read_rows(options)
     texts = [row.text for row in rows] + corpus
     base_model = load_base_model(options, texts, run.checkpoint, mlm_head=False)
     train_rows, held_out = split_rows(rows, base_model.trained_rows, options)

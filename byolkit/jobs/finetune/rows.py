@@ -2,15 +2,16 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from byolkit.core.console import counted, listing, say, warn
 from byolkit.core.errors import UserError
+from byolkit.embedding.matching import match_labels
 from byolkit.formats.trained_rows import text_hash
 from byolkit.jobs.finetune.options import FinetuningOptions
 from byolkit.readers import python_reference
-from byolkit.readers.inputs import read_texts
+from byolkit.readers.inputs import Input, read_texts
 from byolkit.readers.labels import BULK, CHECK, read_labels, split_labels
 
 MAX_SCORED_ROWS = 1000  # each evaluation embeds the held-out rows, and as many training rows
@@ -31,21 +32,35 @@ class LabelledText(NamedTuple):
     purpose: str = ""
 
 
-def read_labelled(options: FinetuningOptions) -> list[LabelledText]:
-    """The rows that are filled in, each once, in a fixed and random order."""
+def read_rows(options: FinetuningOptions) -> tuple[list[LabelledText], list[str]]:
+    """The labelled rows, and the texts to pseudo-label. Both have a fixed and random order."""
     if not options.labels_file:
-        return _demo_rows()
+        labelled = _demo_rows()
+        return labelled, _corpus_sample(python_reference.sentence_sections(), labelled, options)
+    if not options.unlabelled_file:
+        return _read_labelled(options.labels_file, [], options), []
+    corpus = list(read_texts(options.unlabelled_file, "--unlabelled_file", options.text_column))
+    labelled = _read_labelled(options.labels_file, corpus, options)
+    texts = (row.content for row in corpus if row.content)
+    return labelled, _corpus_sample(texts, labelled, options)
+
+
+def _read_labelled(
+    pattern: str, corpus: Sequence[Input], options: FinetuningOptions
+) -> list[LabelledText]:
+    """The rows that are filled in. The corpus restores texts that a spreadsheet has damaged."""
     inputs = read_labels(
-        options.labels_file,
+        pattern,
         text_column=options.text_column,
         label_column=options.label_column,
         exact=options.exact_labels,
         multi_label=options.multi_label,
         has_corpus=bool(options.unlabelled_file),
     )
+    matches = match_labels(inputs, corpus)
     rows = set()
-    for row in inputs:
-        if row.content and row.label:
+    for row in matches.labelled:
+        if row.content:
             labels = split_labels(row.label)
             if labels and not options.multi_label:
                 labels = [row.label]  # with --exact_labels, a class's name may hold a bar
@@ -95,15 +110,10 @@ def split_rows(
     return train[: options.max_train_samples], evaluation[: options.max_eval_samples]
 
 
-def read_corpus(options: FinetuningOptions, labelled: Sequence[LabelledText]) -> list[str]:
+def _corpus_sample(
+    texts: Iterable[str], labelled: Sequence[LabelledText], options: FinetuningOptions
+) -> list[str]:
     """A fixed sample of the texts to pseudo-label. It has no labelled text, held out or not."""
-    if not options.has_data:
-        texts = iter(python_reference.sentence_sections())
-    elif options.unlabelled_file:
-        rows = read_texts(options.unlabelled_file, "--unlabelled_file", options.text_column)
-        texts = (row.content for row in rows if row.content)
-    else:
-        return []
     known = {row.key for row in labelled}
     keyed = ((text_hash(text), text) for text in texts)
     sample = dict(heapq.nsmallest(_MAX_CORPUS, (pair for pair in keyed if pair[0] not in known)))
