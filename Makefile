@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench gpu-check
+.PHONY: install demo test lint bench gpu-wheels gpu-check
 
 install: .venv/installed
 
@@ -20,8 +20,12 @@ bench: install
 	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/speed $(FLAGS)
 
-gpu-check: install
-	$(BIN)/python benchmarks/gpu_check.py $(FLAGS)
+gpu-wheels: install
+	$(BIN)/python benchmarks/gpu/wheels.py $(FLAGS)
+
+# It installs nothing. Without .venv it takes the machine's Python, and what gpu-wheels has fetched.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

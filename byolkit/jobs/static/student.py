@@ -18,6 +18,7 @@ from byolkit.encoders.readability import token_texts
 from byolkit.encoders.static import save_static
 from byolkit.formats.manifests import write_manifest
 from byolkit.formats.models import model_folder
+from byolkit.formats.trained_rows import write_trained_rows
 from byolkit.hub.cards import write_card
 from byolkit.text.corpus import TextExample
 from byolkit.text.encoder import TextEncoder, load_for_embedding
@@ -98,4 +99,7 @@ def export_student(folder: Path, rows: Tensor, teacher: TextEncoder, run: Run) -
     facts = {"Teacher": teacher.name, "Dimensions": rows.shape[1], **results}
     tags = ["sentence-similarity", "static-embeddings", "sentence-transformers"]
     write_card(folder, "A static student", facts, _USAGE, tags, library="model2vec", scores=scores)
+    write_trained_rows(
+        folder, teacher.origin.trained_rows
+    )  # the student inherits what it memorised
     write_manifest(folder, "static")
