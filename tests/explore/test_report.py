@@ -397,10 +397,9 @@ def test_the_next_round_has_suspects_guesses_and_new_clusters(tab):
     tab.open(replace(report, clusters=clusters))
     expect(tab.at("#card")).to_contain_text("labelled billing, but looks like shipping")
     assert tab.shown_text() == TEXTS[9]
-    tab.press("Enter")
+    tab.click("Change it")
     assert tab.shown_text() == outside.content
-    tab.click("Keep the label")
-    tab.press("Enter")
+    tab.press("Enter", "Enter")  # keeps that label, and accepts the next row's guess
     expect(tab.at("#label .accept")).to_have_text("No suggestion")
     assert tab.save() == {
         "t1": ("billing", "fit"),

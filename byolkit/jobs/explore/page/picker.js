@@ -20,7 +20,8 @@ let pickerCount = 0;
  * @param {string} name
  */
 function breakable(name) {
-  return name.split(/(?<=_)|(?<=\p{Ll})(?=\p{Lu})/u).flatMap((piece) => [piece, make("wbr")]);
+  const pieces = name.split(/(?<=_)|(?<=\p{Ll})(?=\p{Lu})/u);
+  return make("bdi", {}, ...pieces.flatMap((piece) => [piece, make("wbr")]));
 }
 
 export class Picker {
@@ -253,7 +254,7 @@ export class Picker {
       "button",
       { className: "accept", disabled: !offered, onclick: () => this.#accept() },
       offered && keyCap("Enter"),
-      make("span", {}, offered ? verb : "No suggestion", isolated(describeLabel(offered))),
+      make("span", {}, offered ? verb : "No suggestion", breakable(describeLabel(offered))),
     );
   }
 
@@ -268,7 +269,7 @@ export class Picker {
       "button",
       { ariaPressed: String(isChosen), ariaKeyShortcuts: key, onclick: () => this.#choose(name) },
       key && keyCap(key),
-      make("bdi", {}, ...breakable(describeLabel(name))),
+      breakable(describeLabel(name)),
       count > 0 && make("span", { className: "count", ariaHidden: "true" }, number(count)),
     );
   }

@@ -183,7 +183,7 @@ export class Queue {
   /** @param {Row} row */
   #drawRow(row) {
     const known = row.purpose ? null : row.known;
-    const keep = () => this.#answer(known?.label ?? "");
+    const change = () => this.#answer(known?.suspected ?? "");
     fill(
       find("card"),
       rowFacts(row, this.#work),
@@ -203,13 +203,11 @@ export class Queue {
           ", but looks like ",
           make("b", {}, isolated(describeLabel(known.suspected))),
           ". ",
-          make("button", { onclick: keep }, "Keep the label"),
+          make("button", { onclick: change }, "Change it"),
         ),
     );
     const answer = this.#answerTo(row);
-    // Enter must not replace a label with a guess, unless that label is the one in question.
-    const suggestion = answer || suggestionFor(row, this.#work);
-    this.#picker.show(answer ?? "", suggestion);
+    this.#picker.show(answer ?? "", answer || suggestionFor(row, this.#work));
   }
 
   /**

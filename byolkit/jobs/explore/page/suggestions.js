@@ -13,11 +13,12 @@ import { splitLabel } from "./names.js";
  */
 export function suggestionFor(row, work) {
   if (work.isCheck(row)) return "";
+  if (row.known) return row.known.label; // a reflex must not replace the user's label
   const isInNewCluster = work.corpus.summary.clusters[row.cluster]?.isNew;
-  const guess = row.known?.suspected || (isInNewCluster ? "" : row.guess);
+  const guess = isInNewCluster ? "" : row.guess;
   const names = splitLabel(guess);
   if (names.length && names.every((name) => work.classes.includes(name))) return guess;
-  return row.cluster < 0 ? "" : nearestLabel(row, work);
+  return nearestLabel(row, work);
 }
 
 /**
