@@ -39,6 +39,8 @@ from byolkit.core.errors import UserError, plain_errors  # noqa: E402
 from byolkit.core.options import option, parse_options  # noqa: E402
 from byolkit.core.runs.hardware import describe_environment  # noqa: E402
 
+MANY_CORES = 8
+
 # What the scripts import only when they need it. A fork would spend seconds on each.
 LIBRARIES = [
     *(
@@ -74,8 +76,9 @@ class Options:
 def prepare_imports(preload: bool) -> None:
     os.environ.update(
         HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_PROGRESS_BARS="1",
         XDG_CACHE_HOME=SCRATCH.name,
-        OMP_NUM_THREADS="2",
+        OMP_NUM_THREADS="2" if len(os.sched_getaffinity(0)) >= MANY_CORES else "1",
         TOKENIZERS_PARALLELISM="false",
         JAX_PLATFORMS="cpu",  # bm25s starts any JAX, which would take most of the GPU's memory
         TF_CPP_MIN_LOG_LEVEL="3",

@@ -1,11 +1,14 @@
-"""What only a GPU can show. No download is needed."""
+"""What only a GPU can show, and the GPU check at toy size. No download is needed."""
 
+import re
+import sys
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from support.scripts import (
+    ROOT,
     flags,
     launcher,
     logged,
@@ -18,7 +21,7 @@ from support.scripts import (
 
 from byolkit.core.runs import Run
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(params=["text", "image", "coil"])
@@ -30,6 +33,7 @@ def job(request, tiny_model, corpus, pictures, beir, labelled):
     return script, options | {"max_steps": 6}
 
 
+@needs_a_gpu
 def test_the_gpu_logs_what_the_cpu_logs(job):
     script, options = job
     assert run_here(script, **options | {"output_dir": "cpu"}) == 0
@@ -38,6 +42,7 @@ def test_the_gpu_logs_what_the_cpu_logs(job):
     assert logged("run", "loss") == pytest.approx(logged("cpu", "loss"), rel=2e-2)
 
 
+@needs_a_gpu
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_mixed_precision_trains_and_resumes(job, precision):
     script, options = job
@@ -49,9 +54,11 @@ def test_mixed_precision_trains_and_resumes(job, precision):
     assert results("run")["train_loss"] > 0
 
 
+@needs_a_gpu
 def test_a_step_waits_for_the_device_once(job, monkeypatch):
     script, options = job
-    steps, syncs = Run.steps, []
+    steps = Run.steps
+    syncs = []
 
     def watched(run, loader):
         for step, batches in steps(run, loader):
@@ -78,3 +85,14 @@ def test_two_gpus_log_what_one_logs(job):
     assert "x 2 devices" in output
     assert run_here(script, cpu=False, **options | {"output_dir": "alone"}) == 0
     assert logged("run", "loss") == pytest.approx(logged("alone", "loss"), rel=2e-2)
+
+
+def test_the_gpu_check_runs_at_toy_size():
+    """One check of each kind."""
+    checks = ["train/sentences/fp32", "use/search", "speed/static"]
+    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--checks", *checks]
+    run_process(command, timeout=600)
+    report = Path("gpu-check.md").read_text()
+    assert report.count("| passed |") == 4
+    assert re.search(r"resumed; first loss (\S+) \(CPU \1\)", report)
+    assert re.search(r"examples a second; \d+% waiting for data; \S+ of the matmul rate", report)

@@ -66,13 +66,14 @@ def _default_recipes() -> dict[str, Command]:
     configs = ROOT / "configs"
     sentences = {"config": configs / "text_adapt.yaml", "model_name_or_path": "minilm"}
     roberta = {"model_name_or_path": "roberta-base", "train_file": "corpus.txt"}
+    scratch = {"arch": "resnet50", "image_size": 224}
     distilling = {"config": configs / "image_adapt.yaml", "init_from": "resnet"}
     coil = {"config": configs / "coil_cpu.yaml", "model_name_or_path": "minilm"}
     return {
         "sentences": Command(_TEXT, sentences | {"teacher": "e5", "train_file": "corpus.txt"}),
         "masked-lm": Command(_TEXT, roberta),
         "two-views": Command(_TEXT, roberta | {"num_neighbors": 0}),
-        "image-byol": Command(_IMAGE, {"arch": "resnet50", "train_dir": "photos"}),
+        "image-byol": Command(_IMAGE, scratch | {"train_dir": "photos"}),
         "image-teacher": Command(_IMAGE, distilling | {"teacher": "dinov2", "train_dir": "photos"}),
         "coil": Command("train_coil.py", coil | {"beir_dir": "beir"}),
         "static": Command("train_static.py", {"teacher": "minilm", "train_file": "corpus.txt"}),
@@ -85,11 +86,12 @@ def _trainers(has_gpu: bool) -> dict[str, Command]:
     few = {"train_file": "few.txt"}
     labelled = {"model_name_or_path": "minilm", "labels_file": "labelled.csv"}
     small_roberta = few | {"model_name_or_path": "roberta-small"}
+    backbone = "resnet18" if has_gpu else "small_cnn"
     changes = {
         "sentences": few | {"labels_file": "labelled.csv"},
         "masked-lm": small_roberta,
         "two-views": small_roberta,
-        "image-byol": {"train_dir": "shapes", "arch": "resnet18", "image_size": 32},
+        "image-byol": {"train_dir": "shapes", "arch": backbone, "image_size": 32},
         "image-teacher": {"train_dir": "shapes"},
         "coil": {"max_passage_length": 64},
         "static": few | {"num_lone_words": 100},
@@ -206,8 +208,8 @@ def _timed_jobs(precision: str, has_gpu: bool) -> dict[str, tuple[Command, str]]
         endless["per_device_train_batch_size"] = 4
     jobs = {}
     for name, command in _default_recipes().items():
-        if name == "image-byol":
-            command = command.changed(image_size=224 if has_gpu else 32)
+        if name == "image-byol" and not has_gpu:
+            command = command.changed(arch="small_cnn", image_size=32)
         options = endless | {"output_dir": f"timed-{name}", "max_eval_samples": 8}
         jobs[name] = command.changed(**options), precision
     texts = {"model": "minilm", "input": "many.txt", "output": "texts.npy"}

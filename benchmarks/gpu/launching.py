@@ -125,7 +125,8 @@ def measure(command: Command, precision: str, *, warm_up: int, timed: int) -> Sp
         flops_per_example = counter.get_total_flops() / count_examples(item)
         fcntl.flock(lock, fcntl.LOCK_UN)
         fcntl.flock(lock, fcntl.LOCK_EX)
-        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        if torch.cuda.is_initialized():
+            torch.set_num_threads(len(os.sched_getaffinity(0)))
         yield next(items)  # the device may have idled meanwhile
 
         examples = 0

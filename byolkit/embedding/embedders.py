@@ -4,7 +4,7 @@ import hashlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import numpy as np
 import torch
 from accelerate.state import AcceleratorState, is_initialized
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, normalize
 from tqdm import tqdm
 
 from byolkit.core.console import warn
-from byolkit.core.data.cache import cache_folder, digest
+from byolkit.core.data.cache import cache_folder
 from byolkit.core.errors import UserError
 from byolkit.core.options.fields import fill
 from byolkit.core.outcome import BASE_MODEL_FOLDER
@@ -119,7 +119,7 @@ class Embedder(ABC, Generic[Content]):
         total = len(inputs) if isinstance(inputs, list) else None
         remaining = iter(inputs)
         first = list(islice(remaining, total or _CHECKED_ROWS))
-        self._check([item.content for item in first if item.content])
+        self._look_at([item.content for item in first if item.content])
         skipped: list[Input] = []
         with tqdm(total=total, unit=" rows", file=sys.stdout, disable=None, leave=False) as bar:
             for chunk in self._chunks(chain(first, remaining)):
@@ -131,10 +131,12 @@ class Embedder(ABC, Generic[Content]):
             self._warnings.add(message)  # a script may read one file twice
             warn(message)
 
-    def encode(self, inputs: Sequence[Input]) -> tuple[list[Input], Floats]:
-        """The usable inputs, and their unit vectors."""
+    def encode(
+        self, inputs: Sequence[Input], dtype: DTypeLike = np.float32
+    ) -> tuple[list[Input], Floats]:
+        """The usable inputs, and their unit vectors (inputs, size)."""
         items: list[Input] = []
-        kept = np.empty((len(inputs), self.size), np.float32)  # blocks would take twice the memory
+        kept = np.empty((len(inputs), self.size), dtype)  # blocks would take twice the memory
         for chunk, vectors in self.batches(list(inputs)):
             usable = np.flatnonzero(~np.isnan(vectors[:, 0]))
             kept[len(items) : len(items) + len(usable)] = unit(vectors[usable])
@@ -147,7 +149,7 @@ class Embedder(ABC, Generic[Content]):
 
     def _embed_chunk(self, chunk: list[Input]) -> tuple[Floats, list[Input]]:
         """The chunk's vectors, and its unusable inputs with their faults."""
-        keys = [self.key(item) for item in chunk]
+        keys = self._cache_keys(chunk)
         found = self._cache.get(keys)
         new = {key: item for key, item in zip(keys, chunk, strict=True) if key not in found}
         loaded = dict(zip(new, self._load(list(new.values())), strict=True))
@@ -167,6 +169,9 @@ class Embedder(ABC, Generic[Content]):
         missing = np.full(self.size, np.nan, np.float32)
         return np.stack([found.get(key, missing) for key in keys]), unusable
 
+    def _cache_keys(self, items: list[Input]) -> list[bytes]:
+        return [self.key(item) for item in items]
+
     def _cache_file(self) -> Path:
         """Vectors of different precisions never share a file."""
         precision = "int8" if self._is_int8 else str(self._autocast) if self._autocast else False
@@ -180,8 +185,8 @@ class Embedder(ABC, Generic[Content]):
         return torch.autocast(self._device.type, self._autocast)
 
     @abstractmethod
-    def _check(self, contents: list[str]) -> None:
-        """Refuse these inputs, if the model cannot read many of them."""
+    def _look_at(self, contents: list[str]) -> None:
+        """Get ready for these inputs, or refuse them if the model cannot read many of them."""
 
     @abstractmethod
     def _unrelated_contents(self) -> list[Content]: ...
@@ -243,7 +248,7 @@ class TextEmbedder(Embedder[str]):
         ]
         return has_text & (np.array(sums) >= 0)
 
-    def _check(self, contents: list[str]) -> None:
+    def _look_at(self, contents: list[str]) -> None:
         if not self._is_format_1:
             check_reads(self.encoder.tokenizer.backend_tokenizer, contents, self.name, "--model")
 
@@ -328,7 +333,7 @@ class StaticEmbedder(Embedder[str]):
         means = [mean for texts in batches for mean in self._mean_votes.encode(texts)[:, 0]]
         return super().can_read(items) & (np.array(means) >= 0)
 
-    def _check(self, contents: list[str]) -> None:
+    def _look_at(self, contents: list[str]) -> None:
         check_reads(self.encoder.tokenizer, contents, self.name, "--model")
 
     def _unrelated_contents(self) -> list[str]:
@@ -345,6 +350,7 @@ class ImageEmbedder(Embedder[Tensor]):
         self, name: str, device: torch.device, options: EmbeddingOptions, usage: Usage
     ) -> None:
         from byolkit.vision.embedding import ImageEncoder
+        from byolkit.vision.reading import ImageReader
 
         self.encoder = ImageEncoder(
             name,
@@ -352,21 +358,21 @@ class ImageEmbedder(Embedder[Tensor]):
             image_fit=options.image_fit,
             pixel_range=options.pixel_range,
         )
-        fingerprint = digest(self.encoder.weights_fingerprint, self.encoder.settings)
+        self._usual_reader = ImageReader(self.encoder.settings)
+        self._reader = self._usual_reader  # for the latest files, which may have over 8 bits
+        fingerprint = self.encoder.fingerprint
         super().__init__(name, self.encoder.to(device), self.encoder.size, fingerprint, usage)
 
     @staticmethod
     def inputs(
         pattern: str, flag: str, text_column: ColumnNames = None, id_column: str | None = None
     ) -> Iterator[Input]:
-        from byolkit.vision.sources import image_files
+        from byolkit.vision.files import image_files
 
         return (Input(path, path, id=path) for path in map(str, image_files(pattern, flag)))
 
     def key(self, item: Input) -> bytes:
-        with suppress(OSError), open(item.content, "rb") as file:  # decoding names the fault
-            return hashlib.file_digest(file, "sha256").digest()
-        return b""
+        return self._usual_reader.keys([item.content])[0]
 
     def embed(self, contents: Sequence[Tensor]) -> Tensor:
         with self._mixed_precision():
@@ -374,22 +380,23 @@ class ImageEmbedder(Embedder[Tensor]):
 
     def small(self, path: str, side: int = 96) -> "Image":
         """A usable image for Pillow, quickly: perhaps not much over `side` pixels."""
-        from byolkit.vision.decoding import decode
+        return self._reader.thumbnail(path, side)
 
-        return decode(Path(path), side, self.encoder.settings["pixel_range"])[0]
+    def _look_at(self, contents: list[str]) -> None:
+        # A stored classifier fixes the pixel range, so the user could not follow any advice.
+        may_refuse = not self.usage.classifier_format
+        self._reader = self._reader.for_files(
+            contents, self.encoder.settings, may_refuse=may_refuse
+        )
 
-    def _check(self, contents: list[str]) -> None:
-        from byolkit.vision.decoding import check_contrast
-
-        # A stored classifier fixes the pixel range, so the user could not follow the advice.
-        if not (self.encoder.settings["pixel_range"] or self.usage.classifier_format):
-            check_contrast(list(map(Path, contents[:: len(contents) // 32 + 1])))
+    def _cache_keys(self, items: list[Input]) -> list[bytes]:
+        return self._reader.keys([item.content for item in items])
 
     def _unrelated_contents(self) -> list[Tensor]:
         """Noise, from coarse to fine."""
         generator = torch.Generator().manual_seed(0)
         noise = [torch.rand(4, 3, side, side, generator=generator) for side in (3, 6, 12, 24)]
-        size = self.encoder.settings["image_size"]
+        size = self.encoder.settings.image_size
         return list(torch.cat([interpolate(images, size) for images in noise]))
 
     def _chunks(self, inputs: Iterator[Input]) -> Iterator[list[Input]]:
@@ -397,9 +404,7 @@ class ImageEmbedder(Embedder[Tensor]):
             yield chunk
 
     def _load(self, items: list[Input]) -> Iterable[Input]:
-        from byolkit.vision.embedding import image_inputs
-
-        return image_inputs([Path(item.content) for item in items], self.encoder.settings)
+        return self._reader.read([item.content for item in items])
 
 
 def _everyday_sentences() -> list[str]:

@@ -155,25 +155,26 @@ def _image_trial(
     normalized: bool,
 ) -> Trial:
     """Writes the config of an image processor that prepares the graph's inputs."""
-    from byolkit.vision.embedding import image_inputs
     from byolkit.vision.pretrained import processor_config
+    from byolkit.vision.reading import ImageReader
     from byolkit.vision.shapes import draw_shapes
 
     settings = embedder.encoder.settings
     config = json.loads(processor_config(settings)) | {"do_normalize": False}
     (folder / "preprocessor_config.json").write_text(json.dumps(config, indent=2))
     if sample:
-        decoded = image_inputs([Path(item.content) for item in sample], settings)
+        paths = [item.content for item in sample]
+        decoded = ImageReader.for_files(paths, settings, may_refuse=False).read(paths)
         images = [item.content for item in decoded if item.content is not None]
     else:
         shapes = torch.from_numpy(draw_shapes(6)[0]).permute(0, 3, 1, 2) / 255
-        images = list(interpolate(shapes, settings["image_size"], mode="bilinear"))
+        images = list(interpolate(shapes, settings.image_size, mode="bilinear"))
     if not images:
         raise UserError(_NOTHING_USABLE)
     vectors = torch.cat([embedder.embed(batch) for batch in _in_batches(images)])
     example = {"pixel_values": torch.stack(images[:1] * _TRACED_ROWS).contiguous()}
     batches = [{"pixel_values": torch.stack(batch).contiguous()} for batch in _in_batches(images)]
-    facts = {name: settings[name] for name in ("image_size", "image_fit", "pixel_range")}
+    facts = {name: getattr(settings, name) for name in ("image_size", "image_fit", "pixel_range")}
     graph = ImageGraph(embedder, classifier, normalized)
     return Trial(graph, example, batches, vectors, vectors, facts)
 

@@ -37,8 +37,8 @@ class ImageGraph(Graph):
         super().__init__(classifier, normalizes)
         settings = embedder.encoder.settings
         self.backbone = embedder.encoder.backbone.to(memory_format=torch.contiguous_format)
-        self.mean = torch.tensor(settings["image_mean"])[:, None, None]
-        self.std = torch.tensor(settings["image_std"])[:, None, None]
+        self.mean = torch.tensor(settings.image_mean)[:, None, None]
+        self.std = torch.tensor(settings.image_std)[:, None, None]
 
     def forward(self, pixel_values: Tensor) -> list[Tensor]:
         vectors = self.backbone((pixel_values - self.mean) / self.std)
