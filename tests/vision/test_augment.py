@@ -101,9 +101,9 @@ def test_normalisation_passes_gradients_on(size):
 @pytest.mark.parametrize("size", [(300, 300), (375, 500), (100, 900)])
 def test_boxes_are_distributed_as_random_resized_crops(size):
     torch.manual_seed(0)
-    picture = torch.empty(1, *size)
+    image = torch.empty(1, *size)
     theirs = np.array(
-        [RandomResizedCrop.get_params(picture, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
+        [RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
     )
     ours = Draws(mix(np.arange(2000)), 0).boxes(np.array([size] * 2000), 0.08) * [*size, *size]
     assert (ours[:, :2] + ours[:, 2:] <= np.array(size) + 1e-6).all()
@@ -112,10 +112,10 @@ def test_boxes_are_distributed_as_random_resized_crops(size):
 
 
 def views(count, view, seeds=None, device="cpu", **settings):
-    pictures = ImageBatch(
+    images = ImageBatch(
         PIXELS[:1].expand(count, -1, -1, -1).to(device), np.full((count, 2), 48), None, None
     )
-    batch = script.Batch(pictures, mix(np.arange(count)) if seeds is None else seeds)
+    batch = script.Batch(images, mix(np.arange(count)) if seeds is None else seeds)
     return script.random_view(batch, view, filled_options(image_size=48, **settings))
 
 

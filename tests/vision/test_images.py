@@ -64,7 +64,7 @@ def everything(examples):
 @pytest.mark.parametrize(
     ("mode", "kind"), [("P", "PNG"), ("RGBA", "PNG"), ("CMYK", "TIFF"), ("RGB", "BMP")]
 )
-def test_colour_modes_give_the_same_picture(mode, kind):
+def test_colour_modes_give_the_same_image(mode, kind):
     image = Image.fromarray(COLOURS)
     image = image.quantize() if mode == "P" else image.convert(mode)
     assert np.abs(pixels(encoded(image, kind)) - COLOURS).max() <= 1
@@ -126,7 +126,7 @@ def test_exif_rotation_is_applied_to_pixels_and_size(kind):
 
 @pytest.mark.parametrize("bits", [12, 16])
 @pytest.mark.parametrize("is_format_1", [False, True])
-def test_deep_pictures_keep_their_contrast(bits, is_format_1):
+def test_deep_images_keep_their_contrast(bits, is_format_1):
     deep = (COLOURS / 255 * (2**bits - 1)).round().astype(np.uint16)
     greys = [encoded(Image.fromarray(deep[..., 0]), kind) for kind in ("PNG", "TIFF")]
     ends = (0, 0) if is_format_1 else find_pixel_range(greys)
@@ -142,7 +142,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
         decode(png(side, side, 8, []), 32, ())
 
 
-def test_unreadable_pictures_are_named_and_every_storage_gives_the_same_rest(capsys):
+def test_unreadable_images_are_named_and_every_storage_gives_the_same_rest(capsys):
     save_shapes("d", 12)
     Image.fromarray(COLOURS).resize((90, 20)).save("d/disc/WIDE.JPG")
     Path("d/disc/cut.jpg").write_bytes(Path("d/disc/WIDE.JPG").read_bytes()[:-200])
@@ -165,7 +165,7 @@ def test_unreadable_pictures_are_named_and_every_storage_gives_the_same_rest(cap
 
 
 @pytest.mark.parametrize("bytes_hashed", [0, 10**9])
-def test_the_cache_notices_any_repainted_picture_of_the_same_size(bytes_hashed, monkeypatch):
+def test_the_cache_notices_any_repainted_image_of_the_same_size(bytes_hashed, monkeypatch):
     monkeypatch.setattr("byolkit.jobs.image.sources._BYTES_HASHED", bytes_hashed)
     Path("d").mkdir()
     for number in range(4):
@@ -302,13 +302,13 @@ def test_the_probes_equal_a_weighted_vote_and_a_penalised_softmax(classes):
     assert linear_classes(known, labels * 0 + 1, queries).unique().tolist() == [1]
 
 
-def test_cross_validation_never_lets_a_picture_vote_for_itself():
+def test_cross_validation_never_lets_an_image_vote_for_itself():
     rows = torch.arange(200)
     noise = Features(torch.randn(200, 300, generator=torch.manual_seed(0)), rows % 2, rows)
     assert all(0.35 < accuracy < 0.65 for accuracy in probe_metrics(noise, None).values())
 
 
-def test_a_workbook_labels_pictures_and_a_copy_counts_once(pictures):
+def test_a_workbook_labels_images_and_a_copy_counts_once(pictures):
     import openpyxl
 
     files = sorted(Path(save_shapes("d", 12, skip=60)).rglob("*.png"))

@@ -1,4 +1,4 @@
-"""Any backbone, a teacher, neighbours, the proof, and images that are no squares."""
+"""Any backbone, a teacher, neighbours, before and after, and images that are not square."""
 
 import re
 import shutil
@@ -72,11 +72,11 @@ def config(folder="run"):
 
 
 @pytest.mark.parametrize("kind", ["timm/test_resnet", "timm/test_vit", "dinov2", "vit", "resnet"])
-def test_a_start_brings_its_settings_and_its_export_loads_in_its_library(
+def test_a_base_model_brings_its_settings_and_its_export_loads_in_its_library(
     toy, kind, pictures, monkeypatch
 ):
     save_vision_model("start", kind)
-    picture = next(pictures.rglob("*.png"))
+    image = next(pictures.rglob("*.png"))
     options = toy(init_from="start", arch=None, image_size=None, max_steps=2)
     with signal_at(1):
         assert run_here(IMAGE, **options) == 143
@@ -85,17 +85,17 @@ def test_a_start_brings_its_settings_and_its_export_loads_in_its_library(
         config()[name] for name in ("image_size", "image_std", "optimizer", "backbone_rate_factor")
     ]
     assert learned == [32, [0.3] * 3, "adamw", 0.03 if "resnet" in kind else 0.003]
-    [trained], [untouched] = embedded("run/model", picture), embedded("start", picture)
-    assert not np.array_equal(trained, untouched)
+    [trained], [baseline] = embedded("run/model", image), embedded("start", image)
+    assert not np.array_equal(trained, baseline)
     np.testing.assert_allclose(
-        trained, features_in_its_own_library("run/model", kind, picture), atol=1e-4
+        trained, features_in_its_own_library("run/model", kind, image), atol=1e-4
     )
     if not kind.startswith("timm/"):  # timm's own preparation crops a rim off
         np.testing.assert_allclose(
-            untouched, features_in_its_own_library("start", kind, picture), atol=1e-4
+            baseline, features_in_its_own_library("start", kind, image), atol=1e-4
         )
     monkeypatch.chdir("run/model")
-    shutil.copy(picture, "image.jpg")
+    shutil.copy(image, "image.jpg")
     exec(re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.S)[1], names := {})
     np.testing.assert_allclose(names["features"].detach()[0], trained, atol=1e-4)
 
@@ -157,7 +157,7 @@ def test_neighbours_resume_exactly_and_two_processes_stay_equal_on_a_vit(toy):
     assert run_here(IMAGE, **options | {"max_steps": 5}) == 0
 
 
-def test_labels_give_the_proof_and_a_metadata_file_is_found(toy, capsys):
+def test_labels_give_a_verdict_and_a_metadata_file_is_found(toy, capsys):
     save_shapes("labelled", 30, skip=40)
     files = sorted(Path("labelled").rglob("*.png"))
     Path("labels.csv").write_text("path,label\n" + "".join(f"{f},{f.parent.name}\n" for f in files))
@@ -230,7 +230,7 @@ def test_no_file_of_a_model_names_a_path(methods):
         assert b"acme" not in path.read_bytes(), path.name
 
 
-def test_before_is_the_start_at_its_own_size_which_stays_best_as_it_is(toy):
+def test_the_baseline_is_the_base_model_at_its_own_size_which_stays_best_as_it_is(toy):
     for number in range(12):  # stripes across or down, too fine for the run's 16 pixels
         signs = np.indices((32, 32))[number % 2] % 2 * 2 - 1
         stripes = 100 + 100 * signs * np.outer(np.hanning(32), np.hanning(32))
@@ -240,11 +240,11 @@ def test_before_is_the_start_at_its_own_size_which_stays_best_as_it_is(toy):
     save_vision_model("start", "timm/test_vit")
     options = toy(init_from="start", arch=None, labels_file="fine", max_steps=1)
     assert run_here(IMAGE, **options) == 0
-    untouched, labels = embedded("start", "fine"), np.arange(12) // 6
+    baseline, labels = embedded("start", "fine"), np.arange(12) // 6
     scores = logged("run", "eval_map")
-    assert scores[0] == pytest.approx(mean_average_precision(untouched, labels), abs=1e-3)
+    assert scores[0] == pytest.approx(mean_average_precision(baseline, labels), abs=1e-3)
     assert scores[0] > scores[1]
-    np.testing.assert_allclose(embedded("run", "fine"), untouched, atol=1e-5)
+    np.testing.assert_allclose(embedded("run", "fine"), baseline, atol=1e-5)
 
     assert run_here(IMAGE, **toy(init_from="run", arch=None, image_size=None, output_dir="b")) == 0
     assert config("b")["image_size"] == 32
@@ -266,8 +266,8 @@ def test_a_teacher_that_overflows_runs_in_fp32_and_a_broken_one_is_refused(toy, 
         is_broken, half = False, {"ACCELERATE_MIXED_PRECISION": "bf16"}
         assert run_here(IMAGE, **options, cache_dir="half", env=half) == 0
     assert run_here(IMAGE, **options | {"output_dir": "other"}, cache_dir="full") == 0
-    found, wanted = (np.load(next(Path(f).glob("teacher*/*.npy"))) for f in ("half", "full"))
-    np.testing.assert_array_equal(found, wanted)
+    found, expected = (np.load(next(Path(f).glob("teacher*/*.npy"))) for f in ("half", "full"))
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_teachers_cached_vectors_belong_to_one_fit(toy, capsys):
@@ -279,7 +279,7 @@ def test_a_teachers_cached_vectors_belong_to_one_fit(toy, capsys):
         assert "The teacher is embedding" in capsys.readouterr().out
 
 
-def test_a_resume_notices_a_picture_in_another_class(toy, capsys):
+def test_a_resume_notices_an_image_in_another_class(toy, capsys):
     save_shapes("d")
     with signal_at(2):
         assert run_here(IMAGE, **toy(train_dir="d")) == 143
@@ -289,7 +289,7 @@ def test_a_resume_notices_a_picture_in_another_class(toy, capsys):
     assert weights("run/checkpoint-2").keys() == before.keys()
 
 
-def test_labels_that_arrive_late_compare_a_backbone_with_its_start(toy):
+def test_labels_that_arrive_late_compare_a_backbone_with_its_base_model(toy):
     save_vision_model(Path("start"), "timm/test_resnet")
     options = toy(init_from="start", arch=None, labels_file=save_shapes("labelled", 40, skip=48))
     assert run_here(IMAGE, **options) == 0
@@ -302,7 +302,7 @@ def test_labels_that_arrive_late_compare_a_backbone_with_its_start(toy):
     assert "verdict" not in results("alone")
 
 
-def test_folders_that_are_no_classes_never_make_a_run_mean_its_start(toy):
+def test_folders_that_are_no_classes_never_make_a_run_mean_its_base_model(toy):
     for number, path in enumerate(sorted(Path(save_shapes("dcim", 100, False)).iterdir())):
         (folder := Path(f"dcim/10{number // 34}CANON")).mkdir(exist_ok=True)
         path.rename(folder / path.name)
@@ -311,7 +311,7 @@ def test_folders_that_are_no_classes_never_make_a_run_mean_its_start(toy):
     assert model_folder("run", "--model", "embed") == "run/model"
 
 
-def test_a_backbone_that_late_labels_find_worse_gives_way_to_its_start(toy):
+def test_a_backbone_that_late_labels_find_worse_gives_way_to_its_base_model(toy):
     assert run_here(IMAGE, **toy(output_dir="first", max_steps=1)) == 0
     for shade in range(40):
         Path(f"labelled/{shade % 2}").mkdir(parents=True, exist_ok=True)

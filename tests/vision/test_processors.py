@@ -22,9 +22,9 @@ LAYERS |= {"intermediate_size": 16}
 
 
 def assert_sees_as_its_processor(model):
-    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), "u1"))
-    picture.save("a.png")
-    inputs = transformers.AutoImageProcessor.from_pretrained("start")(picture, return_tensors="pt")
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), "u1"))
+    image.save("a.png")
+    inputs = transformers.AutoImageProcessor.from_pretrained("start")(image, return_tensors="pt")
     encoder = ImageEncoder("start")
     [prepared] = ImageReader(encoder.settings).read(["a.png"])
     expected = model.eval()(**inputs).pooler_output.flatten(1)

@@ -35,7 +35,7 @@ def toy(pictures):
     return lambda **changes: toy_options(pictures, **changes)
 
 
-def test_the_demo_learns_shows_pictures_and_does_not_warn(capsys):
+def test_the_demo_learns_shows_images_and_does_not_warn(capsys):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     quick = {"image_size": 16, "head_hidden_size": 256, "max_probe_samples": 120, "num_threads": 1}
