@@ -110,7 +110,7 @@ from byolkit.neighbors.search import Floats
 from byolkit.readers.inputs import Input
 
 MAX_CORPUS_ROWS = 20_000  # to learn from. More would add time, and little else.
-TYPICAL_ROWS = 300
+TYPICAL_ROWS = 300  # enough for the few quantiles that are taken of them
 
 
 def fit(
@@ -205,10 +205,9 @@ def classify(options: Options, device: torch.device) -> None:
     figures = None
     if classifier is None:
         inputs = list(inputs)
-        is_same_file = options.unlabelled_file == options.input
-        corpus = (
-            inputs if is_same_file else list(read(options.unlabelled_file, "--unlabelled_file"))
-        )
+        corpus = inputs
+        if options.unlabelled_file != options.input:
+            corpus = list(read(options.unlabelled_file, "--unlabelled_file"))
         user_labels = load_labels(options, embedder, inputs, corpus)
         label_of = user_labels.label_of
         classifier, figures = train(options, embedder, user_labels, inputs, corpus)

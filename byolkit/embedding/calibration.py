@@ -35,7 +35,7 @@ _USUAL_SIMILARITY = 1 / 4  # of a new row, from the unrelated inputs (0) to a cl
 _EDGE_POSITION = 1 / 3  # from the unrelated inputs (0) to the median held-out row (1)
 _LOST_IN_DOMAIN = 0.025  # at most this fraction of the held-out rows lies beyond the edge
 _ENOUGH_ROWS = 20  # to tell how similar to the classes a usual row is
-_LOW_END = 2.7  # of a normal distribution's 2.5% point, in steps from its 95% to its 75% point
+_LOW_END = 2.7  # A normal 2.5% quantile lies so many times (q95 - q75) below q75.
 _EDGE_WIDTH = 1 / 24  # of its distance to the median row. A wide edge blurs the ranking by margin.
 
 

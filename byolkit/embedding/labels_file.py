@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from byolkit.embedding.classifier import Mask
 from byolkit.embedding.duplicates import first_duplicates
 from byolkit.embedding.embedders import Embedder, ImageEmbedder
 from byolkit.embedding.labelled import CLASS_NAME, LabelledVectors
-from byolkit.embedding.matching import has_lost_its_letters, match_labels, text_key
+from byolkit.embedding.matching import match_labels, refuse_lost_texts, text_key
 from byolkit.embedding.options import InputOptions
 from byolkit.formats.trained_rows import read_trained_rows, text_hash
 from byolkit.neighbors.search import Floats
@@ -23,7 +24,6 @@ from byolkit.readers.tables import read_rows
 
 _MAX_CLASS_NAMES = 500
 _MAX_NAME_LENGTH = 80
-_MAX_LOST_FRACTION = 0.05  # of the labelled texts. So many may really be "????".
 
 
 class UserLabels(NamedTuple):
@@ -55,9 +55,9 @@ def load_labels(
             restored = dict(zip(map(id, lost), found.labelled, strict=True))
             rows = [restored.get(id(row), row) for row in rows]
             lost = found.unmatched
-        _refuse_lost_texts(lost, len(rows))
+        refuse_lost_texts(lost, len(rows), "--input")
 
-    items, vectors = embedder.encode(_readable(rows, embedder))
+    items, vectors = _embed_readable(rows, embedder)
     if not any(item.label != NO_CLASS for item in items):
         raise UserError(
             f"--labels_file: no usable row of {options.labels_file} has a label. Fill some in, or "
@@ -134,27 +134,18 @@ def _read_images(options: InputOptions) -> list[Input]:
     return [row._replace(content=row.name, id=row.name) for row in rows]
 
 
-def _refuse_lost_texts(rows: Sequence[Input], num_labelled: int) -> None:
-    """`rows` are those that no corpus could restore."""
-    lost = [row for row in rows if has_lost_its_letters(row.content)]
-    if len(lost) > max(1, _MAX_LOST_FRACTION * num_labelled):
-        raise UserError(
-            f"{lost[0].name}: this text and {len(lost) - 1:,} more have question marks for "
-            "letters, as when Excel saves plain CSV. Give --input the file that the sheet was "
-            "drawn from, and they are restored by their ids. Or save the sheet as CSV UTF-8."
-        )
-
-
-def _readable(rows: list[Input], embedder: Embedder) -> list[Input]:
+def _embed_readable(rows: list[Input], embedder: Embedder) -> tuple[list[Input], Floats]:
     """To the model all unreadable texts look alike, so they would teach it nonsense."""
-    can_read = embedder.can_read(rows)
-    unread = [row.id or row.name for row, ok in zip(rows, can_read, strict=True) if not ok]
-    if unread:
-        warn(
-            f"the model cannot read {counted(len(unread), 'labelled row')} ({listing(unread)}). "
-            "They keep their labels, and the classifier does not learn from them."
-        )
-    return [row for row, ok in zip(rows, can_read, strict=True) if ok]
+    items, vectors = embedder.encode(rows)  # which refuses a model that cannot read most of them
+    can_read = embedder.can_read(items)
+    if can_read.all():
+        return items, vectors
+    unread = [item.id or item.name for item in compress(items, ~can_read)]
+    warn(
+        f"the model cannot read {counted(len(unread), 'labelled row')} ({listing(unread)}). "
+        "They keep their labels, and the classifier does not learn from them."
+    )
+    return list(compress(items, can_read)), vectors[can_read]
 
 
 def _distinct(items: list[Input], vectors: Floats, embedder: Embedder) -> tuple[list[int], Mask]:

@@ -12,11 +12,13 @@ from collections.abc import Callable, Hashable, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from byolkit.core.errors import UserError
 from byolkit.readers.inputs import Input
 
 _TRUSTED_AGREEMENT = 0.8  # the rest may be texts that the user has edited
 _EDITED_SIMILARITY = 0.8
 _COMPARED_CHARACTERS = 1000
+_MAX_LOST_FRACTION = 0.05  # of the labelled texts. So many may really be "????".
 # Single-byte code pages, in which misread text ends up, have no letters from here on.
 _FIRST_EAST_ASIAN = "\u2e80"
 _PLACE_IN_FILE = re.compile(r", (line|row|item) \d+$")
@@ -78,7 +80,18 @@ def match_labels(rows: Sequence[Input], corpus: Sequence[Input], key: Key = text
     return Matches(labelled, unmatched, label_of)
 
 
-def has_lost_its_letters(text: str) -> bool:
+def refuse_lost_texts(unmatched: Sequence[Input], num_labelled: int, corpus_flag: str) -> None:
+    """Raise UserError if many labelled texts have lost their letters, and no corpus has them."""
+    lost = [row for row in unmatched if _has_lost_its_letters(row.content or "")]
+    if len(lost) > max(1, _MAX_LOST_FRACTION * num_labelled):
+        raise UserError(
+            f"{lost[0].name}: this text and {len(lost) - 1:,} more have question marks for "
+            f"letters, as when Excel saves plain CSV. Give {corpus_flag} the file that the sheet "
+            "was drawn from, and they are restored by their ids. Or save the sheet as CSV UTF-8."
+        )
+
+
+def _has_lost_its_letters(text: str) -> bool:
     """Whether it is mostly the question marks that stand for what an encoding lacks."""
     lost = text.count("?") + text.count("\N{REPLACEMENT CHARACTER}")
     return lost > max(3, sum(map(str.isalpha, text)))
@@ -124,7 +137,7 @@ def _match_by_id(rows: Sequence[Input], corpus: Sequence[Input]) -> dict[int, in
     partner = {}
     for numbers in files.values():
         found = {}
-        edited = {}
+        others = {}
         for number in numbers:
             text = text_key(rows[number])
             places = places_of[_id_key(rows[number].id or "")]
@@ -132,10 +145,13 @@ def _match_by_id(rows: Sequence[Input], corpus: Sequence[Input]) -> dict[int, in
             if agreeing:
                 same_id = (place for place in agreeing if corpus[place].id == rows[number].id)
                 found[number] = next(same_id, agreeing[0])
-            elif len(places) == 1 and _is_edited_to(text_key(corpus[places[0]]), text):
-                edited[number] = places[0]
+            elif len(places) == 1:
+                others[number] = places[0]
         if len(found) >= _TRUSTED_AGREEMENT * len(numbers):
-            partner |= found | edited
+            partner |= found
+            for number, place in others.items():
+                if _is_edited_to(text_key(corpus[place]), text_key(rows[number])):
+                    partner[number] = place
     return partner
 
 
@@ -149,8 +165,8 @@ def _is_saved_as(original: str, saved: str) -> bool:
 
     A character beyond ASCII becomes one other, or one for each of its UTF-16 units or UTF-8 bytes.
     """
-    if original == saved:
-        return True
+    if original == saved or original.isascii():
+        return original == saved
     for encoding, unit_size in (("utf-32-le", 4), ("utf-16-le", 2), ("utf-8", 1)):
         widths = [len(letter.encode(encoding, "replace")) // unit_size for letter in original]
         if sum(widths) == len(saved):

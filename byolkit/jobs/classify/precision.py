@@ -26,7 +26,8 @@ NO_LABELS = 1.01  # a threshold that no score reaches
 # set of new rows differs a little from the corpus.
 _CONFIDENCE = 0.92
 _WEIGHT_OF_A_ROW = 0.7  # in the likelihood
-_MISTAKES_FACTOR = 1.15
+_EXTRA_MISTAKES = 25  # divided by the number of guesses: a quarter more, with 100 of them
+_LEAST_EXTRA_MISTAKES = 0.1
 # The binomial bound is tried at every threshold, so it gets more opportunities to be lucky.
 _BINOMIAL_CONFIDENCE = 0.975
 _MAX_CURVE_GUESSES = 1000  # with more, the curve's shape would be a larger error than chance is
@@ -175,7 +176,8 @@ def _curve_bounds(guesses: Guesses, multiple: float) -> Reals:
     quantiles = np.quantile(
         precisions, 1 - _CONFIDENCE, axis=0, weights=weights[is_likely], method="inverted_cdf"
     )
-    return 1 - _MISTAKES_FACTOR * (1 - quantiles)
+    extra = max(_EXTRA_MISTAKES / (multiple * len(logits)), _LEAST_EXTRA_MISTAKES)
+    return (1 - (1 + extra) * (1 - quantiles)).clip(0)
 
 
 def _log_normal(values: Reals, mean: float, std: float) -> Reals:
