@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench gpu-wheels gpu-check
+.PHONY: install demo test lint lint-page bench gpu-wheels gpu-check
 
 install: .venv/installed
 
@@ -27,7 +27,14 @@ gpu-wheels: install
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(FLAGS)
 
-lint: install
+node_modules/installed: package.json package-lock.json
+	npm ci --silent --no-audit --no-fund
+	touch $@
+
+lint-page: node_modules/installed
+	npm run --silent lint
+
+lint: install lint-page
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
