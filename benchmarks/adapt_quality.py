@@ -37,7 +37,9 @@ class Options:
     sts_file: str | None = option(None, "STS-B's test pairs, to show what adapting costs.")
     run_config: Path = option(ROOT / "configs/text_adapt.yaml", "The config of the runs.")
     model: str | None = option(None, "The base model. Default: the config's.")
-    teacher: str | None = option(None, "The teacher, or none. Default: the config's.")
+    teacher: str | None = option(
+        None, "The teacher, or none. Default: the config's.", verbatim=True
+    )
     seeds: tuple[int, ...] = option((42, 43), "One run for each.", at_least=0)
     num_threads: int = option(2, "CPU threads for each run.", at_least=1)
 

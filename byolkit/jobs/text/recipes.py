@@ -103,8 +103,8 @@ RECIPES: dict[str, Defaults] = {
 }
 # A teacher makes the bank better and further from the base model, so there is more to learn.
 _WITH_TEACHERS: dict[str, Defaults] = {
-    "sentences": {"learning_rate": 6e-4, "target_share": 0.4},
-    "documents": {"target_share": 0.5},
+    "sentences": {"learning_rate": 6e-4, "target_share": 0.3},
+    "documents": {"online_crop_share": 0.5, "target_share": 0.45},
 }
 _EPOCHS_WITH_TEACHERS = {"sentences": 1.5}  # at least; many fine classes gain from the extra half
 
