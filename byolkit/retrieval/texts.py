@@ -166,7 +166,7 @@ def _is_private(column: str) -> bool:
 def _answers(faq: Path, answer_ids: AnswerIds) -> Iterator[Passage]:
     rows = read_rows([faq], (QUESTION, ANSWER), by_position=True, with_rest=True)
     for _, (question, answer, rest) in rows:
-        if question and answer:
+        if answer:
             name, is_new = answer_ids(answer)
             if is_new:
                 fields = {"question": question, **rest, "title": ""}

@@ -132,6 +132,7 @@ def test_negatives_come_from_bm25_or_a_run_and_are_never_positives_or_their_copi
             "Question;Answer\nWhy?;So.\nHow?;So.\nWho?;Me.\n",
             [("a1", "So."), ("a2", "Me.")],
         ),
+        ("a.csv", "question,answer\nWhy?,So.\n,And so.\n", [("a1", "So."), ("a2", "And so.")]),
         ("a.csv", "Why is it?,Because.\nWho is it?,Me.\n", [("a1", "Because."), ("a2", "Me.")]),
     ],
 )

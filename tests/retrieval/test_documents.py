@@ -446,6 +446,7 @@ def test_rows_of_code_keep_their_line_in_the_file():
         "Return a List<String> for <your-key>.",
         "See [1](page 4 of the manual).",
         "[^1]: Important.",
+        "Run cp <source> <name>, and end with `</name>`.",
     ],
 )
 @pytest.mark.parametrize("name", ["a.md", "a.mdx"])

@@ -60,8 +60,9 @@ _LINK_OR_ESCAPE = regex.compile(
 _STRING = regex.compile(r"""(?s)(["'`])(.*?)(?<!\\)\1""")
 
 _WITHIN_WORDS = {"a", "b", "i", "u", "em", "strong", "sub", "sup", "code", "kbd", "mark", "ins"}
-_OFTEN_UNCLOSED = {"a", "br", "col", "dd", "div", "dt", "hr", "img", "input", "li", "p", "source"}
-_OFTEN_UNCLOSED |= {"details", "td", "th", "tr", "ul"}
+_OFTEN_UNCLOSED = {"br", "dd", "details", "dt", "hr", "li", "p", "td", "th", "tr", "ul"}
+# Without attributes, these may as well be placeholders, as in `cp <source> <target>`.
+_UNCLOSED_WITH_ATTRIBUTES = {"a", "col", "div", "img", "input", "link", "meta", "source"}
 _WITHOUT_VALUE = {"allowfullscreen", "autoplay", "checked", "controls", "disabled", "loop"}
 _WITHOUT_VALUE |= {"markdown", "muted", "open"}
 # An HTML element shows these attributes, and a component may show any but the following ones.
@@ -76,13 +77,17 @@ def read_markdown(text: str, *, is_mdx: bool = False) -> tuple[list[Line], dict[
     """Return the document's lines, and the flat fields of its front matter."""
     parser = _MDX_BLOCKS if is_mdx else _BLOCKS
     text, fields = _without_front_matter(text)
-    text = _without_comments(text, parser.parse(text))
     environment: EnvType = {}
     tokens = parser.parse(text, environment)
-    rows = text.split("\n")
+    if (uncommented := _without_comments(text, tokens)) != text:
+        environment.clear()
+        tokens = parser.parse(uncommented, environment)
+    rows = uncommented.split("\n")
     _remove_link_definitions(rows, environment)
 
-    replace_tag = partial(_tag_as_shown, closed=set(regex.findall(r"</([\w.-]+)\s*>", text)))
+    prose = "\n\n".join(token.content for token in tokens if token.type in ("inline", "html_block"))
+    closed = {found["name"] for found in _TAG.finditer(prose) if found["closes"]}
+    replace_tag = partial(_tag_as_shown, closed=closed)
     for token in tokens:
         if token.map and token.type in _PROSE_TOKENS:
             span = slice(*token.map)
@@ -168,8 +173,11 @@ def _is_tag(found: regex.Match[str], closed: set[str]) -> bool:
     if found["closes"] or found["empty"] or (_is_component(name) and name in closed):
         return True
     first = _ATTRIBUTES.search(found["attributes"])
-    goes_on_as_prose = first and not first["value"] and first["key"] not in _WITHOUT_VALUE
-    return not goes_on_as_prose and (name in closed or name.lower() in _OFTEN_UNCLOSED)
+    if first and not first["value"] and first["key"] not in _WITHOUT_VALUE:
+        return False  # it goes on with a word
+    if first and name.lower() in _UNCLOSED_WITH_ATTRIBUTES:
+        return True
+    return name in closed or name.lower() in _OFTEN_UNCLOSED
 
 
 def _is_component(name: str) -> bool:
