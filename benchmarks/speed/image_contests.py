@@ -232,7 +232,7 @@ def _lightly_batches(options: "Options", workers: int) -> "Iterator[list[Tensor]
         for blur, solarize in probabilities
     ]
     return view_batches(
-        options.train_dir,
+        str(options.train_dir),
         options.image_size,
         settings,
         options.per_device_train_batch_size,

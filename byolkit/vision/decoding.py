@@ -104,7 +104,7 @@ def _background_shade(image: Image.Image) -> int:
         return _WHITE
     colours = np.asarray(small)[..., :3].astype(np.int16)
     for shade in (_WHITE, _BLACK):
-        is_hidden = (abs(colours - shade) < _SAME_SHADE).all(2)
+        is_hidden = abs(colours - shade).max(2) < _SAME_SHADE
         if min(is_hidden[is_shape].mean(), is_hidden[is_outline].mean()) <= _MAX_HIDDEN:
             return shade
     return _GREY
@@ -125,11 +125,3 @@ def warn_of_cropping(size: Sequence[int]) -> None:
     """Warn, once, if the central square is under half of an image of this size."""
     if max(size) > 2 * min(size):
         _warn_once("--image_fit is crop, which sees under half of some images. Give it squash.")
-
-
-def check_contrast(sample: Sequence[object]) -> None:  # TRANSITIONAL
-    from byolkit.core.errors import UserError
-
-    samples = list(deep.sample_deep_images(sample))  # type: ignore[arg-type]
-    if len(samples) > len(sample) / 2 and (ends := deep.range_if_blank(samples)):
-        raise UserError(f"the images are nearly blank. Give --pixel_range {ends[0]:g} {ends[1]:g}.")

@@ -50,7 +50,6 @@ class ImageEncoder(nn.Module):
             pixel_range=pixel_range or stored.pixel_range,
         )
         self.backbone = source.load(self.settings)
-        self.settings = _AlsoDict(self.settings.as_dict())  # type: ignore  # TRANSITIONAL
         self.size = feature_size(self.backbone, self.settings.image_size)
         likely_device = torch.accelerator.current_accelerator() or torch.device("cpu")
         self.eval().to(memory_format=memory_format(likely_device))
@@ -72,19 +71,3 @@ class ImageEncoder(nn.Module):
     def embed(self, images: Sequence[Tensor]) -> Tensor:
         """As `forward`, for a list of images on any device."""
         return self(torch.stack(list(images)).to(next(self.parameters()).device))
-
-
-class _AlsoDict(dict):  # TRANSITIONAL
-    def __getattr__(self, name):  # type: ignore[no-untyped-def]
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-    def as_dict(self):  # type: ignore[no-untyped-def]
-        return dict(self)
-
-
-def image_inputs(paths, settings):  # type: ignore[no-untyped-def]  # TRANSITIONAL
-    from byolkit.vision.reading import ImageReader
-
-    return iter(ImageReader(settings, is_deep_set=True).read(list(paths)))

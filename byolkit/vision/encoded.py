@@ -5,10 +5,14 @@ import struct
 import warnings
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+if TYPE_CHECKING:
+    from tifffile import TiffPage
 
 Encoded = Path | bytes | NDArray[np.uint8]
 
@@ -16,7 +20,7 @@ MAX_PIXELS = 150_000_000
 # HEIC is listed so that such photos are reported as unreadable, and not skipped as other files.
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".tif", ".tiff", ".bmp"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic"),
 }
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -65,7 +69,7 @@ def without_thumbnail(source: Encoded) -> Encoded:
         with tifffile.TiffFile(file) as tiff:
             first = tiff.pages.first
             pages = [*islice(tiff.pages, _PAGES_SEARCHED), *(first.pages or ())]
-            areas = [page.keyframe.imagewidth * page.keyframe.imagelength for page in pages]
+            areas = [_area(page.aspage()) for page in pages]
             is_small = areas[0] <= _THUMBNAIL_AREA * max(areas)
             if not (is_small or (first.is_reduced and areas[0] < max(areas))):
                 return source
@@ -75,3 +79,7 @@ def without_thumbnail(source: Encoded) -> Encoded:
         content = file.read()
     # The pointer is bytes 4 to 8 of a classic TIFF, and bytes 8 to 16 of a BigTIFF.
     return content[: len(pointer)] + pointer + content[2 * len(pointer) :]
+
+
+def _area(page: "TiffPage") -> int:
+    return page.imagewidth * page.imagelength

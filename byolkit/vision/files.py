@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from byolkit.core.console import warn
+from byolkit.core.data.cache import digest, hash_files
 from byolkit.core.errors import UserError
 from byolkit.core.paths import data_suffix, find_files
 from byolkit.vision.encoded import SUFFIXES
 
 METADATA = "metadata.csv"  # Hugging Face's name for a table of labels among the images
 
+_BYTES_HASHED = 2_000_000_000  # a few seconds of reading, at every launch
 _ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "unlabeled"}
 
@@ -31,6 +33,14 @@ def image_files(pattern: str, flag: str, found: Sequence[Path] = ()) -> list[Pat
     if others := [file for file in files if not is_image_name(file)]:
         warn(f"{flag}: skipped {len(others):,} files that are not images, such as {others[0]}.")
     return images
+
+
+def files_key(files: Sequence[Path]) -> str:
+    """Return a cache key that any edit changes. A very large set is known by its files' times."""
+    states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
+    if sum(size for size, *_ in states) > _BYTES_HASHED:
+        return digest(states)
+    return digest([hash_files([file]) if os.access(file, os.R_OK) else "" for file in files])
 
 
 def relative_names(paths: Sequence[str]) -> list[str]:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 from byolkit.core.console import warn
 from byolkit.core.errors import UserError
 from byolkit.readers.columns import LABEL, Column
 from byolkit.readers.inputs import Input
-from byolkit.readers.labels import read_labels, sheets_in, unify_labels
+from byolkit.readers.labels import label_files, read_labels, sheets_in, unify_labels
 from byolkit.readers.tables import read_rows, sample_rows
 from byolkit.vision.files import METADATA, class_folders, image_files
 
@@ -52,10 +53,12 @@ def image_labels(
     rows = read_labels(
         table, label_column=label_column, exact=exact, content=_PATH, multi_label=multi_label
     )
-    table_folder = path if path.is_dir() else path.parent
-    return _with_existing_paths(
-        rows, name, [table_folder, Path(), *map(Path, filter(None, folders))]
-    )
+    tables = label_files(table)
+    other_bases = [Path(), *(Path(folder) for folder in folders if folder)]
+    located = []
+    for file, group in groupby(rows, lambda row: _table_of(row, tables)):
+        located += _located(list(group), [file.parent, *other_bases])
+    return _existing(located, name)
 
 
 def _labels_from_folders(name: str, exact: bool) -> list[Input]:
@@ -66,18 +69,22 @@ def _labels_from_folders(name: str, exact: bool) -> list[Input]:
     return [Input(str(path), path, label=label) for path, label in zip(paths, labels, strict=True)]
 
 
-def _with_existing_paths(rows: Sequence[Input], name: str, bases: Sequence[Path]) -> list[Input]:
+def _table_of(row: Input, tables: Sequence[Path]) -> Path:
+    """A row's name begins with its table's path."""
+    return next((table for table in tables if row.name.startswith(str(table))), tables[0])
+
+
+def _located(rows: Sequence[Input], bases: Sequence[Path]) -> list[Input]:
+    """Choose one base for all rows, so that no name is taken for its namesake in another folder."""
     written = [(row.content or "").replace("\\", "/") for row in rows]
-    # One base for all rows, so that no name is taken for its namesake in another folder.
     base = max(bases, key=lambda base: sum(os.path.isfile(base / path) for path in written))
-    found = []
-    missing = []
-    for row, path in zip(rows, (base / path for path in written), strict=True):
-        if os.path.isfile(path):
-            found.append(row._replace(name=str(path), content=path))
-        elif row.label:
-            missing.append(path)
-    if missing:
+    paths = [base / path for path in written]
+    return [row._replace(name=str(p), content=p) for row, p in zip(rows, paths, strict=True)]
+
+
+def _existing(rows: Sequence[Input], name: str) -> list[Input]:
+    found = [row for row in rows if os.path.isfile(row.name)]
+    if missing := [row.name for row in rows if row.label and not os.path.isfile(row.name)]:
         fault = f"{name} names {len(missing):,} images that are not there, such as {missing[0]}."
         if not found:
             raise UserError(f"--labels_file: {fault} Write each path from the table's own folder.")

@@ -144,7 +144,7 @@ class TransformersBackbone(nn.Module):
         from transformers import AutoModel
 
         super().__init__()
-        model = load_weights(AutoModel, name, flag)
+        model: Any = load_weights(AutoModel, name, flag)  # each family has parts of its own
         if _processor_json(name).get("do_flip_channel_order"):  # it expects BGR, and gets RGB
             first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
             first.weight.data = first.weight.data.flip(1)

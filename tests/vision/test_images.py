@@ -166,7 +166,7 @@ def test_unreadable_images_are_named_and_every_storage_gives_the_same_rest(capsy
 
 @pytest.mark.parametrize("bytes_hashed", [0, 10**9])
 def test_the_cache_notices_any_repainted_image_of_the_same_size(bytes_hashed, monkeypatch):
-    monkeypatch.setattr("byolkit.jobs.image.sources._BYTES_HASHED", bytes_hashed)
+    monkeypatch.setattr("byolkit.vision.files._BYTES_HASHED", bytes_hashed)
     Path("d").mkdir()
     for number in range(4):
         Image.new("RGB", (32, 32)).save(f"d/{number}.bmp")
@@ -364,6 +364,14 @@ def test_folder_names_that_a_labels_file_could_not_have_stop_no_training(capsys)
         save_shapes(Path("trips", name), 4, by_class=False, skip=4 * number)
     assert len(set(shades_and_labels("trips")[1])) == 3
     assert "holds several labels" in capsys.readouterr().err
+
+
+def test_each_table_of_a_glob_names_the_images_beside_it():
+    for folder in ("jan", "feb"):
+        save_shapes(folder, 1, by_class=False)
+        Path(folder, "labels.csv").write_text(f"path,label\n000.png,{folder}\n")
+    found = {row.label: row.content for row in image_labels("*/labels.csv", None)}
+    assert found == {"jan": Path("jan/000.png"), "feb": Path("feb/000.png")}
 
 
 def test_a_folder_of_explore_gives_its_sheets_and_not_its_files():

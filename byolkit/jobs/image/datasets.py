@@ -16,12 +16,13 @@ from byolkit.core.data.examples import at_most, hold_out, indices_in_whole
 from byolkit.core.errors import UserError
 from byolkit.formats.labels import as_fingerprinted
 from byolkit.jobs.image.options import ImageDataOptions
-from byolkit.jobs.image.sources import ImageSource, demo_source, files_key, find_sources
+from byolkit.jobs.image.sources import ImageSource, demo_source, find_sources
 from byolkit.jobs.image.store import NO_LABEL, Images, PixelFormat, PixelStore
 from byolkit.metrics.before_after import BeforeAfter
 from byolkit.readers.labels import NO_CLASS, rows_to_score, unify_labels
 from byolkit.vision.decoding import UnreadableImageError, decode
 from byolkit.vision.deep import PixelRange, find_pixel_range
+from byolkit.vision.files import files_key
 from byolkit.vision.labelled import image_labels
 from byolkit.vision.settings import ImageSettings
 

@@ -1,7 +1,6 @@
 """Where images come from: folders, shards, `datasets`, torchvision, or the demo's generator."""
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 import torchvision
 from numpy.typing import NDArray
 
-from byolkit.core.data.cache import cache_root, digest, hash_files
+from byolkit.core.data.cache import cache_root, digest
 from byolkit.core.errors import UserError, refusing
 from byolkit.core.paths import data_suffix, find_files
 from byolkit.jobs.image.options import ImageDataOptions
@@ -20,7 +19,13 @@ from byolkit.jobs.image.tars import Member, read_tars
 from byolkit.readers.columns import Column
 from byolkit.readers.sources import dataset_sources, split_files
 from byolkit.vision.encoded import Encoded
-from byolkit.vision.files import class_folders, image_files, is_image_name, relative_names
+from byolkit.vision.files import (
+    class_folders,
+    files_key,
+    image_files,
+    is_image_name,
+    relative_names,
+)
 from byolkit.vision.shapes import draw_shapes
 
 if TYPE_CHECKING:
@@ -30,7 +35,6 @@ _IMAGE = Column(("image", "img", "jpg", "jpeg", "png", "webp"), "--image_column"
 _LABEL = Column(("label", "labels", "fine_label", "cls", "class"), "--label_column")
 _SHARD_KINDS = {".parquet": "parquet", ".tar": "tar", ".tgz": "tar"}
 _TORCHVISION_SETS = ("cifar10", "cifar100", "stl10")
-_BYTES_HASHED = 2_000_000_000  # a few seconds of reading, at every launch
 # Shards beside loose images are a backup or a table, unless they are this many times as large.
 _BACKUP_RATIO = 3
 _DEMO_IMAGES = 4000
@@ -69,14 +73,6 @@ def find_sources(options: ImageDataOptions) -> tuple[ImageSource | None, ImageSo
 def demo_source() -> ImageSource:
     name = "a demo on generated shapes (--train_dir gives yours)"
     return _from_array(name, *draw_shapes(_DEMO_IMAGES))
-
-
-def files_key(files: Sequence[Path]) -> str:
-    """Any edit changes it. A set too large to read at every launch is known by its files' times."""
-    states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
-    if sum(size for size, *_ in states) > _BYTES_HASHED:
-        return digest(states)
-    return digest([hash_files([file]) if os.access(file, os.R_OK) else "" for file in files])
 
 
 def _from_files(pattern: str, flag: str, options: ImageDataOptions) -> ImageSource:

@@ -95,11 +95,11 @@ class PixelStore:
         self.fingerprint = entry.fingerprint
         self.unreadable = entry.unreadable
         self._report_unreadable()
-        if not len(entry.index):
+        if not len(entry.table):
             raise UserError(f"none of the images in {source.name} can be read. Check the files.")
-        self.source_rows: Indices = entry.index[:, 0]
-        self.hashes: Indices = entry.index[:, 3]
-        self._full_sizes = entry.index[:, 1:3]
+        self.source_rows: Indices = entry.table[:, 0]
+        self.hashes: Indices = entry.table[:, 3]
+        self._full_sizes = entry.table[:, 1:3]
         self._sizes = _sizes_for_views(self._full_sizes, pixel_format)
         self._mapped: NDArray[np.uint8] | None = None
         self._pixels: Tensor | None = None
@@ -201,7 +201,7 @@ class _Decoded(NamedTuple):
 class _Entry(NamedTuple):
     """What the cache holds beside the pixels."""
 
-    index: Indices  # (images, 4): the row in the source, the height, the width and the hash
+    table: Indices  # (images, 4): the row in the source, the height, the width and the hash
     fingerprint: str  # of the pixels, so that the same images resume from anywhere
     unreadable: dict[int, str]
 

@@ -15,10 +15,10 @@ from xopen import xopen
 
 from byolkit.core.atomic import whole_folder
 from byolkit.core.console import warn
-from byolkit.core.data.cache import cache_folder, hash_files
+from byolkit.core.data.cache import cache_folder
 from byolkit.core.errors import UserError, refusing
 from byolkit.readers.columns import Column
-from byolkit.vision.files import class_folders, is_image_name
+from byolkit.vision.files import class_folders, files_key, is_image_name
 
 
 class Member(NamedTuple):
@@ -119,7 +119,7 @@ def _uncompressed(archive: Path, cache_dir: str | None) -> Path:
     try:
         tarfile.open(archive, "r:").close()
     except tarfile.ReadError:
-        copy = cache_folder(cache_dir, "tar", hash_files([archive])) / "images.tar"
+        copy = cache_folder(cache_dir, "tar", files_key([archive])) / "images.tar"
         if not copy.is_file():
             with (
                 whole_folder(copy.parent, shared=True) as staging,
