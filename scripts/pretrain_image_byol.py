@@ -463,6 +463,16 @@ def choose_method(backbone: nn.Module, options: Options, accelerator: Accelerato
 # Set-up and the loop.
 
 
+def find_source(options: Options, run: Run) -> backbones.ModelSource:
+    """Choose what the backbone is built from: a checkpoint if there is one, or the base model."""
+    job = "train" if options.do_train else "score"
+    source = backbones.find_model(run.checkpoint or options.init_from, "--init_from", job)
+    if run.checkpoint and "arch" not in source.stated:
+        # An edit has wrapped or replaced the backbone. It is built as at first, and then restored.
+        return backbones.find_model(options.init_from, "--init_from", job)
+    return source
+
+
 def with_model_settings(options: Options, source: backbones.ModelSource, is_new: bool) -> Options:
     """Fill the architecture, the image size and their like: first from the model's own files."""
     if is_new:  # the scale of new images is found from them, and not from the base model
@@ -512,8 +522,7 @@ def view_accuracy(outputs: Mapping[str, Tensor]) -> dict[str, float]:
 def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     """Load the backbone and the images, train, and export the backbone to the run's folder."""
     is_new_run = options.do_train and not run.checkpoint
-    job = "train" if options.do_train else "score"
-    source = backbones.find_model(run.checkpoint or options.init_from, "--init_from", job)
+    source = find_source(options, run)
     options = with_model_settings(options, source, is_new_run)
     backbone = source.load(ImageSettings.from_options(options))
     options = with_recipe(options, backbone)

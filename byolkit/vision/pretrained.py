@@ -40,7 +40,7 @@ def default_statistics() -> StatedSettings:
 
 
 def library_settings(name: str, flag: str) -> StatedSettings:
-    """Read what a timm or transformers model's configs state. Any other model states nothing."""
+    """Read what a timm or transformers model's configs state. Other models state nothing."""
     config = model_json(name, "config.json")
     if "architecture" in config:
         return _timm_settings(config)

@@ -346,8 +346,8 @@ def test_an_edit_that_the_export_would_lose_is_refused(toy, capsys):
     assert not Path("run/model").exists()
 
 
-def test_a_backbone_of_ones_own_resumes_exactly(toy, capsys):
+def test_a_wrapped_backbone_resumes_exactly(toy, capsys):
     line = "source.load(ImageSettings.from_options(options))"
-    network = "nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8), nn.Flatten())"
+    network = f"nn.Sequential({line}, nn.Linear(512, 8))"
     assert_resumes_exactly(edited_copy(IMAGE, Path("mine"), (line, network)), toy(), stops=[2])
     assert "warning" not in capsys.readouterr().err
