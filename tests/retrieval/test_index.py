@@ -59,7 +59,8 @@ def test_the_score_is_normalised_bm25_plus_the_encoders_cosine(encoder, largest_
     index = Index("index")
     split = Splitter(index.retriever.preprocess.passages).pieces([Passage("", t) for t in texts])
     assert list(map(" ".join, split)) == texts == list(index.collection.scan("text"))
-    pieces, firsts = [p for own in split for p in own], np.cumsum([0, *map(len, split)])
+    pieces = [piece for of_one_text in split for piece in of_one_text]
+    firsts = np.cumsum([0, *map(len, split)])
     assert all(len(encoder.tokenizer(f"w101 w102 {p}").input_ids) <= 24 for p in pieces)
     passages = encoder.encode_document(pieces, normalize_embeddings=True)
     for number, query in enumerate(QUERIES, 1):
@@ -139,7 +140,8 @@ def test_only_what_changed_is_encoded_and_open_readers_keep_their_answers(encode
 
 
 def test_any_adding_and_deleting_ends_as_a_fresh_build(encoder):
-    texts, live = sentences(12, 4), {}
+    texts = sentences(12, 4)
+    live = {}
     index = Index.build("index", live, model="encoder")
     retriever = load_retriever("encoder")
 
@@ -242,7 +244,8 @@ def test_the_docs_query_gives_our_ranking_in_qdrant(encoder, capsys):
     code = re.search(r"```python\n(.*?)```", page, re.S)[1].replace(
         "how do I reset my password", QUERIES[0]
     )
-    client, names = QdrantClient(path="store"), {}
+    client = QdrantClient(path="store")
+    names = {}
     with mock.patch("qdrant_client.QdrantClient", lambda url: client):
         exec(code, names)
     found = [

@@ -38,7 +38,8 @@ def texts(folder="index"):
 
 
 def test_json_has_each_hit_whole_and_in_its_place(index, capsys):
-    asking, hits = {"index_dir": "index", "query": "w32 w7"}, index.search("w32 w7", 5)
+    asking = {"index_dir": "index", "query": "w32 w7"}
+    hits = index.search("w32 w7", 5)
     capsys.readouterr()
     assert run_here(SEARCH, "search", "--json", **asking) == 0
     printed = list(map(json.loads, capsys.readouterr().out.splitlines()))
@@ -301,7 +302,8 @@ def test_the_snippet_has_the_lines_that_matched_as_they_were(encoder):
 
 
 def test_a_qdrant_server_gets_indexes_and_its_refusal_is_reported(index, capsys):
-    requests, refused = [], []
+    requests = []
+    refused = []
 
     class Qdrant(BaseHTTPRequestHandler):
         def answer(self):

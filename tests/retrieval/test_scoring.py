@@ -149,7 +149,8 @@ def test_long_and_short_lists_in_several_shards_equal_a_loop_over_tokens(pooled_
         pooled = torch.tensor(rng.normal(size=(texts, pooled_dim))).float()
         return Encoded(Terms(ids, np.arange(len(ids)) // 8, texts), tokens, pooled)
 
-    queries, parts = made_up(6), [made_up(60), made_up(45)]
+    queries = made_up(6)
+    parts = [made_up(60), made_up(45)]
     passages = join(parts)
     expected = queries.pooled @ passages.pooled.T
     for token, owner, vector in zip(
