@@ -45,17 +45,3 @@ def refuse_newer(folder: Path, manifest: Manifest, known_version: int) -> None:
             f"{folder} has format version {manifest['format_version']}, and this byolkit reads "
             f"up to {known_version}. Upgrade byolkit."
         )
-
-
-# TRANSITIONAL: these have moved to formats/manifests.py.
-_VERSIONS = {"index": 3, "coil": 3, "image": 2}
-
-
-def write_manifest(folder: Path, kind: str, **facts: object) -> None:
-    save_manifest(folder, {"format_version": _VERSIONS.get(kind, 1), "kind": kind, **facts})
-
-
-def read_manifest(folder: Path) -> Manifest:
-    if manifest := read_any_manifest(folder):
-        refuse_newer(folder, manifest, _VERSIONS.get(manifest.get("kind", ""), 1))
-    return manifest

@@ -12,16 +12,6 @@ from byolkit.formats.manifests import read_manifest
 WrittenConfig = Mapping[str, str | list[str] | None]
 
 
-def migrate_config(values: WrittenConfig) -> WrittenConfig:  # TRANSITIONAL
-    if "mlm_probability" in values:
-        return upgrade_text_config(values)
-    if "crop_min_area" in values:
-        return upgrade_image_config(values)
-    if "token_dim" in values:
-        return upgrade_coil_config(values)
-    return values
-
-
 def upgrade_text_config(values: WrittenConfig) -> WrittenConfig:
     """These configs also held the options of the method that was not in use."""
     values = {"prompt": "", "mlm_weight": "1", "num_neighbors": "0", **values}

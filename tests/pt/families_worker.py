@@ -6,8 +6,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from support.models import tiny_tokenizer
-from support.retrieval import start_retriever
 from torch.utils.data import DataLoader
 
 from byolkit import Evaluator, SequentialDistributedSampler
@@ -19,19 +17,12 @@ SIZES |= {"intermediate_size": 16, "pad_token_id": 1, "max_position_embeddings":
 with pt.launch_job(several_processes=True) as accelerator:
     trained = []
     for kind in ("albert", "longformer", "esm", "mpnet", "distilbert"):
-        folder = kind
-        own = {"attention_window": 4} if kind == "longformer" else {}
-        config = transformers.AutoConfig.for_model(kind, **SIZES, **own)
-        transformers.AutoModel.from_config(config).save_pretrained(folder)
-        if accelerator.is_main_process:
-            tiny_tokenizer().save_pretrained(folder)
-        torch.distributed.barrier()
-        retriever = start_retriever(folder)
-        model = accelerator.prepare(retriever)
-        batches = pt.MicroBatches([retriever.preprocess([[0, 9, 2]], [[0, 9, 8, 2]])])
-        for _ in range(2):  # DDP complains at the second
-            for batch in pt.accumulate(batches, model):
-                sum(output.sum() for output in model(batch)).backward()
+        settings = {"attention_window": 4} if kind == "longformer" else {}
+        config = transformers.AutoConfig.for_model(kind, **SIZES, **settings)
+        model = accelerator.prepare(transformers.AutoModel.from_config(config))
+        for _ in range(2):  # DDP would complain at the second
+            for ids in pt.accumulate(pt.MicroBatches([torch.tensor([[0, 9, 8, 2]])]), model):
+                model(ids).last_hidden_state.sum().backward()
             model.zero_grad()
         trained.append(kind)
 

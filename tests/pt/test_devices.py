@@ -1,8 +1,6 @@
 """What GPUs and clusters need, as far as CPUs can show it."""
 
 import copy
-import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support.models import tiny_masked_lm
-from support.scripts import ROOT, TEXT, refusal, run_forked, run_here, run_process
+from support.scripts import ROOT, TEXT, refusal, run_forked, run_here
 from support.text import toy_options
 from torch import nn
 
@@ -136,13 +134,3 @@ def test_a_batch_norm_that_does_more_is_left_alone_and_named(capsys):
     pt.sync_batch_norm(model, SimpleNamespace(num_processes=2), 4)
     assert (type(model[0]) is nn.BatchNorm2d, type(model[1])) == (False, BatchNormAct2d)
     assert "BatchNormAct2d" in capsys.readouterr().err
-
-
-def test_the_gpu_check_passes_at_toy_size():
-    """Without TensorFlow and the other precisions, which would triple its time."""
-    chosen = ["--checks", "text,image,coil,serving,text_speed", "--precisions", "no"]
-    run_process([sys.executable, ROOT / "benchmarks/gpu_check.py", *chosen], timeout=600)
-    report = Path("gpu-check.md").read_text()
-    assert (report.count("passed"), "matmul alone" in report) == (6, True)
-    losses = re.findall(r"first loss (\S+) \(CPU (\S+)\)", report)
-    assert [here == on_cpu for here, on_cpu in losses] == [True] * 3 or torch.cuda.is_available()

@@ -1,6 +1,5 @@
 """What every job's data options share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -47,7 +46,7 @@ class DatasetOptions(SampleOptions):
         check_files(self, *self.sources)
 
 
-def check_files(options: object, *names: str, outputs: Sequence[str] = ()) -> None:
+def check_files(options: object, *names: str) -> None:
     """Raise UserError if one of these options is set, and names no file."""
     for name in names:
         if pattern := getattr(options, name):

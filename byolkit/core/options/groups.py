@@ -26,13 +26,6 @@ class OptionGroup:
         A job overrides this to give each new option the value that does what that release did.
         Values are still text. `version` is 2 for releases up to 0.2, and 3 for 0.3.
         """
-        if version < 3:  # TRANSITIONAL
-            from byolkit.formats.configs import migrate_config
-
-            if "migrate_config" not in {
-                n for c in cls.__mro__[:-2] if c.__module__ != __name__ for n in vars(c)
-            }:
-                return migrate_config(values)
         return values
 
 
@@ -57,7 +50,7 @@ class RunOptions(SampleOptions):
     model_option: ClassVar[str] = "model_name_or_path"  # the option that names the base model
     # The options that name files which are only scored or predicted. A finished run notes their
     # hashes, so that it does not seem to have read other ones.
-    scored_files: ClassVar[tuple[str, ...]] = ("predict_file", "sts_file")  # TRANSITIONAL
+    scored_files: ClassVar[tuple[str, ...]] = ()
 
     output_dir: str | None = adjustable(
         None, "The run's folder. Give the same one again to resume. Default: runs/<script>/<time>."

@@ -1,7 +1,7 @@
 """Optimizers whose rate the loop sets, and that never decay biases and norms."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
@@ -10,9 +10,7 @@ from torch import Tensor, nn
 
 from byolkit.core.console import warn
 from byolkit.core.options import AdamOptions
-from byolkit.core.pt.collectives import world_size
 from byolkit.core.pt.state import StateDict
-from byolkit.evaluator import evaluation_mode
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -32,33 +30,18 @@ def parameter_groups(
         rates |= {id(parameter): rate for parameter in module.parameters()}
     groups: dict[tuple[float, bool], list[Tensor]] = {}
     for parameter in model.parameters():
-        if parameter.requires_grad or getattr(parameter, "is_unused", False):
+        if parameter.requires_grad:
             key = rates.get(id(parameter), learning_rate), parameter.ndim > 1
             groups.setdefault(key, []).append(parameter)
     return [
         {
             "params": parameters,
             "lr": rate,
-            "base_rate": learning_rate,  # TRANSITIONAL
             "weight_decay": weight_decay if is_weight else 0.0,
             "is_weight": is_weight,
         }
         for (rate, is_weight), parameters in groups.items()
     ]
-
-
-def freeze_unused(pretrained: nn.Module, trial: Callable[[], Tensor]) -> None:
-    """DDP fails on weights that get no gradient, such as a pooler's, so find them by a trial.
-
-    They stay in the optimizer's groups, so that a checkpoint fits any number of processes.
-    """
-    weights = [weight for weight in pretrained.parameters() if weight.requires_grad]
-    if world_size() > 1:
-        with evaluation_mode(pretrained):
-            gradients = torch.autograd.grad(trial().sum(), weights, allow_unused=True)
-        for weight, gradient in zip(weights, gradients, strict=True):
-            if gradient is None:
-                vars(weight.requires_grad_(False))["is_unused"] = True
 
 
 def adamw(
@@ -108,19 +91,16 @@ class LARS(torch.optim.Optimizer):
             torch._foreach_add_(weights, velocities, alpha=-group["lr"])
 
 
-def set_learning_rate(
-    optimizer: torch.optim.Optimizer, rate: float, base_rate: float | None = None
-) -> None:
+def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float, base_rate: float) -> None:
     """Give each group `rate`, times the ratio of the rate that it was built with to `base_rate`.
 
     `base_rate` is `--learning_rate`. So a group with a rate of its own follows the same schedule.
     """
+    first_group = optimizer.param_groups[0]
+    if "initial_lr" in first_group and "rate_factor" not in first_group:
+        warn("set_learning_rate overrides the script's scheduler. Remove one of the two.")
     for group in optimizer.param_groups:
-        if "rate_factor" not in group:
-            base_rate = base_rate or group.get("base_rate") or group["lr"]  # TRANSITIONAL
-            group["rate_factor"] = group["lr"] / base_rate
-            if "initial_lr" in group and group is optimizer.param_groups[0]:
-                warn("set_learning_rate overrides the script's scheduler. Remove one of the two.")
+        group.setdefault("rate_factor", group["lr"] / base_rate)
         group["lr"] = rate * group["rate_factor"]
 
 

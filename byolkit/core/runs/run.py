@@ -111,7 +111,6 @@ class Run:
         default_metric: str | None = None,
         options: RunOptions | None = None,
         fingerprints: Mapping[str, str] | None = None,
-        teacher: str = "",  # TRANSITIONAL
     ) -> None:
         """Check that the run can go on, and only then write to its folder.
 
@@ -141,7 +140,6 @@ class Run:
         self.total_steps = order.total_steps
         data = training_fingerprints(order.examples)
         data |= {"evaluation": evaluation_data, **(fingerprints or {})}
-        data |= {"teacher's": teacher} if teacher else {}  # TRANSITIONAL
         if self.checkpoint:
             check_data(self.checkpoint, self._progress, order, data)
         self._progress.global_batch = order.global_batch
