@@ -18,7 +18,8 @@ from byolkit.core import pt
 from byolkit.core.console import format_table
 from byolkit.core.options import option, parse_options
 from byolkit.embedding.duplicates import first_duplicates
-from byolkit.embedding.embedders import load_labelled, load_models
+from byolkit.embedding.embedders import load_models
+from byolkit.embedding.labels_file import load_labels
 from byolkit.embedding.options import InputOptions
 from byolkit.jobs.explore.clusters import cluster
 from byolkit.jobs.explore.corpus import Corpus
@@ -52,7 +53,7 @@ def bertopic_clusters(texts: list[str], vectors: Floats, count: int, seed: int) 
 
 def main(options: Options, device: torch.device) -> None:
     embedder, _ = load_models(options, device, "classify", None)
-    items, vectors = load_labelled(options, embedder)
+    items, vectors = embedder.encode(load_labels(options, embedder).all_items, np.float16)
     names, classes = np.unique([item.label for item in items], return_inverse=True)
     count = len(names)
     firsts = first_duplicates(embedder, items, vectors)

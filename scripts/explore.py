@@ -10,8 +10,11 @@ The second command is the next round. Given labels or a classifier, the report a
 labels and new clusters, and offers the rows that the classifier is least sure of.
 """
 
+import gc
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from byolkit.core.console import counted, say
 from byolkit.core.options import UserError, check_files, option, parse_options
@@ -57,11 +60,13 @@ if __name__ == "__main__":  # before the slow imports, so that --help and mistak
 
 import numpy as np
 import torch
+from PIL.Image import Image
 
 from byolkit.core import pt
 from byolkit.embedding.classifier import Mask
 from byolkit.embedding.duplicates import first_duplicates
-from byolkit.embedding.embedders import ImageEmbedder, load_labelled, load_models
+from byolkit.embedding.embedders import ImageEmbedder, load_models
+from byolkit.embedding.labels_file import load_labels
 from byolkit.jobs.explore.boilerplate import RepeatedText, find_boilerplate, print_boilerplate
 from byolkit.jobs.explore.clusters import cluster, find_outliers
 from byolkit.jobs.explore.corpus import Corpus, centrality
@@ -76,6 +81,40 @@ from byolkit.readers.inputs import Input
 from byolkit.readers.labels import CHECK
 
 NEW_FRACTION = 1 / 3  # A cluster is new if no known class explains this fraction of its rows.
+
+
+class Encoded(NamedTuple):
+    """All that needs the encoder, which can then be freed."""
+
+    inputs: list[Input]  # every row of --input
+    items: list[Input]  # those that have a vector
+    corpus: Corpus  # the distinct ones among those
+    is_readable: Mask  # (distinct rows,)
+    known: Knowledge | None  # in a later round
+    load_image: Callable[[str, int], Image] | None  # None for texts
+
+
+def encode(options: Options, device: torch.device) -> Encoded:
+    embedder, classifier = load_models(options, device, "classify", options.classifier)
+    if classifier is not None and classifier.version == 1:
+        raise UserError("--classifier is of an older format, without examples. Give --labels_file.")
+    inputs = list(embedder.inputs(options.input, "--input", options.text_column, options.id_column))
+    # The labels come first, so that a mistake in them shows before the long work.
+    user_labels = load_labels(options, embedder, inputs) if options.labels_file else None
+    items, vectors = embedder.encode(inputs, np.float16)
+    if not items:
+        raise UserError("--input holds nothing that can be explored. Check the path.")
+
+    # From here on, only the first of a row's duplicates takes part. The others follow it.
+    corpus = Corpus(vectors, first_duplicates(embedder, items, vectors), options.num_groups)
+    known = None
+    if classifier is not None:
+        known = Knowledge.from_classifier(classifier, corpus)
+    elif user_labels is not None:
+        known = Knowledge.from_labels(user_labels, embedder, items, corpus)
+    is_readable = embedder.can_read([items[row] for row in corpus.originals])
+    load_image = embedder.small if isinstance(embedder, ImageEmbedder) else None
+    return Encoded(inputs, items, corpus, is_readable, known, load_image)
 
 
 def describe_clusters(
@@ -116,39 +155,18 @@ def print_summary(report: Report) -> None:
 
 
 def explore(options: Options, device: torch.device) -> None:
-    embedder, classifier = load_models(options, device, "classify", options.classifier)
-    if classifier is not None and classifier.version == 1:
-        raise UserError("--classifier is of an older format, without examples. Give --labels_file.")
-    labelled = load_labelled(options, embedder)[0]
-    if options.labels_file and not labelled:
-        raise UserError(f"--labels_file: no row of {options.labels_file} has a label. Label some.")
-    inputs = list(embedder.inputs(options.input, "--input", options.text_column, options.id_column))
-    items, vectors = embedder.encode(inputs)
-    if not items:
-        raise UserError("--input holds nothing that can be explored. Check the path.")
-
-    # From here on, only the first of a row's duplicates takes part. The others follow it.
-    firsts = first_duplicates(embedder, items, vectors)
-    corpus = Corpus(vectors, firsts, options.num_groups or 10)
-    del vectors  # They may be a second copy of the corpus's.
-    distinct_items = [items[row] for row in corpus.originals]
-
-    known = None
-    if classifier is not None:
-        known = Knowledge.from_classifier(classifier, corpus)
-    elif labelled:
-        known = Knowledge.from_labels(labelled, embedder, items, corpus, multi_label=False)
+    inputs, items, corpus, is_readable, known, load_image = encode(options, device)
+    gc.collect()  # The encoder holds reference cycles.
 
     repeated = None
-    if not isinstance(embedder, ImageEmbedder):
+    if load_image is None:
         texts = [item.content for item in items]
-        repeated = find_boilerplate(texts, [item.content for item in distinct_items])
+        repeated = find_boilerplate(texts, [texts[row] for row in corpus.originals])
         print_boilerplate(repeated)
 
     is_new = known.is_new(corpus, options.seed) if known else np.zeros(len(corpus), bool)
     cluster_of = cluster(corpus, options.num_groups, options.seed, is_new)
 
-    is_readable = embedder.can_read(distinct_items)
     if num_unreadable := corpus.counts[~is_readable].sum():
         say(f"The model cannot read {counted(num_unreadable, 'row')}, which the sheet leaves out.")
     earlier = known.earlier if known else None
@@ -166,7 +184,7 @@ def explore(options: Options, device: torch.device) -> None:
         items=items,
         positions=map_positions(corpus.points, options.seed)[corpus.distinct_of],
         cluster_of=cluster_of[corpus.distinct_of],
-        first_duplicate=firsts,
+        first_duplicate=corpus.originals[corpus.distinct_of],
         clusters=describe_clusters(corpus, items, cluster_of, is_new, repeated),
         outliers=corpus.originals[find_outliers(corpus)],
         sheet=sheet,
@@ -175,13 +193,13 @@ def explore(options: Options, device: torch.device) -> None:
         guesses=guesses[corpus.distinct_of].tolist() if known else (),
         multi_label=known.classifier.multi_label if known else False,
         boilerplate=repeated.passages if repeated else (),
-        load_image=embedder.small if isinstance(embedder, ImageEmbedder) else None,
+        load_image=load_image,
     )
     print_summary(report)
     folder = Path(options.output_dir)
     if options.labels_file:
-        keep_earlier_labels(folder, options.labels_file, labelled, embedder.column)
-    write_outputs(folder, report, inputs, embedder.column)
+        keep_earlier_labels(folder, report, options.labels_file)
+    write_outputs(folder, report, inputs)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,10 @@ import numpy as np
 
 from byolkit.embedding.embedders import Embedder, ImageEmbedder
 from byolkit.embedding.text_duplicates import TextComparison
-from byolkit.neighbors.search import Floats, Rows, neighbors
+from byolkit.neighbors.search import Floats, Rows, neighbors, principal_components
 from byolkit.readers.inputs import Input
 
+_COMPONENTS = 96  # enough to find a text's duplicates, in a quarter of the time and memory
 _NEIGHBORS = 8
 _SETS_TRIED = 3  # those of the nearest earlier neighbours
 _LEAST_COSINE = 0.7  # It only saves time: duplicates are far closer than this.
@@ -39,9 +40,9 @@ def first_duplicates(embedder: Embedder, items: Sequence[Input], vectors: Floats
     else:
         texts = TextComparison(contents)
         worded, wording_of = np.unique(texts.firsts, return_inverse=True)
-        matches = first_matches(
-            vectors[distinct[worded]], lambda row, other: texts.repeats(worded[row], worded[other])
-        )
+        rows = distinct[worded]
+        reduced = principal_components(lambda block: vectors[rows[block]], len(rows), _COMPONENTS)
+        matches = first_matches(reduced, lambda a, b: texts.repeats(worded[a], worded[b]))
         found = worded[matches][wording_of]
     firsts[distinct] = distinct[found]
     return firsts[firsts]

@@ -1,6 +1,9 @@
-"""Nearest neighbours and means of many unit vectors, in bounded memory. Every result repeats."""
+"""Nearest neighbours and means of many unit vectors, in bounded memory. Every result repeats.
 
-from collections.abc import Iterator
+`unit`, `principal_components` and `sums_by` also take float16, in which a large corpus is kept.
+"""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -18,7 +21,7 @@ _SMOOTHING_NEIGHBORS = 10
 
 def unit(vectors: Floats) -> Floats:
     """Each row at length 1. A row of zeros stays."""
-    return torch.nn.functional.normalize(torch.from_numpy(vectors)).numpy()
+    return torch.nn.functional.normalize(torch.from_numpy(vectors).float()).numpy()
 
 
 def sample(count: int, most: int) -> Rows:
@@ -77,10 +80,29 @@ def mean_of(vectors: Floats, rows: Rows) -> Floats:
     return torch.nn.functional.normalize(means, out=means).numpy()
 
 
+def principal_components(read: Callable[[slice], Floats], num_rows: int, count: int) -> Floats:
+    """(rows, count): unit vectors on the main axes through the origin, the main axis first.
+
+    `read` gives a block of the vectors (rows, size), so that they need never be held all at once.
+    """
+    scatter = np.zeros((1, 1), np.float32)
+    for block in blocks(num_rows):
+        directions = unit(read(block))
+        scatter = scatter + directions.T @ directions
+    axes = np.linalg.eigh(scatter)[1][:, ::-1][:, :count].copy()
+    components = np.empty((num_rows, axes.shape[1]), np.float32)
+    for block in blocks(num_rows):
+        components[block] = unit(read(block) @ axes)
+    return components
+
+
 def sums_by(clusters: Rows, values: Floats) -> Floats:
     """(clusters, size): the sum of the `values` (rows, size) in each cluster."""
     sums = torch.zeros(clusters.max() + 1, values.shape[1])
-    return sums.index_add_(0, torch.from_numpy(clusters).long(), torch.from_numpy(values)).numpy()
+    for block in blocks(len(values)):
+        rows = torch.from_numpy(values[block]).float()
+        sums.index_add_(0, torch.from_numpy(clusters[block]).long(), rows)
+    return sums.numpy()
 
 
 def condensed(vectors: Floats, targets: Floats, most: int) -> tuple[Floats, Floats]:

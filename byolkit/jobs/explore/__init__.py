@@ -1,1 +1,5 @@
-"""Parts of explore.py."""
+"""The parts of explore.py.
+
+They import scikit-learn inside functions. It takes 80 MB, and is needed only once the encoder has
+been freed.
+"""

@@ -6,7 +6,6 @@ ones. Ward's method avoids that, and one tree gives every number of clusters.
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.metrics import pairwise_distances, silhouette_score
 
 from byolkit.jobs.explore.corpus import Corpus, k_means
 from byolkit.neighbors.search import Floats, Rows, blocks, nearest, sample, sums_by, unit
@@ -27,6 +26,7 @@ _PENALTY_PER_LOG_COUNT = 0.09
 _OUTLIER_NEIGHBORS = 9
 _OUTLIER_DEVIATIONS = 2.0
 _MAD_TO_DEVIATION = 1.4826  # for a normal distribution
+_ROUNDING = 1e-3
 _MOST_OUTLIERS = 30
 _ROWS_PER_OUTLIER = 5
 
@@ -66,14 +66,14 @@ def find_outliers(corpus: Corpus) -> Rows:
     # A small corpus has small clusters, so a row is compared with fewer others.
     count = int(np.clip(len(corpus) // 10, 2, _OUTLIER_NEIGHBORS))
     closeness = np.empty(len(corpus))
-    for block in blocks(len(corpus), 512):
-        near = corpus.vectors[corpus.neighbors[block]]
+    for block in blocks(len(corpus), 256):
+        near = corpus.vectors[corpus.neighbors[block]].astype(np.float32)
         cosines = np.sort(np.einsum("ij,ikj->ik", corpus.vectors[block], near))
         closeness[block] = cosines[:, -count - 1 : -1].mean(1)  # The highest is the row's own.
     median = np.median(closeness)
     deviation = _MAD_TO_DEVIATION * np.median(abs(closeness - median))
     farthest = np.argsort(closeness, kind="stable")[:most]
-    return farthest[closeness[farthest] < median - _OUTLIER_DEVIATIONS * deviation - 1e-4]
+    return farthest[closeness[farthest] < median - _OUTLIER_DEVIATIONS * deviation - _ROUNDING]
 
 
 class _WardTree:
@@ -86,9 +86,9 @@ class _WardTree:
         self._leaf_of = _small_cells(points, num_leaves, seed)
         sizes = np.bincount(self._leaf_of).astype(float)
         self.num_leaves = len(sizes)
-        distances = pairwise_distances(_means(points, self._leaf_of)).astype(float)
+        means = _means(points, self._leaf_of)
         # What merging two clusters adds to the sum of squared distances to the clusters' means.
-        costs = distances**2 * np.outer(sizes, sizes) / np.add.outer(sizes, sizes)
+        costs = _distances(means) ** 2 * np.outer(sizes, sizes) / np.add.outer(sizes, sizes)
         np.fill_diagonal(costs, np.inf)
 
         self._merges = []
@@ -119,6 +119,12 @@ def _small_cells(points: Floats, count: int, seed: int) -> Rows:
     return cells
 
 
+def _distances(points: Floats) -> Floats:
+    from sklearn.metrics import pairwise_distances
+
+    return pairwise_distances(points)
+
+
 def _means(points: Floats, clusters: Rows) -> Floats:
     return sums_by(clusters, points) / np.bincount(clusters)[:, None].astype(np.float32)
 
@@ -135,12 +141,14 @@ def _best_count(points: Floats, neighbors: Rows, seed: int) -> int:
     Modularity alone merges small topics, and the silhouette alone is as content with two clusters
     as with hundreds. The penalty is for the user, who must read each one.
     """
+    from sklearn.metrics import silhouette_score
+
     tree = _WardTree(points, _LEAVES, seed)
     most = min(_MOST_CLUSTERS, len(points) // _LEAST_MEAN_SIZE, tree.num_leaves)
     if most < 2:
         return 1
     rows = sample(len(points), _SILHOUETTE_ROWS)
-    distances = pairwise_distances(points[rows])
+    distances = _distances(points[rows])
     links = neighbors[:, 1 : max(2, len(points) // _LEAST_MEAN_SIZE)]
 
     scores = {1: -np.inf}

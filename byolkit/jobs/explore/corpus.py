@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 
 from byolkit.neighbors.search import (
@@ -12,6 +11,7 @@ from byolkit.neighbors.search import (
     blocks,
     mean_of,
     neighbors,
+    principal_components,
     sample,
     smoothing_count,
     sums_by,
@@ -22,6 +22,7 @@ from byolkit.neighbors.search import (
 _CENTRED_SIZE = 128
 _POINT_SIZE = 64
 _GRAPH_NEIGHBORS = 20
+_USUAL_CLUSTERS = 10
 _KMEANS_ROWS = 20_000  # k-means is fitted on at most this many rows, and then assigns the rest.
 
 
@@ -32,42 +33,36 @@ class Corpus:
         originals: (distinct,) the input row of each distinct row.
         distinct_of: (inputs,) the distinct row that stands for each input row.
         counts: (distinct,) the number of input rows that each stands for.
-        vectors: (distinct, size) the encoder's unit vectors.
+        vectors: (distinct, size) the encoder's unit vectors, perhaps in float16.
         centred: (distinct, 128) the same, centred, on their principal components.
         neighbors: (distinct, 20) each row's nearest rows, the nearest first, itself included.
         points: (distinct, 64) each centred vector averaged with its nearest neighbours, which
             keeps the topic and loses the wording. The main component comes first.
     """
 
-    def __init__(self, vectors: Floats, firsts: Rows, expected_clusters: int = 10) -> None:
+    def __init__(self, vectors: Floats, firsts: Rows, num_clusters: int | None = None) -> None:
         """`vectors` (inputs, size) have unit length, and `firsts` is from `first_duplicates`."""
         self.originals, self.distinct_of = np.unique(firsts, return_inverse=True)
         self.counts = np.bincount(self.distinct_of)
         self.vectors = vectors if len(self) == len(vectors) else vectors[self.originals]
-        self.centred = _on_main_axes(self.vectors, _CENTRED_SIZE, self.vectors.mean(0))
+        centre = self.vectors.mean(0, dtype=np.float32)
+        self.centred = principal_components(
+            lambda block: self.vectors[block] - centre, len(self), _CENTRED_SIZE
+        )
         self.neighbors = neighbors(self.centred, min(_GRAPH_NEIGHBORS, len(self)))
-        near = self.neighbors[:, : smoothing_count(len(self), expected_clusters)]
-        self.points = _on_main_axes(mean_of(self.centred, near), _POINT_SIZE)
+        near = self.neighbors[:, : smoothing_count(len(self), num_clusters or _USUAL_CLUSTERS)]
+        self.points = principal_components(
+            lambda block: mean_of(self.centred, near[block]), len(self), _POINT_SIZE
+        )
 
     def __len__(self) -> int:
         return len(self.originals)
 
 
-def _on_main_axes(vectors: Floats, count: int, centre: Floats | float = 0.0) -> Floats:
-    """Unit vectors on the `count` principal axes through `centre`, without a full-size copy."""
-    scatter = np.zeros((vectors.shape[1],) * 2, np.float32)
-    for block in blocks(len(vectors)):
-        directions = unit(vectors[block] - centre)
-        scatter += directions.T @ directions
-    axes = np.linalg.eigh(scatter)[1][:, ::-1][:, :count].copy()
-    projected = np.empty((len(vectors), axes.shape[1]), np.float32)
-    for block in blocks(len(vectors)):
-        projected[block] = unit((vectors[block] - centre) @ axes)
-    return projected
-
-
 def k_means(points: Floats, count: int, seed: int, centres: Floats | None = None) -> Rows:
     """Each row's cluster, starting from any `centres`. The clusters' numbers have no gaps."""
+    from sklearn.cluster import KMeans
+
     fitted = points[sample(len(points), max(_KMEANS_ROWS, count))]
     init = "k-means++" if centres is None else centres
     model = KMeans(min(count, len(fitted)), init=init, n_init=1, max_iter=50, random_state=seed)

@@ -1,7 +1,6 @@
 """The map: a place in the plane for every row, near the rows that it resembles."""
 
 import numpy as np
-from sklearn.manifold import TSNE
 from threadpoolctl import threadpool_limits
 
 from byolkit.neighbors.search import Floats, nearest, sample
@@ -20,6 +19,8 @@ def map_positions(points: Floats, seed: int) -> Floats:
 
     t-SNE places a sample of landmarks, and each row goes between the landmarks nearest to it.
     """
+    from sklearn.manifold import TSNE
+
     landmarks = points[sample(len(points), _LANDMARKS)]
     if len(np.unique(landmarks, axis=0)) < _FEWEST_FOR_TSNE:
         return points[:, [-1, 0]]

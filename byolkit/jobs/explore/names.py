@@ -8,7 +8,6 @@ from pathlib import PurePath
 
 import regex
 import stopwordsiso
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from byolkit.embedding.passages import passage_key, passages_of, quote_start
 from byolkit.neighbors.search import sample
@@ -86,6 +85,8 @@ def _message(text: str, boilerplate: Collection[int]) -> str:
 
 
 def _stop_words(texts: Sequence[str]) -> set[str]:
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
     # Stopwords ISO's English list has 1,300 words, many of them topics, so scikit-learn's is used.
     others = [language for language in main_languages(texts) if language != "en"]
     return (stopwordsiso.stopwords(others) | ENGLISH_STOP_WORDS | _COURTESIES) - _TOPICAL

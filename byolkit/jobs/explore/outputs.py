@@ -25,13 +25,12 @@ _EXAMPLE_CHARACTERS = 200
 _LONG_AGO = 631_152_000  # the year 1990, as a file's time
 
 
-def write_outputs(folder: Path, report: Report, inputs: Sequence[Input], column: str) -> None:
+def write_outputs(folder: Path, report: Report, inputs: Sequence[Input]) -> None:
     """Write all files, and say what to do next.
 
-    Args:
-        inputs: All rows in order. Those that `report.items` lacks get empty cells in rows.csv.
-        column: The name of the column that holds a row's content: "text" or "path".
+    `inputs` are all rows in order. Those that `report.items` lacks get empty cells in rows.csv.
     """
+    column = _content_column(report)
     header = ["id", "group", "x", "y", "duplicate_of", column]
     _write_table(_free_path(folder, "rows.csv"), header, _row_cells(report, inputs))
 
@@ -58,7 +57,7 @@ def write_outputs(folder: Path, report: Report, inputs: Sequence[Input], column:
     )
 
 
-def keep_earlier_labels(folder: Path, labels_file: str, rows: Sequence[Input], column: str) -> None:
+def keep_earlier_labels(folder: Path, report: Report, labels_file: str) -> None:
     """Copy labels from elsewhere into `folder`, so that it stands for all rounds."""
     source = Path(labels_file).resolve()
     is_a_sheet_here = source.parent == folder.resolve() and source.name.startswith("to_label")
@@ -66,11 +65,16 @@ def keep_earlier_labels(folder: Path, labels_file: str, rows: Sequence[Input], c
         return
     path = _free_path(folder, "to_label-0.csv")
     # In a sheet, only check rows measure a classifier.
-    purposes = [row.purpose if row.purpose in (CHECK, BULK) else FIT for row in rows]
-    _write_sheet(path, [r._replace(purpose=p) for r, p in zip(rows, purposes, strict=True)], column)
+    items = [known.item for known in report.known]
+    rows = [i if i.purpose in (CHECK, BULK) else i._replace(purpose=FIT) for i in items]
+    _write_sheet(path, rows, _content_column(report))
     # Of a row in several sheets the newest label counts, and this copy must never outvote one.
     os.utime(path, (_LONG_AGO, _LONG_AGO))
     say(f"Copied the {counted(len(rows), 'label')} of {labels_file} to {path}.")
+
+
+def _content_column(report: Report) -> str:
+    return "path" if report.load_image else "text"
 
 
 def _row_cells(report: Report, inputs: Sequence[Input]) -> Iterator[list[object]]:

@@ -6,20 +6,20 @@ from typing import Self
 
 import numpy as np
 
-from byolkit.core.errors import UserError
 from byolkit.embedding.calibration import fit_calibrated
 from byolkit.embedding.classifier import Classifier, Mask
 from byolkit.embedding.embedders import Embedder
-from byolkit.embedding.labelled import LabelledVectors
+from byolkit.embedding.labels_file import UserLabels
 from byolkit.embedding.suspects import suspect_labels
 from byolkit.jobs.explore.corpus import Corpus, centrality, k_means
 from byolkit.jobs.explore.report import KnownLabel
 from byolkit.jobs.explore.selection import EarlierRounds
-from byolkit.neighbors.search import Floats, blocks, nearest, sums_by, unit
+from byolkit.neighbors.search import Floats, blocks, nearest, sample, sums_by, unit
 from byolkit.readers.inputs import Input
-from byolkit.readers.labels import CHECK, join_labels, split_labels
+from byolkit.readers.labels import CHECK, join_labels
 
 _SAME_VECTOR = 1 - 2e-6  # a cosine, allowing for rounding
+_TYPICAL_ROWS = 300  # These show the calibration what is in domain.
 _LEAST_GUESS_SCORE = 0.1  # A row that scores less is out of domain, and a guess would mislead.
 _MULTI_LABEL_GUESS_SCORE = 0.4
 
@@ -28,6 +28,7 @@ _CELL_ROWS = 20
 _MOST_CELLS = 300
 _EDGE_QUANTILE = 0.1
 _RUNNER_UP_QUANTILE = 0.75
+_MARGIN = 0.2  # of the way from that second nearest class to the nearest
 
 
 @dataclass(frozen=True)
@@ -43,43 +44,28 @@ class Knowledge:
     def from_classifier(cls, classifier: Classifier, corpus: Corpus) -> Self:
         """A stored classifier has no texts or ids, so its rows are recognised by their vectors."""
         examples = classifier.labelled_vectors()
-        is_labelled = nearest(corpus.vectors, examples, 1)[0][:, 0] >= _SAME_VECTOR
+        cosines = [nearest(unit(corpus.vectors[b]), examples, 1)[0] for b in blocks(len(corpus))]
+        is_labelled = np.concatenate(cosines)[:, 0] >= _SAME_VECTOR
         confidence = _confidence(classifier, corpus)
         earlier = EarlierRounds(corpus.originals[is_labelled], examples, confidence)
         return cls(classifier, examples, [], earlier)
 
     @classmethod
     def from_labels(
-        cls,
-        labelled: Sequence[Input],
-        embedder: Embedder,
-        items: Sequence[Input],
-        corpus: Corpus,
-        *,
-        multi_label: bool,
+        cls, user_labels: UserLabels, embedder: Embedder, items: Sequence[Input], corpus: Corpus
     ) -> Self:
-        """Fit a classifier on the filled-in rows, and find those rows among the `items`."""
-        labelled, vectors = embedder.encode(labelled)
-        readable = np.flatnonzero(embedder.can_read(labelled))
-        if not any(split_labels(labelled[row].label) for row in readable):
-            raise UserError(
-                "--labels_file: no row that the model can read has a class. Label some."
-            )
-        rows = LabelledVectors.of(
-            [labelled[row].label for row in readable],
-            vectors[readable],
-            purposes=[labelled[row].purpose for row in readable],
-            multi_label=multi_label,
-        )
-        fitted = fit_calibrated(rows, embedder.unrelated_vectors())
+        """Fit a classifier on the labelled rows, and find those among the corpus's `items`."""
+        rows = user_labels.labelled
+        typical = unit(corpus.vectors[sample(len(corpus), _TYPICAL_ROWS)])
+        fitted = fit_calibrated(rows, embedder.unrelated_vectors(), typical=typical)
 
         # Correcting only those check rows that the classifier disputes would flatter it.
         suspects = [s for s in suspect_labels(rows, fitted) if rows.purposes[s.row] != CHECK]
-        suspected = {int(readable[suspect.row]): suspect.guess for suspect in suspects}
-        places = _rows_in_corpus(labelled, items, embedder)
+        suspected = {user_labels.items[suspect.row]: suspect.guess for suspect in suspects}
+        places = _rows_in_corpus(user_labels.all_items, items, embedder)
         labels = [
-            KnownLabel(item, place, suspected.get(number, ""))
-            for number, (item, place) in enumerate(zip(labelled, places, strict=True))
+            KnownLabel(item, place, suspected.get(item, ""))
+            for item, place in zip(user_labels.all_items, places, strict=True)
         ]
 
         # The check rows must not steer the choice of fit rows, or they would be no fair test.
@@ -87,7 +73,10 @@ class Knowledge:
         confidence = np.zeros(len(corpus), np.float32)
         if steers.any():
             chooser = Classifier.fit(
-                rows.labels, rows.vectors[steers], rows.targets[steers], multi_label=multi_label
+                rows.labels,
+                rows.vectors[steers],
+                rows.targets[steers],
+                multi_label=rows.multi_label,
             )
             confidence = _confidence(chooser, corpus)
         answered = np.array([place for place in places if place is not None], np.int64)
@@ -110,7 +99,7 @@ class Knowledge:
         """Which distinct rows lie in a small cell that no known class explains.
 
         A cell is explained if a labelled row or a class's mean would pass for one of its members.
-        It also is if its nearest class is nearer than the second nearest is to most such cells.
+        It also is if its nearest class is clearly nearer than the second one is to most such cells.
         """
         count = int(np.clip(len(corpus) // _CELL_ROWS, 2, _MOST_CELLS))
         cells = k_means(corpus.points, count, seed)
@@ -124,7 +113,8 @@ class Knowledge:
         is_explained = np.maximum(to_classes[:, 0], to_examples[:, 0]) >= edges
         if is_explained.any():
             runner_up = np.quantile(to_classes[is_explained, -1], _RUNNER_UP_QUANTILE)
-            is_explained |= to_classes[:, 0] >= runner_up
+            usual = np.median(to_classes[is_explained, 0])
+            is_explained |= to_classes[:, 0] >= runner_up + _MARGIN * (usual - runner_up)
         return ~is_explained[cells]
 
 
@@ -140,8 +130,8 @@ def _rows_in_corpus(
     keys = [embedder.key(item) for item in labelled]
     rows_with: dict[bytes, dict[str | None, int]] = {key: {} for key in keys}
     for row, item in enumerate(items):
-        if (rows := rows_with.get(embedder.key(item))) is not None:
-            rows.setdefault(item.id, row)
+        if (row_of_id := rows_with.get(embedder.key(item))) is not None:
+            row_of_id.setdefault(item.id, row)
     return [
         rows_with[key].get(item.id, min(rows_with[key].values(), default=None))
         for key, item in zip(keys, labelled, strict=True)

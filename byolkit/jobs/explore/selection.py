@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byolkit.jobs.explore.corpus import Corpus, centrality, k_means
-from byolkit.neighbors.search import Floats, Rows, nearest
+from byolkit.neighbors.search import Floats, Rows, nearest, sums_by, unit
 from byolkit.readers.labels import CHECK, FIT
 
 # A message that is this fraction of the corpus, and repeated this often, is always a fit row.
@@ -104,7 +104,8 @@ def _representative_rows(
         num_known = min(len(earlier.trained_on), _MAX_KNOWN_PER_NEW_ROW * count)
         cells = k_means(corpus.points, round(_SPARE_CELLS * (count + num_known)), seed)
         uncertainty = np.bincount(cells, 1 - earlier.confidence)
-        known_cells = cells[nearest(earlier.trained_on, corpus.vectors, 1)[1][:, 0]]
+        centres = unit(sums_by(cells, corpus.vectors))
+        known_cells = nearest(earlier.trained_on, centres, 1)[1][:, 0]
         worth = uncertainty / (1 + np.bincount(known_cells, minlength=len(uncertainty)))
 
     ranked = rows[np.lexsort((-centrality(corpus.centred, cells)[rows], -worth[cells[rows]]))]
