@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from byolkit.core.options import fill, option, parse_options
-from byolkit.jobs.finetune.options import FinetuningOptions, with_defaults
+from byolkit.jobs.finetune.options import FinetuningOptions
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ from byolkit.core.data.randomness import Seeds, mix, uniform
 from byolkit.core.runs import Run, learning_rate_schedule
 from byolkit.encoders import PackedTexts, Packer
 from byolkit.jobs.finetune.data import Example, FinetuningData, multi_hot
+from byolkit.jobs.finetune.recipe import with_defaults
 from byolkit.jobs.finetune.rows import read_rows, split_rows
 from byolkit.jobs.finetune.scoring import HeldOutScores
 from byolkit.text.base_model import load_base_model

@@ -83,7 +83,7 @@ def test_the_image_notebook_passes_a_damaged_image(pictures):
     rows = [(path, path.parent.name) for path in sorted(Path("mine").glob("*/*.png"))[::4]]
     Path(f"{RUN}-seen").mkdir(parents=True)
     write_table(f"{RUN}-seen/to_label.csv", "path,label", rows)  # as filled in before a disconnect
-    settings = {"PICTURES": "mine", "START": "start", "SIZE": 16}
+    settings = {"IMAGES": "mine", "BASE_MODEL": "start", "SIZE": 16}
     printed = resume_in("images.ipynb", IMAGE, options, **settings)
     assert ("mine/ring/cut.jpg" in printed, "id,label,score" in printed) == (True, True)
 

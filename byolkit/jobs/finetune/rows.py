@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from byolkit.core.console import counted, listing, say, warn
 from byolkit.core.errors import UserError
-from byolkit.embedding.matching import match_labels
+from byolkit.embedding.matching import match_labels, refuse_lost_texts
 from byolkit.formats.trained_rows import text_hash
 from byolkit.jobs.finetune.options import FinetuningOptions
 from byolkit.readers import python_reference
@@ -58,6 +58,7 @@ def _read_labelled(
         has_corpus=bool(options.unlabelled_file),
     )
     matches = match_labels(inputs, corpus)
+    refuse_lost_texts(matches.unmatched, len(matches.labelled), "--unlabelled_file")
     rows = set()
     for row in matches.labelled:
         if row.content:

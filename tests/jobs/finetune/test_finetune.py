@@ -27,7 +27,7 @@ from support.text import topical_rows
 from byolkit.formats.models import model_folder
 from byolkit.formats.trained_rows import read_trained_rows, text_hash
 from byolkit.jobs.finetune.data import FinetuningData
-from byolkit.jobs.finetune.options import with_defaults
+from byolkit.jobs.finetune.recipe import with_defaults
 from byolkit.jobs.finetune.rows import LabelledText, split_rows
 from byolkit.text.encoder import load_encoder
 
