@@ -34,7 +34,7 @@ from byolkit.core.options import parse_options
 from byolkit.hub.cards import literal
 
 
-@pytest.fixture(params=["text", "image", "coil", "tf", "static"])
+@pytest.fixture(params=["text", "image", "coil", "tf", "static", "finetune"])
 def job(request, tiny_model, corpus, pictures, beir, labelled):
     script, options = toy_jobs(tiny_model("bert"), corpus, pictures, beir, labelled)[request.param]
     return script, options | {"max_steps": 6, "save_steps": 2}

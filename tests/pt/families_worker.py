@@ -31,6 +31,6 @@ with pt.launch_job(several_processes=True) as accelerator:
     numbers = torch.arange(4.0)
     loader = DataLoader(numbers, 2, sampler=SequentialDistributedSampler(numbers))
     slow = Evaluator(loader, compute_metrics=lambda outputs: time.sleep(2.5) or {"slept": 1})
-    assert slow.evaluate(torch.nn.Identity(), lambda _, x: {"x": x}) == {"eval_slept": 1}
+    assert slow.evaluate(torch.nn.Identity(), lambda _, x: {"labels": x}) == {"eval_slept": 1}
     torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
     Path("trained").write_text(" ".join(trained))

@@ -29,6 +29,7 @@ SEARCH = SCRIPTS / "search_coil.py"
 TF = SCRIPTS / "train_tf.py"
 EMBED = SCRIPTS / "embed.py"
 STATIC = SCRIPTS / "train_static.py"
+FINETUNE = SCRIPTS / "finetune_text.py"
 MINIMAL_TEXT = SCRIPTS / "examples/minimal_text.py"
 MINIMAL_SIGNALS = SCRIPTS / "examples/minimal_signals.py"
 TIMINGS = ("step_seconds", "data_seconds", "tokens_per_second", "examples_per_second")
@@ -289,6 +290,10 @@ def toy_jobs(model, corpus, pictures, beir, labelled):
         "image": (IMAGE, images.toy_options(pictures)),
         "coil": (COIL, retrieval.toy_options(model, beir)),
         "tf": (TF, labelled_data.toy_options(model, labelled)),
+        "finetune": (
+            FINETUNE,
+            _QUIET_RUN | {"model_name_or_path": model, "labels_file": Path(labelled, "texts.csv")},
+        ),
         "static": (
             STATIC,
             _QUIET_RUN | {"teacher": model, "train_file": corpus, "dim": 8, "num_lone_words": 20},
