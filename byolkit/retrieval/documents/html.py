@@ -24,13 +24,16 @@ _BOILERPLATE_CLASS = re.compile(
 )
 _STRUCK_OUT = re.compile(r"(?i)(text-decoration(-line)? *:[^;]*|^| )line-through")
 _HIDDEN = re.compile(r"(?i)display *: *none|visibility *: *hidden")
-# A word in the class, id or role of a part that opens on a click, or of the widget around it.
+# A word in these attributes of a part that opens on a click, of its title, or of their widget.
+_NAMING_ATTRIBUTES = ("class", "id", "role", "itemprop", "data-state")
 _WIDGET = re.compile(
     r"(?i)(?<![a-z])(tab(s|bed|pan\w*|content|item)?|accordion\w*|faqs?|answer|collaps\w*|toggle"
-    r"|panel?|spoiler|expand\w*|disclosure|slides?|more)(?![a-z])"
+    r"|panel?|spoiler|expand\w*|disclosure|slides?|more|question|region|closed)(?![a-z])"
 )
+# What may open the hidden part that follows it.
 _CONTROLS = etree.XPath(
     """descendant-or-self::*[self::button or self::summary or self::label or self::dt
+    or self::h3 or self::h4 or self::h5 or self::h6
     or @onclick or @aria-expanded or @role = 'button' or @role = 'tab']"""
 )
 _REFERENCES = etree.XPath(
@@ -41,7 +44,7 @@ _REFERENCES = etree.XPath(
 _SECTIONS = {"article", "main", "section", "blockquote", "aside", "figure", "li", "td", "details"}
 _LEFT_OPEN = {"p", "wbr", "source", "track", "embed"}  # the parser nests what follows inside these
 _CARD_CLASS = re.compile(r"(?i)card")
-_WHOLE_PAGE = 0.9  # an element with this fraction of the page's text is a wrapper of the page
+_WHOLE_PAGE = 0.9  # an element with the title and this fraction of the text wraps the page
 
 
 def read_html(file: Path) -> list[Line]:
@@ -85,21 +88,30 @@ def _is_unseen(node: Element, referenced: set[str]) -> bool:
     """`referenced` has every word with which a link, a button or a script may name an id."""
     if not isinstance(node.tag, str):  # a comment
         return True
-    style = node.get("style", "")
     classes = node.get("class", "")
-    is_permalink = node.get("href", "").startswith("#") and node.text in ("#", "¶")
-    is_hidden = (
-        node.get("hidden") not in (None, "until-found")
-        or _HIDDEN.search(style)
-        or (node.tag == "dialog" and node.get("open") is None)
-    )
-    return bool(
+    is_boilerplate = (
         node.tag in _NEVER_INDEXED
         or node.get("role") in _BOILERPLATE_ROLES
-        or is_permalink
         or _BOILERPLATE_CLASS.search(classes)
-        or _STRUCK_OUT.search(f"{classes} {style}")
-        or (is_hidden and not _can_be_opened(node, referenced))
+    )
+    is_permalink = node.get("href", "").startswith("#") and node.text in ("#", "¶")
+    return bool(
+        (is_boilerplate and not _holds_tab_titles(node))
+        or is_permalink
+        or _STRUCK_OUT.search(f"{classes} {node.get('style', '')}")
+        or (_is_hidden(node) and not _can_be_opened(node, referenced))
+    )
+
+
+def _holds_tab_titles(node: Element) -> bool:
+    return node.tag == "nav" and node.find(".//*[@role='tab']") is not None
+
+
+def _is_hidden(node: Element) -> bool:
+    return bool(
+        node.get("hidden") not in (None, "until-found")
+        or _HIDDEN.search(node.get("style", ""))
+        or (node.tag == "dialog" and node.get("open") is None)
     )
 
 
@@ -107,18 +119,23 @@ def _can_be_opened(node: Element, referenced: set[str]) -> bool:
     """Whether a hidden element is a closed tab, an FAQ's answer, or the like."""
     if node.get("id") in referenced or {"aria-labelledby", "x-show", "data-tab"} & set(node.keys()):
         return True
-    # A framework may put a wrapper or two between the widget and its part.
-    nearby = [node, *node.xpath("ancestor::*[position() <= 2][not(self::body or self::html)]")]
-    names = " ".join(part.get(key, "") for part in nearby for key in ("class", "id", "role"))
-    if _WIDGET.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", names)):
+    # The hidden parts of one widget may follow each other, after its controls.
+    siblings = node.itersiblings(etree.Element, preceding=True)
+    before = next((sibling for sibling in siblings if not _is_hidden(sibling)), None)
+    if before is not None and (_CONTROLS(before) or _text(before).endswith("?")):
         return True
-    before = next(node.itersiblings(etree.Element, preceding=True), None)
-    return before is not None and (bool(_CONTROLS(before)) or _text(before).endswith("?"))
+    # A framework may put a wrapper or two between the widget and its part.
+    nearby = node.xpath(
+        ". | preceding-sibling::*[1] | ancestor::*[position() <= 2][not(self::body or self::html)]"
+    )
+    names = " ".join(part.get(key, "") for part in nearby for key in _NAMING_ATTRIBUTES)
+    return bool(_WIDGET.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", names)))
 
 
 def _page_headers_and_footers(root: Element) -> list[Element]:
     """Those of the page itself. A header that holds the page's title loses only its menus."""
-    candidates = root.xpath("//header | //footer | //*[@class = 'footer'] | //aside[../main]")
+    candidates = root.xpath("//header | //footer | //*[@class = 'footer']")
+    candidates += filter(_is_menu, root.xpath("//aside[../main]"))
     page_length = _content_length(root)
     found: list[Element] = []
     for node in candidates:
@@ -127,6 +144,11 @@ def _page_headers_and_footers(root: Element) -> list[Element]:
         has_title = node.tag == "header" and node.xpath(".//h1 | .//h2")
         found += node.findall(".//ul") if has_title else [node]
     return found
+
+
+def _is_menu(node: Element) -> bool:
+    """Whether most of its text is links."""
+    return sum(len(_text(link)) for link in node.iter("a")) > len(_text(node)) / 2
 
 
 def _belongs_to_page(node: Element, page_length: int) -> bool:
@@ -144,7 +166,7 @@ def _belongs_to_page(node: Element, page_length: int) -> bool:
     if container.tag in ("body", "html") or container.find(".//main") is not None:
         return True
     is_large = _content_length(container) >= _WHOLE_PAGE * page_length
-    return is_large and container.xpath("count(.//h1) = count(//h1)")
+    return is_large and container.xpath(".//h1 and count(.//h1) = count(//h1)")
 
 
 def _content_length(node: Element) -> int:

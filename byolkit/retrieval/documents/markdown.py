@@ -45,7 +45,7 @@ _ATTRIBUTES = regex.compile(_ATTRIBUTE, regex.X)
 _TAG = regex.compile(
     rf"""(?sx) (?P<literal> {_CODE} | {_ESCAPE} )
     | <(?P<unseen> script | style | del | s | strike ) (?: \s+ \w+ = [^<>]* )? > .*? </(?P=unseen)>
-    | (?<!~) ~~ (?= [^\s~] ) .+? (?<= [^\s~] ) ~~ (?!~)
+    | (?<!~) ~~ (?= [^\s~] ) (?: (?! ~~ ) . )++ (?<= [^\s~] ) ~~ (?!~)
     | < (?P<closes> / )? (?P<name> [A-Za-z][\w.-]*+ )
       (?P<attributes> (?: \s++ {_ATTRIBUTE} )*+ ) \s*+ (?P<empty> / )? >"""
 )
