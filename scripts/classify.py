@@ -109,7 +109,7 @@ from byolkit.jobs.classify.self_training import SelfTraining, is_clearly_worse, 
 from byolkit.neighbors.search import Floats
 from byolkit.readers.inputs import Input
 
-MAX_CORPUS_ROWS = 20_000  # to learn from. More would add time, and little else.
+MAX_CORPUS_ROWS = 10_000  # to learn from. More would add time and memory, and little else.
 TYPICAL_ROWS = 300  # enough for the few quantiles that are taken of them
 
 

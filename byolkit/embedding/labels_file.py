@@ -89,15 +89,14 @@ def _read_texts(options: InputOptions, corpus: Sequence[Input]) -> list[Input]:
         multi_label=options.multi_label,
         has_corpus=bool(corpus),
     )
-    return [
-        row if row.content else row._replace(content=_name_as_text(row.label), purpose=CLASS_NAME)
-        for row in rows
-        if row.content or row.label not in ("", NO_CLASS)
-    ]
-
-
-def _name_as_text(label: str) -> str:
-    return label.replace("_", " ")
+    found = []
+    for row in rows:
+        has_class = row.label not in ("", NO_CLASS)
+        if row.content or (row.purpose and has_class):  # a sheet's id may yet lead to the text
+            found.append(row)
+        elif has_class:
+            found.append(row._replace(content=row.label.replace("_", " "), purpose=CLASS_NAME))
+    return found
 
 
 def _class_names(pattern: str, label_column: str | None) -> list[Input]:

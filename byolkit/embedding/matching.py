@@ -131,7 +131,7 @@ def _match_by_id(rows: Sequence[Input], corpus: Sequence[Input]) -> dict[int, in
             places_of[_id_key(item.id)].append(place)
     files = defaultdict(list)
     for number, row in enumerate(rows):
-        if row.id and row.content and places_of[_id_key(row.id)]:
+        if row.id and places_of[_id_key(row.id)]:
             files[_PLACE_IN_FILE.sub("", row.name)].append(number)
 
     partner = {}
@@ -147,11 +147,16 @@ def _match_by_id(rows: Sequence[Input], corpus: Sequence[Input]) -> dict[int, in
                 found[number] = next(same_id, agreeing[0])
             elif len(places) == 1:
                 others[number] = places[0]
-        if len(found) >= _TRUSTED_AGREEMENT * len(numbers):
-            partner |= found
-            for number, place in others.items():
-                if _is_edited_to(text_key(corpus[place]), text_key(rows[number])):
-                    partner[number] = place
+        if len(found) < _TRUSTED_AGREEMENT * len(numbers):
+            continue
+        partner |= found
+        # The other texts were edited, unless their ids are row numbers that have shifted since.
+        last_in_place = max(found.values())
+        for number, place in others.items():
+            may_have_shifted = place > last_in_place and corpus[place].id == str(place + 1)
+            original, saved = text_key(corpus[place]), text_key(rows[number])
+            if not may_have_shifted or _is_edited_to(original, saved):
+                partner[number] = place
     return partner
 
 

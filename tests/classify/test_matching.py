@@ -79,9 +79,11 @@ def test_line_ends_apostrophes_and_zeros_lose_no_label():
 
 def test_an_edited_or_computed_text_keeps_its_label_by_its_id():
     texts = [f"request number {n}" for n in range(8)] + ["- call me", "my crad is lost"]
-    saved = [*texts[:8], "#NAME?", "my card is lost"]
-    sheet = table(saved, map(str, range(1, 11)), "abcdefghij")
-    assert match_labels(sheet, numbered(texts)).label_of == dict(enumerate("abcdefghij"))
+    for saved in ([*texts[:8], "#NAME?", "my card is lost"], ["my own words", None, *texts[2:]]):
+        sheet = table(saved, map(str, range(1, 11)), "abcdefghij")
+        assert match_labels(sheet, numbered(texts)).label_of == dict(enumerate("abcdefghij"))
+    shifted = numbered([*texts[:9], "a row that came after the deleted one"])
+    assert 9 not in match_labels(table(texts, map(str, range(1, 11)), "a" * 10), shifted).label_of
 
 
 def test_equal_texts_keep_their_own_labels_and_a_further_copy_gets_the_commonest():

@@ -93,6 +93,8 @@ def measure(
         for count in (2 * len(scores), 4 * len(scores)):
             coverage_with_more[count] = estimate.coverage_with(count, asked_precision)
     thresholds = {classifier.threshold, threshold, *_USUAL_THRESHOLDS} - {NO_LABELS}
+    # A table without any label would say nothing.
+    is_given = classifier.decide(scores, None if threshold == NO_LABELS else threshold)
 
     return Figures(
         labelled_rows=len(labelled),
@@ -107,7 +109,7 @@ def measure(
         highest_bound=estimate.highest_bound(),
         coverage_with_more_rows=coverage_with_more,
         thresholds=[estimate.at(value) for value in sorted(thresholds) if len(scores)],
-        classes=_by_class(labelled, classifier.decide(scores, threshold), truth),
+        classes=_by_class(labelled, is_given, truth),
         confusions=[Confusion(*pair, n) for pair, n in confusions.most_common(_CONFUSIONS_SHOWN)],
         suspects=[
             SuspectRow(ids[suspect.row], suspect.label, suspect.guess, float(suspect.score))
@@ -185,7 +187,8 @@ def _print_classes(figures: Figures) -> None:
     for row in figures.classes:
         counts = f"{row.labelled_rows:,}", f"{row.random_rows:,}"
         table.append([escaped(row.label), *counts, _shown(row.precision), _shown(row.recall)])
-    say(f"By class, on the {_random_rows(figures)}, at the chosen threshold:")
+    which = "default" if figures.chosen.threshold == NO_LABELS else "chosen"
+    say(f"By class, on the {_random_rows(figures)}, at the {which} threshold:")
     say(format_table(table))
     if figures.confusions:
         say("The commonest confusions:")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import compress
 
 import numpy as np
+import torch
 
 from byolkit.embedding.calibration import Calibrated
 from byolkit.embedding.classifier import Classifier, Mask
@@ -19,7 +20,9 @@ _LEAST_CELLS_PER_CLASS = 4
 _MAX_CELLS = 1500
 _K_MEANS_STEPS = 3
 _MAX_RANDOM_ROWS = 5000
-_INVERSE_TEMPERATURE = 6.5  # lower than usual, since pseudo-labels widen every margin
+# Half the usual value. Harder guesses are as accurate, but erase the doubt that a threshold needs.
+_GUESS_INVERSE_TEMPERATURE = 4.0
+_INVERSE_TEMPERATURE = 6.5  # of the result: lower than usual, since pseudo-labels widen the margins
 
 
 def unlabelled_vectors(
@@ -69,12 +72,14 @@ class SelfTraining:
         targets = self._labelled.targets[rows]
         # "None of these" is guessed like any class.
         outputs = [str(number) for number in range(targets.shape[1])]
-        teacher = Classifier.fit(outputs, self._smooth_labelled[rows], targets)
-        guesses = teacher.scores(self._smooth_cells)
+        smooth = Classifier.fit(outputs, self._smooth_labelled[rows], targets)
+        plain = Classifier.fit(outputs, vectors, targets)
+        plain.calibration = self._calibration
+        logits = smooth.logits(torch.from_numpy(self._smooth_cells))
+        logits = (logits + plain.logits(torch.from_numpy(self._cells))) / 2
+        guesses = (_GUESS_INVERSE_TEMPERATURE * logits).softmax(1).numpy()
         # A region that no label explains must stay unsure: it may be a class that nobody has named.
-        judge = Classifier.fit(outputs, vectors, targets)
-        judge.calibration = self._calibration
-        trust = judge.scores(self._cells).max(1, keepdims=True)
+        trust = plain.scores(self._cells).max(1, keepdims=True)
         pseudo_labelled = self._cells, trust * guesses
         classifier = Classifier.fit(labels, vectors, targets, pseudo_labelled=pseudo_labelled)
         classifier.calibration[0] = _INVERSE_TEMPERATURE
