@@ -116,17 +116,19 @@ def whole_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
             if shared:  # only this machine's leftovers, since a lock may not show on another
                 _remove_abandoned(path.parent.glob(f".*.{_machine()}{_STAGING}"))
             staging.mkdir(parents=True)
+            # The claim lasts until the rename, or another writer would take this for a leftover.
             with _claimed(staging):
                 yield staging
-            for written in [*staging.rglob("*"), staging]:
-                _sync(written)
-            if was_there and path.exists():
-                path.rename(replaced)
-            try:
-                staging.rename(path)
-            except OSError:
-                if not (shared and path.exists()):
-                    raise
+                for written in [*staging.rglob("*"), staging]:
+                    _sync(written)
+                if was_there:
+                    with suppress(FileNotFoundError):
+                        path.rename(replaced)
+                try:
+                    staging.rename(path)
+                except OSError:
+                    if not (shared and path.exists()):
+                        raise
             _sync(path.parent)
             remove_folder(replaced)
         finally:
