@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save
 from support.scripts import EMBED, SCRIPTS, SEARCH, refusal, run_here, started, wait_for
 
+from byolkit.core import atomic
 from byolkit.core.atomic import whole_file, whole_folder, write_whole
 from byolkit.core.console import say, warn
 from byolkit.core.errors import UserError, plain_errors
@@ -166,6 +167,21 @@ def test_a_killed_writers_cache_entry_goes_and_a_living_ones_stays():
         wait_for(lambda: any(Path("cache").glob(".*/half")), process)
         assert partial_entries_after_writing("first") == 1
     assert partial_entries_after_writing("second") == 0
+
+
+def test_a_cache_entry_that_is_being_synced_is_not_taken_for_a_leftover(monkeypatch):
+    sync = atomic._sync
+
+    def sync_while_another_writer_tidies_up(path):
+        monkeypatch.setattr(atomic, "_sync", sync)
+        with whole_folder(Path("cache/theirs"), shared=True):
+            pass
+        sync(path)
+
+    monkeypatch.setattr(atomic, "_sync", sync_while_another_writer_tidies_up)
+    with whole_folder(Path("cache/ours"), shared=True) as staging:
+        (staging / "rows").write_text("whole")
+    assert Path("cache/ours/rows").read_text() == "whole"
 
 
 def test_a_users_text_cannot_command_the_terminal_or_forge_a_line(capsys):
