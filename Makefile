@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 
 .PHONY: install demo test lint lint-page bench gpu-wheels gpu-check
@@ -21,7 +22,7 @@ bench: install
 	$(BIN)/python benchmarks/speed $(FLAGS)
 
 gpu-wheels: install
-	$(BIN)/python benchmarks/gpu/wheels.py $(FLAGS)
+	$(BIN)/python benchmarks/gpu/wheels.py --python $(GPU_PYTHON)
 
 # It installs nothing. Without .venv it takes the machine's Python, and what gpu-wheels has fetched.
 gpu-check:

@@ -1,6 +1,6 @@
 """The packages that an offline GPU machine lacks: fetching them here, and unpacking them there.
 
-    make gpu-wheels FLAGS="--python 3.12"
+    make gpu-wheels GPU_PYTHON=3.12
 
 Such a machine is taken to have torch, transformers and their like. This module needs nothing but
 the standard library, since it runs before the others can be imported.

@@ -6,11 +6,13 @@
 The contenders take turns, so that a busy machine slows them alike. A GPU is used if there is one.
 """
 
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import coil_contests
 import image_contests
@@ -18,39 +20,28 @@ import index_contests
 import inference_contests
 import text_contests
 import tf_contests
-from report import HEADER, Settings, met
-from turns import ROOT
+from report import HEADER, Row, Settings, figure_row
+from turns import CPU_TIME, ROOT
 
 from byolkit.core.console import format_table, say
 from byolkit.core.errors import UserError, plain_errors
 from byolkit.core.options import parse_options
 
 
-def start_up(settings: Settings) -> Iterator[list[str]]:
-    def seconds(*command: object) -> float:
+def start_up(settings: Settings) -> Iterator[Row]:
+    """The slowest answer of any script to --help, or to a mistake."""
+
+    def seconds(script: Path, flag: str) -> float:
         began = time.perf_counter()
-        subprocess.run([sys.executable, *map(str, command)], capture_output=True)
+        subprocess.run([sys.executable, script, flag], capture_output=True)
         return time.perf_counter() - began
 
-    timings = max(
-        (
-            [seconds(script, flag) for _ in range(settings.turns)]
-            for script in (ROOT / "scripts").glob("*.py")
-            for flag in ("--help", "--no_such_flag")
-        ),
-        key=statistics.median,
-    )
-    slowest, spread = statistics.median(timings), f"{min(timings):.2f} to {max(timings):.2f}"
-    yield [
-        "slowest --help or error",
-        "",
-        f"{slowest:.2f} s",
-        spread,
-        "1 s",
-        met(slowest < 1),
-        "",
-        "",
+    timings = [
+        statistics.median(seconds(script, flag) for _ in range(settings.turns))
+        for script in (ROOT / "scripts").glob("*.py")
+        for flag in ("--help", "--no_such_flag")
     ]
+    yield figure_row("slowest --help or error", "", max(timings), "{:.2f} s", at_most=1)
 
 
 CONTESTS = {
@@ -68,7 +59,10 @@ CONTESTS = {
     "large_query": index_contests.large_query,
     "update": index_contests.update,
     "first_answer": index_contests.first_answer,
-    "embedding": inference_contests.embedding,
+    "embedding": inference_contests.short_texts,
+    "long_embedding": inference_contests.long_texts,
+    "one_message": inference_contests.one_message,
+    "photo_embedding": image_contests.photo_embedding,
     "indexing": inference_contests.indexing,
     "frozen_passes": inference_contests.frozen_passes,
     "tf": tf_contests.training,
@@ -79,6 +73,8 @@ CONTESTS = {
 def main(settings: Settings) -> None:
     if unknown := set(settings.contests) - set(CONTESTS):
         raise UserError(f"--contests: there is no {min(unknown)}. There are {', '.join(CONTESTS)}.")
+    if settings.cpu_time:
+        os.environ[CPU_TIME] = "1"
     rows = []
     for name in settings.contests or CONTESTS:
         for row in CONTESTS[name](settings):

@@ -1,72 +1,145 @@
-"""Networks that take no gradient: embedding, indexing, filling the bank and the teacher's pass."""
+"""Networks that take no gradient: embedding, serving, indexing, the bank and the image teacher."""
 
+import importlib.util
 import itertools
+import json
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from report import Settings, fastest, figure_row, speed_row
-from turns import ROOT, Clock, Contender, best_device, take_turns
+from numpy.typing import NDArray
+from report import Row, Settings, fastest, figure_row, speed_row
+from turns import ROOT, Clock, Contender, best_device, num_threads, take_turns
 
-from byolkit.core.runs.hardware import keep_freed_memory
+from byolkit.core.runs.hardware import faster_precision, keep_freed_memory
 from byolkit.readers.columns import Column
 from byolkit.readers.tables import read_rows
 
-Turns = list[list[str]]
+if TYPE_CHECKING:
+    from byolkit.embedding.embedders import Embedder
+
+Turns = list[list[str]]  # the texts of each turn
+Feed = dict[str, NDArray[np.int64]]
+Session = Callable[[Feed], NDArray[np.float32]]  # gives a graph's first output
+
+_TARGETS = {"fp32": 1.2, "bf16": 1.5, "int8": 1.5}
+_LOWEST_COSINES = {"bf16": 0.999, "int8": 0.99}
+_ONNX_FILES = {"fp32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
+_OUR_INPUTS = ("input_ids", "attention_mask")
+_PEER_INPUTS = (*_OUR_INPUTS, "token_type_ids")
+_MAX_TOKENS = 256  # as the sentence encoder cuts a text
+_PEER_BATCH_ROWS = 32
+_PEER_BATCH_TOKENS = 2048
 
 
-def embedding(settings: Settings) -> Iterator[list[str]]:
-    turns, name = _turns(settings, "banking77/train.csv", 640), settings.small_model
+def short_texts(settings: Settings) -> Iterator[Row]:
+    """embed.py on messages of about 16 tokens."""
+    yield from _embedding("messages", _turns(settings, "banking77/train.csv", 1024), settings)
+
+
+def long_texts(settings: Settings) -> Iterator[Row]:
+    """embed.py on abstracts of about 230 tokens."""
+    yield from _embedding("abstracts", _turns(settings, "scifact/corpus.jsonl", 40), settings)
+
+
+def _embedding(kind: str, turns: Turns, settings: Settings) -> Iterator[Row]:
+    """At each precision beside every peer that has it. The target is for the fastest of them."""
+    name = settings.small_model
+    precisions = ["fp32", "int8", *(["bf16"] if faster_precision("cpu") == "bf16" else [])]
+    for precision in precisions:
+        peers = _peers(precision, turns, settings)
+        contenders = {"ours": partial(embed, name, turns, precision), **peers}
+        if precision == "fp32":
+            contenders["matmul"] = partial(matmul_alone, name, turns)
+        records = take_turns(contenders, settings.turns)
+        best = fastest(*(records[peer] for peer in peers))
+        work = f"embed.py, {kind}, {precision}"
+        for peer in peers:
+            target = _TARGETS[precision] if records[peer] is best else None
+            yield speed_row(work, peer, records["ours"], records[peer], target)
+        if precision == "fp32":
+            yield speed_row(work, "the matmul rate", records["ours"], records["matmul"], 0.9)
+        else:
+            cosine = _lowest_cosine(name, turns[0][:256], precision)
+            lowest = _LOWEST_COSINES[precision]
+            yield figure_row("its lowest cosine", "fp32", cosine, "{:.4f}", at_least=lowest)
+
+
+def _peers(precision: str, turns: Turns, settings: Settings) -> dict[str, Contender]:
+    peers: dict[str, Contender] = {}
+    if precision != "int8":
+        peers["sentence-transformers"] = partial(
+            their_encode, settings.small_model, turns, precision
+        )
+    runtimes = {"ONNX Runtime": _onnx_runtime} if precision != "bf16" else {}
+    if importlib.util.find_spec("openvino"):
+        runtimes["OpenVINO"] = _openvino
+    for runtime, load in runtimes.items():
+        peers[runtime] = partial(public_graph, load, settings.onnx_model, precision, turns)
+    return peers
+
+
+def _lowest_cosine(name: str, texts: list[str], precision: str) -> float:
+    import torch
+
+    exact, rough = (_embedder(name, each).embed(texts) for each in ("fp32", precision))
+    return float(torch.cosine_similarity(exact, rough).min())
+
+
+def one_message(settings: Settings) -> Iterator[Row]:
+    """An exported classifier, beside the public ONNX file of its encoder alone."""
+    turns = _turns(settings, "banking77/test.csv", 200)
+    model = ["--model", settings.small_model]
     with tempfile.TemporaryDirectory() as scratch:
-        export = [sys.executable, str(ROOT / "scripts/export.py"), "--int8", "--model", name]
-        subprocess.run([*export, "--output_dir", scratch], check=True, stdout=subprocess.DEVNULL)
-        peers: dict[str, Contender] = {"onnx": partial(onnx_int8, scratch, turns)}
-        records = yield from _beside_peers("embed.py", embed, name, turns, settings, peers)
-    yield speed_row("embed.py --int8", "onnxruntime's int8", records["int8"], records["onnx"], None)
-    exact, rough = (_embedder(name, int8=int8)(turns[0]) for int8 in (False, True))
-    cosine = float((exact * rough).sum(1).div(exact.norm(dim=1) * rough.norm(dim=1)).mean())
-    yield figure_row("its mean cosine", "fp32", cosine, "{:.4f}", at_least=0.98)
+        labels = Path(scratch, "labels.jsonl")
+        columns = [Column(("text",)), Column(("category", "label"))]
+        rows = list(read_rows([settings.data("banking77/train.csv")], columns))[::25]
+        lines = (json.dumps({"text": text, "label": label}) for _, (text, label) in rows)
+        labels.write_text("\n".join(lines))
+        classifier = f"{scratch}/classifier.safetensors"
+        _run("classify.py", *model, "--labels_file", str(labels), "--save_classifier", classifier)
+        for precision, flags in {"fp32": [], "int8": ["--int8"]}.items():
+            folder = f"{scratch}/{precision}"
+            _run("export.py", *model, "--classifier", classifier, "--output_dir", folder, *flags)
+            public = (_downloaded(settings.onnx_model, _ONNX_FILES[precision]), _PEER_INPUTS)
+            contenders = {
+                "ours": partial(serve, folder, f"{folder}/model.onnx", _OUR_INPUTS, turns),
+                "peer": partial(serve, folder, *public, turns),
+            }
+            records = take_turns(contenders, settings.turns)
+            work = f"one message through an export, {precision}"
+            yield speed_row(work, "the public ONNX file", records["ours"], records["peer"], 1)
 
 
-def indexing(settings: Settings) -> Iterator[list[str]]:
+def indexing(settings: Settings) -> Iterator[Row]:
     turns = _turns(settings, "scifact/corpus.jsonl", 64)
-    yield from _beside_peers("indexing", index, settings.small_model, turns, settings, {})
+    name = settings.small_model
+    contenders = {
+        "fp32": partial(index, name, turns, False),
+        "int8": partial(index, name, turns, True),
+        "peer": partial(their_encode, name, turns, "fp32"),
+    }
+    records = take_turns(contenders, settings.turns)
+    peer = "sentence-transformers"
+    yield speed_row("indexing", peer, records["fp32"], records["peer"], 1.3)
+    yield speed_row("indexing --int8", peer, records["int8"], records["peer"], 2)
 
 
-def frozen_passes(settings: Settings) -> Iterator[list[str]]:
+def frozen_passes(settings: Settings) -> Iterator[Row]:
     turns = _turns(settings, "banking77/train.csv", 128)
-    passes: dict[str, Callable[..., None]] = {
+    passes: dict[str, Callable[[str, Clock], None]] = {
         "filling the bank, --int8": partial(embed, settings.text_model, turns),
         "the teacher's pass, --int8": teacher,
     }
     for work, contender in passes.items():
-        records = take_turns({str(q): partial(contender, q) for q in (False, True)}, settings.turns)
-        yield speed_row(work, "our fp32", records["True"], records["False"], 1.5)
-
-
-def _beside_peers(
-    work: str,
-    ours: Callable[..., None],
-    name: str,
-    turns: Turns,
-    settings: Settings,
-    others: dict[str, Contender],
-) -> Any:
-    contenders = {
-        "fp32": partial(ours, name, turns, False),
-        "int8": partial(ours, name, turns, True),
-    }
-    peers = {f"peer-{size}": partial(their_encode, name, turns, size) for size in (16, 64)}
-    records = take_turns({**contenders, **peers, **others}, settings.turns)
-    peer = fastest(*map(records.__getitem__, peers))
-    yield speed_row(work, "sentence-transformers", records["fp32"], peer, 1.3)
-    yield speed_row(f"{work} --int8", "sentence-transformers", records["int8"], peer, 2)
-    return records
+        contenders = {precision: partial(contender, precision) for precision in ("fp32", "int8")}
+        records = take_turns(contenders, settings.turns)
+        yield speed_row(work, "our fp32", records["int8"], records["fp32"], 1.5)
 
 
 def _turns(settings: Settings, file: str, size: int) -> Turns:
@@ -79,19 +152,133 @@ def _each(turns: Turns, clock: Clock) -> Iterator[list[str]]:
     return (texts for _, texts in zip(clock.forever(), itertools.cycle(turns), strict=False))
 
 
-def _embedder(name: str, *, int8: bool) -> Any:
-    from byolkit.embedding.embedders import load_embedder
-    from byolkit.embedding.options import EmbeddingOptions
+def _run(script: str, *flags: str) -> None:
+    command = [sys.executable, str(ROOT / "scripts" / script), *flags]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def _downloaded(model: str, file: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(model, file)
+
+
+def _embedder(name: str, precision: str) -> "Embedder":
+    import torch
+
+    from byolkit.embedding.embedders import TextEmbedder, Usage
 
     keep_freed_memory()  # as the scripts do
-    return load_embedder(EmbeddingOptions(model=name, int8=int8), best_device(), "embed").embed
+    autocast = torch.bfloat16 if precision == "bf16" else None
+    usage = Usage(int8=precision == "int8", autocast=autocast)
+    return TextEmbedder(name, best_device(), None, usage)
 
 
-def embed(name: str, turns: Turns, int8: bool, clock: Clock) -> None:
-    vectors_of = _embedder(name, int8=int8)
+def embed(name: str, turns: Turns, precision: str, clock: Clock) -> None:
+    """All that embed.py does between reading and writing."""
+    from byolkit.readers.inputs import Input
+
+    embedder = _embedder(name, precision)
     for texts in _each(turns, clock):
-        for start in range(0, len(texts), 64):
-            vectors_of(texts[start : start + 64]).cpu()
+        for _ in embedder.batches([Input("", text) for text in texts]):
+            pass
+
+
+def matmul_alone(name: str, turns: Turns, clock: Clock) -> None:
+    """As many operations as the model's products need for the texts, in large square products."""
+    import torch
+    from transformers import AutoConfig, AutoTokenizer
+
+    config = AutoConfig.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    width = config.hidden_size
+    linear_weights = 4 * width**2 + 2 * width * config.intermediate_size
+    size = 1024
+    matrix = torch.randn(size, size, device=best_device())
+    products = []
+    for texts in turns:
+        ids = tokenizer(texts, truncation=True, max_length=_MAX_TOKENS)["input_ids"]
+        a_layer = sum(len(text) * (linear_weights + 2 * width * len(text)) for text in ids)
+        products.append(round(config.num_hidden_layers * a_layer / size**3))
+    for _, count in zip(clock.forever(), itertools.cycle(products), strict=False):
+        for _ in range(count):
+            torch.mm(matrix, matrix)
+
+
+def their_encode(name: str, turns: Turns, precision: str, clock: Clock) -> None:
+    from sentence_transformers import SentenceTransformer
+
+    encoder = SentenceTransformer(name)
+    if precision == "bf16":
+        encoder.bfloat16()
+    is_long = np.mean([len(text) for text in turns[0]]) > _MAX_TOKENS
+    batch_size = _PEER_BATCH_TOKENS // _MAX_TOKENS if is_long else _PEER_BATCH_ROWS
+    for texts in _each(turns, clock):
+        encoder.encode(texts, batch_size=batch_size)
+
+
+def _onnx_runtime(path: str, precision: str) -> Session:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = num_threads()
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda feed: session.run(None, feed)[0]
+
+
+def _openvino(path: str, precision: str) -> Session:
+    import openvino
+
+    hint = "bf16" if precision == "bf16" else "f32"
+    config = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": num_threads()}
+    compiled = openvino.Core().compile_model(path, "CPU", config)
+    return lambda feed: compiled(feed)[0]
+
+
+def public_graph(
+    load: Callable[[str, str], Session], model: str, precision: str, turns: Turns, clock: Clock
+) -> None:
+    """In batches of like length, with mean pooling."""
+    from tokenizers import Tokenizer
+
+    from byolkit.encoders.lengths import batches_by_length
+
+    session = load(_downloaded(model, _ONNX_FILES.get(precision, _ONNX_FILES["fp32"])), precision)
+    tokenizer = Tokenizer.from_file(_downloaded(model, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(_MAX_TOKENS)
+    for texts in _each(turns, clock):
+        sequences = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+        batches = batches_by_length(
+            [len(ids) for ids in sequences],
+            max_rows=_PEER_BATCH_ROWS,
+            max_tokens=_PEER_BATCH_TOKENS,
+            equal_lengths=False,
+        )
+        for rows in batches:
+            feed = _feed([sequences[row] for row in rows], _PEER_INPUTS)
+            mask = feed["attention_mask"][..., None].astype(np.float32)
+            np.divide((session(feed) * mask).sum(1), mask.sum(1))
+
+
+def _feed(sequences: list[list[int]], names: tuple[str, ...]) -> Feed:
+    """The first sequence is the longest."""
+    ids = np.zeros((len(sequences), len(sequences[0])), np.int64)
+    for row, sequence in enumerate(sequences):
+        ids[row, : len(sequence)] = sequence
+    arrays = [ids, (ids != 0).astype(np.int64), np.zeros_like(ids)]
+    return dict(zip(names, arrays, strict=False))
+
+
+def serve(folder: str, graph: str, names: tuple[str, ...], turns: Turns, clock: Clock) -> None:
+    """One text at a time, with the tokenizer in `folder`."""
+    from tokenizers import Tokenizer
+
+    session = _onnx_runtime(graph, "fp32")
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    for texts in _each(turns, clock):
+        for text in texts:
+            session(_feed([tokenizer.encode(text).ids], names))
 
 
 def index(name: str, turns: Turns, int8: bool, clock: Clock) -> None:
@@ -109,30 +296,7 @@ def index(name: str, turns: Turns, int8: bool, clock: Clock) -> None:
         update.run(lambda *_, passages=passages: passages, None)
 
 
-def their_encode(name: str, turns: Turns, size: int, clock: Clock) -> None:
-    from sentence_transformers import SentenceTransformer
-
-    encoder = SentenceTransformer(name)
-    for texts in _each(turns, clock):
-        encoder.encode(texts, batch_size=size)
-
-
-def onnx_int8(folder: str, turns: Turns, clock: Clock) -> None:
-    """In batches of like length."""
-    import onnxruntime
-    from transformers import AutoTokenizer
-
-    session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    for texts in map(partial(sorted, key=len), _each(turns, clock)):
-        for start in range(0, len(texts), 32):
-            feed = tokenizer(
-                texts[start : start + 32], padding=True, truncation=True, return_tensors="np"
-            )
-            session.run(None, dict(feed))
-
-
-def teacher(int8: bool, clock: Clock) -> None:
+def teacher(precision: str, clock: Clock) -> None:
     import torch
 
     from byolkit.encoders.quantization import for_inference
@@ -140,6 +304,6 @@ def teacher(int8: bool, clock: Clock) -> None:
 
     keep_freed_memory()
     encoder = ImageEncoder("facebook/dinov2-small", image_size=112).to(best_device())
-    for_inference(encoder, int8=int8)
+    for_inference(encoder, int8=precision == "int8")
     for _ in clock.forever():
         encoder.embed(list(torch.rand(64, 3, 112, 112))).cpu()

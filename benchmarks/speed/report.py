@@ -11,8 +11,12 @@ from turns import ROOT, Record
 from byolkit.core.console import format_bytes
 from byolkit.core.errors import UserError
 from byolkit.core.options import option
+from byolkit.tokens.default_models import SENTENCE_ENCODER
 
 _DATA = Path(os.environ.get("BYOLKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+
+Row = list[str]  # of the table, under HEADER
 
 
 @dataclass
@@ -20,14 +24,25 @@ class Settings:
     """The benchmark."""
 
     data_dir: Path = option(_DATA, "The public data sets, laid out as docs/results.md says.")
-    contests: tuple[str, ...] = option((), "Default: all.")
-    turns: int = option(5, "Timed turns, after one to warm up.", at_least=1)
-    text_model: str = option("roberta-base", "For the text contests.")
-    small_model: str = option("sentence-transformers/all-MiniLM-L6-v2", "For COIL and TensorFlow.")
-    text_batch_size: int = option(32, "Texts in a step.", at_least=1)
-    passages: int = option(200_000, "In the made-up index.", at_least=1000)
-    large_index: int = option(1_000_000, "Passages for one query.", at_least=20_000)
-    files: int = option(10_000, "In the folder of which one changes.", at_least=10, at_most=14_000)
+    contests: tuple[str, ...] = option((), "The contests to run. Default: all.")
+    turns: int = option(5, "The number of timed turns, after one to warm up.", at_least=1)
+    cpu_time: bool = option(
+        False, "Give each contender one thread, and count its CPU time. It suits a busy machine."
+    )
+    text_model: str = option("roberta-base", "The model of the text script's contests.")
+    small_model: str = option(SENTENCE_ENCODER, "The model for embedding, COIL and TensorFlow.")
+    onnx_model: str = option("Xenova/all-MiniLM-L6-v2", "The same model as public ONNX files.")
+    text_batch_size: int = option(32, "The number of texts in a step.", at_least=1)
+    passages: int = option(200_000, "The number of passages in the made-up index.", at_least=1000)
+    large_index: int = option(
+        1_000_000, "The number of passages that one query searches.", at_least=20_000
+    )
+    files: int = option(
+        10_000,
+        "The number of documents in a folder, of which one changes.",
+        at_least=10,
+        at_most=14_000,
+    )
 
     def data(self, name: str) -> Path:
         path = self.data_dir.resolve() / name
@@ -44,11 +59,9 @@ class Settings:
 HEADER = ["work", "beside", "result", "spread", "target", "", "our peak", "theirs"]
 
 
-def speed_row(
-    work: str, beside: str, ours: Record, peer: Record, target: float | None
-) -> list[str]:
+def speed_row(work: str, beside: str, ours: Record, peer: Record, target: float | None) -> Row:
     """Our rate over the peer's, turn by turn."""
-    ratios = [own / theirs for own, theirs in zip(ours.rates, peer.rates, strict=True)]
+    ratios = [our / their for our, their in zip(ours.rates, peer.rates, strict=True)]
     median = statistics.median(ratios)
     verdict = ["", ""] if target is None else [f"{target:g}x", met(median >= target)]
     memory = [format_bytes(record.peak_bytes) for record in (ours, peer)]
@@ -64,7 +77,8 @@ def figure_row(
     *,
     at_least: float | None = None,
     at_most: float | None = None,
-) -> list[str]:
+) -> Row:
+    """A figure that is no ratio of speeds, in the format `form`, beside its target."""
     target = at_most if at_least is None else at_least
     is_met = target is not None and (value <= target if at_least is None else value >= target)
     return [work, beside, form.format(value), "", form.format(target), met(is_met), "", ""]

@@ -8,11 +8,12 @@ import runpy
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from unittest import mock
 
 import psutil
@@ -20,8 +21,15 @@ import psutil
 from byolkit.core.options import parse_options
 from byolkit.core.runs import Run
 from byolkit.core.runs.hardware import threads_per_process
+from byolkit.core.runs.run import StepSource
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
 
 ROOT = Path(__file__).parents[2]
+CPU_TIME = "BYOLKIT_CPU_TIME"  # if this variable is set, contenders count one thread's CPU time
 
 
 @dataclass
@@ -31,6 +39,12 @@ class Record:
     activation_bytes: int = 0  # kept for the backward pass, in the warm-up turn
 
 
+class _Turn(NamedTuple):
+    rate: float
+    peak_bytes: int
+    activation_bytes: int
+
+
 class Clock:
     """A contender calls `tick` before each step, and waits there for its turn.
 
@@ -38,9 +52,12 @@ class Clock:
     """
 
     def __init__(self, connection: Connection, steps_per_turn: int) -> None:
-        self._connection, self._steps_per_turn = connection, steps_per_turn
+        self._connection = connection
+        self._steps_per_turn = steps_per_turn
+        self._now = time.process_time if CPU_TIME in os.environ else time.perf_counter
         self.work = 0.0
-        self._steps, self._began = 0, 0.0
+        self._steps = 0
+        self._began = 0.0
         self._activations: dict[int, int] = {}
         self._activation_bytes = 0
         self._watching = contextlib.ExitStack()
@@ -54,14 +71,15 @@ class Clock:
             if torch and torch.cuda.is_initialized():
                 torch.cuda.synchronize()
                 peak = torch.cuda.max_memory_allocated()
-            rate, self.work = (self.work or 1) / (time.perf_counter() - self._began), 0.0
-            self._connection.send((rate, peak, self._activation_bytes))
+            rate = (self.work or 1) / (self._now() - self._began)
+            self.work = 0.0
+            self._connection.send(_Turn(rate, peak, self._activation_bytes))
             self._connection.recv()
             self._watching.close()
             if torch and self._steps == 0:
                 hooks = torch.autograd.graph.saved_tensors_hooks(self._count, lambda kept: kept)
                 self._watching.enter_context(hooks)
-            self._began = time.perf_counter()
+            self._began = self._now()
         self._steps += 1
 
     def forever(self) -> Iterator[None]:
@@ -69,7 +87,7 @@ class Clock:
             self.tick()
             yield
 
-    def _count(self, tensor: Any) -> Any:
+    def _count(self, tensor: "torch.Tensor") -> "torch.Tensor":
         whole = tensor if tensor._base is None else tensor._base
         if not (whole.is_leaf and whole.requires_grad):  # weights are no activations
             storage = tensor.untyped_storage()
@@ -85,8 +103,9 @@ def take_turns(
     contenders: Mapping[str, Contender], turns: int, steps_per_turn: int = 1
 ) -> dict[str, Record]:
     """One turn each to warm up, and then `turns` timed ones. Only one contender runs at a time."""
-    context: Any = multiprocessing.get_context(os.environ.get("BYOLKIT_START_METHOD", "spawn"))
-    records, connections = {name: Record() for name in contenders}, {}
+    context = multiprocessing.get_context("spawn")
+    records = {name: Record() for name in contenders}
+    connections = {}
     with contextlib.ExitStack() as stack:
         for name, contender in contenders.items():
             folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -106,8 +125,13 @@ def take_turns(
                 connection.send("go")
                 record = records[name]
                 rate, record.peak_bytes, record.activation_bytes = _report(name, connection)
-                record.rates += [rate] if turn else []
+                if turn > 0:
+                    record.rates.append(rate)
     return records
+
+
+def num_threads() -> int:
+    return 1 if CPU_TIME in os.environ else threads_per_process()
 
 
 def _peak_resident_bytes() -> int:
@@ -121,7 +145,7 @@ def _kill_with_workers(pid: int | None) -> None:
             process.kill()
 
 
-def _report(name: str, connection: Connection) -> Any:
+def _report(name: str, connection: Connection) -> _Turn:
     try:
         return connection.recv()
     except EOFError:
@@ -130,27 +154,29 @@ def _report(name: str, connection: Connection) -> Any:
 
 def _contend(contender: Contender, connection: Connection, steps: int, folder: str) -> None:
     os.chdir(folder)
-    os.environ.update(OMP_NUM_THREADS=str(threads_per_process()), TF_CPP_MIN_LOG_LEVEL="3")
+    os.environ.update(OMP_NUM_THREADS=str(num_threads()), TF_CPP_MIN_LOG_LEVEL="3")
     sys.path += [str(ROOT / "scripts"), str(ROOT / "benchmarks")]
     with open("output.txt", "w", buffering=1) as output, contextlib.redirect_stdout(output):
         contender(Clock(connection, steps))
 
 
-def script_flags(options: Mapping[str, Any]) -> list[str]:
+def script_flags(options: Mapping[str, object]) -> list[str]:
     endless = {**options, "max_steps": 100_000}
     return [word for name, value in endless.items() for word in (f"--{name}", str(value))]
 
 
-def script_options(script: Any, options: Mapping[str, Any]) -> Any:
+def script_options(script: ModuleType, options: Mapping[str, object]) -> Any:
     """The options that `run_script` gives that script, for a peer that needs the same batches."""
     return parse_options(script.Options, script_flags(options))
 
 
-def timed_steps(clock: Clock, work: Work = lambda batch: 0) -> Any:
+def timed_steps(
+    clock: Clock, work: Work = lambda batch: 0
+) -> contextlib.AbstractContextManager[object]:
     """In this context a run's steps tick the clock, and it neither evaluates nor saves."""
     steps = Run.steps
 
-    def ticking(run: Run, loader: Any) -> Iterator[Any]:
+    def ticking(run: Run, loader: StepSource[Sequence[T]]) -> Iterator[tuple[int, Sequence[T]]]:
         clock.tick()
         for step, batches in steps(run, loader):
             clock.work += sum(map(work, batches))
@@ -165,7 +191,7 @@ def timed_steps(clock: Clock, work: Work = lambda batch: 0) -> Any:
 
 def run_script(
     name: str,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     clock: Clock,
     *,
     work: Work = lambda batch: 0,
@@ -178,7 +204,7 @@ def run_script(
         runpy.run_path(str(ROOT / "scripts" / name), run_name="__main__")
 
 
-def best_device() -> Any:
+def best_device() -> "torch.device":
     import torch
 
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
