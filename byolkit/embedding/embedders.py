@@ -27,7 +27,6 @@ from byolkit.core.outcome import BASE_MODEL_FOLDER
 from byolkit.embedding.cache import VectorCache
 from byolkit.embedding.classifier import Classifier
 from byolkit.embedding.options import EmbeddingOptions, InputOptions
-from byolkit.embedding.sheets import labelled_paths, labelled_texts
 from byolkit.embedding.skipped import describe_skipped
 from byolkit.encoders.lengths import batches_by_length, whole_token_ids
 from byolkit.encoders.prompts import default_prompts, stored_prompts
@@ -76,7 +75,6 @@ class Embedder(ABC, Generic[Content]):
 
     column = "text"  # what an input's content is called in a table
     inputs = staticmethod(read_texts)
-    labelled = staticmethod(labelled_texts)
 
     def __init__(
         self, name: str, network: nn.Module, size: int, fingerprint: str, usage: Usage
@@ -344,7 +342,6 @@ class ImageEmbedder(Embedder[Tensor]):
     """An image backbone. Those of the options' image settings that are given replace its own."""
 
     column = "path"
-    labelled = staticmethod(labelled_paths)
 
     def __init__(
         self, name: str, device: torch.device, options: EmbeddingOptions, usage: Usage
@@ -490,17 +487,3 @@ def _embedder_of_format_1(
     embedder = load_embedder(options, device, job, replace(usage, whole_texts=False))
     is_text = isinstance(embedder, TextEmbedder)
     return embedder, embedder.weights_fingerprint if is_text else embedder.fingerprint
-
-
-def load_labelled(options: InputOptions, embedder: Embedder) -> tuple[list[Input], Floats]:
-    """The usable rows of any `--labels_file` that are filled in, and their unit vectors."""
-    if not options.labels_file:
-        return embedder.encode([])
-    rows = embedder.labelled(
-        options.labels_file,
-        text_column=options.text_column,
-        label_column=options.label_column,
-        id_column=options.id_column,
-        exact=options.exact_labels,
-    )
-    return embedder.encode(rows)
