@@ -64,7 +64,7 @@ class LabelledVectors:
     def is_learnable(self) -> Mask:
         """Whether each of the row's labels has another row too, to be learned from."""
         is_lone = self.truth.sum(0) == 1
-        return ~self.truth[:, is_lone].any(1)
+        return self.truth[:, is_lone].sum(1) == 0
 
     @cached_property
     def is_evidence(self) -> Mask:

@@ -61,7 +61,7 @@ def match_labels(rows: Sequence[Input], corpus: Sequence[Input], key: Key = text
     numbers_with = defaultdict(list)
     for number, content in enumerate(keys):
         numbers_with[content].append(number)
-    label_of = {}
+    label_of: dict[int, str] = {}
     for content, numbers in numbers_with.items():
         places = copies[content]
         if label := _commonest([rows[number].label for number in numbers]):
@@ -134,7 +134,7 @@ def _match_by_id(rows: Sequence[Input], corpus: Sequence[Input]) -> dict[int, in
         if row.id and places_of[_id_key(row.id)]:
             files[_PLACE_IN_FILE.sub("", row.name)].append(number)
 
-    partner = {}
+    partner: dict[int, int] = {}
     for numbers in files.values():
         found = {}
         others = {}

@@ -10,11 +10,12 @@ from sklearn.preprocessing import normalize
 from support.routing import CLASSIFY
 from support.scripts import import_script
 
-from byolkit.embedding.calibration import fit_calibrated
+from byolkit.embedding.calibration import Calibrated, fit_calibrated
 from byolkit.embedding.classifier import Classifier, one_hot
 from byolkit.embedding.labelled import LabelledVectors
 from byolkit.embedding.suspects import suspect_labels
 from byolkit.jobs.classify.precision import NO_LABELS, PrecisionEstimate
+from byolkit.jobs.classify.self_training import is_clearly_worse
 
 
 def blobs(count, classes, noise, seed=0, shared=1):
@@ -62,7 +63,7 @@ def test_many_rows_are_condensed_and_a_rare_class_survives():
     assert (classifier(torch.tensor(vectors)).argmax(1).numpy() == classes).all()
 
 
-def test_unlabelled_rows_are_used_where_they_help(capsys):
+def test_unlabelled_rows_are_used_where_they_help_and_do_no_harm_elsewhere():
     vectors, classes = blobs(600, 6, 0.25, seed=1)
     without, with_corpus = (
         (fitted(*blobs(6, 6, 0.25), corpus)[0].scores(vectors).argmax(1) == classes).mean()
@@ -74,8 +75,18 @@ def test_unlabelled_rows_are_used_where_they_help(capsys):
     vectors, _ = blobs(120, 6, 0.02)
     sides = np.arange(120) // 6 % 2
     vectors[:, 20] = 0.05 * (2 * sides - 1)
-    fitted(normalize(vectors), sides, blobs(900, 6, 0.02, seed=1)[0])
-    assert "are left out" in capsys.readouterr().out
+    _, held_out = fitted(normalize(vectors), sides, blobs(900, 6, 0.02, seed=1)[0])
+    _, without = fitted(normalize(vectors), sides)
+    assert (held_out.argmax(1) == sides).mean() > (without.argmax(1) == sides).mean() - 0.03
+
+
+@pytest.mark.parametrize(("losses", "is_worse"), [(1, False), (6, True)])
+def test_one_lost_guess_is_chance_and_six_are_not(losses, is_worse):
+    labelled = LabelledVectors.of(["a", "b"] * 20, blobs(40, 2, 0.1)[0])
+    held_out = labelled.targets.copy()
+    held_out[:losses] = 1 - held_out[:losses]
+    results = (Calibrated(two_classes(), scores) for scores in (held_out, labelled.targets))
+    assert is_clearly_worse(labelled, *results) == is_worse
 
 
 def test_check_rows_score_as_the_rows_of_the_corpus_do():
