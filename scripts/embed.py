@@ -26,7 +26,12 @@ class Options(EmbeddingOptions, TextColumnOptions):
 
     input: str = option(..., "The texts or images: a file, a folder or a quoted glob.")
     output: str = option(..., "The .npy file to write.")
-    batch_size: int = option(64, "Maximum number of inputs in one forward pass.", at_least=1)
+    batch_size: int | None = option(
+        None,
+        "Maximum number of inputs in one forward pass. Default: 64 images, or as many texts as "
+        "suit the device.",
+        at_least=1,
+    )
     normalize: bool = option(False, "Scale each vector to length 1.")
 
     usual_options = ("model", "input", "output", "text_column", "normalize", "int8")

@@ -119,12 +119,13 @@ def bags_of(texts: list[list[int]]) -> Bags:
 
 def make_batch(examples: list[Example], seeds: Seeds, dropout: float = 0.0) -> Batch:
     """Drop each token with the probability `dropout`, unless that leaves its text empty."""
-    texts = []
-    for example, seed in zip(examples, seeds, strict=True):
-        words = example["words"]
-        is_kept = uniform(seed, np.arange(len(words))) >= dropout
-        texts.append(list(itertools.compress(words, is_kept)) or words)
-    return Batch(bags_of(texts), static.teacher_vectors(examples))
+    ids, owners, lengths = bags_of([example["words"] for example in examples])
+    places = torch.arange(len(ids)) - (lengths.cumsum(0) - lengths)[owners]  # within their texts
+    is_kept = torch.from_numpy(uniform(seeds[owners.numpy()], places.numpy()) >= dropout)
+    is_emptied = owners[is_kept].bincount(minlength=len(examples)) == 0
+    is_kept |= is_emptied[owners]
+    texts = Bags(ids[is_kept], owners[is_kept], owners[is_kept].bincount(minlength=len(examples)))
+    return Batch(texts, static.teacher_vectors(examples))
 
 
 class Student(nn.Module):

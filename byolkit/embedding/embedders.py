@@ -53,6 +53,8 @@ _CHECKED_ROWS = 5000  # of a stream, so many are looked at before any is embedde
 _CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 500_000
 _TOKENS_IN_A_CPU_FORWARD = 2048  # more are no quicker, as their states outgrow the caches
+_TOKENS_IN_A_GPU_FORWARD = 16_384  # with far fewer, the GPU waits for Python
+_IMAGES_IN_A_FORWARD = 64
 _MOST_CHARACTERS_IN_A_TOKEN = 50  # on average, and far more than text needs
 _IMAGE_CONFIG_KEYS = {"architecture", "num_channels", "image_size", "vision_config"}
 
@@ -61,7 +63,7 @@ _IMAGE_CONFIG_KEYS = {"architecture", "num_channels", "image_size", "vision_conf
 class Usage:
     """How an embedder computes, whatever its model."""
 
-    batch_size: int = 64
+    batch_size: int | None = None  # the most inputs in a forward; None suits the device
     int8: bool = False
     autocast: torch.dtype | None = None  # the type of mixed precision
     whole_texts: bool = False  # read a long text window by window, and not just its first window
@@ -282,13 +284,13 @@ class TextEmbedder(Embedder[str]):
         return normalize(sums)
 
     def _embed_sequences(self, sequences: list[list[int]]) -> Tensor:
-        max_tokens = _TOKENS_IN_A_CPU_FORWARD if self._device.type == "cpu" else sys.maxsize
+        on_cpu = self._device.type == "cpu"
         # Padding changes a float's last bits, which 8-bit rounding would magnify. Among texts of
         # one length there is none, so that no vector depends on its batch.
         batches = batches_by_length(
             [len(ids) for ids in sequences],
-            max_rows=self.usage.batch_size,
-            max_tokens=max_tokens,
+            max_rows=self.usage.batch_size or len(sequences),
+            max_tokens=_TOKENS_IN_A_CPU_FORWARD if on_cpu else _TOKENS_IN_A_GPU_FORWARD,
             equal_lengths=self._is_int8,
         )
         with self._mixed_precision():
@@ -397,7 +399,7 @@ class ImageEmbedder(Embedder[Tensor]):
         return list(torch.cat([interpolate(images, size) for images in noise]))
 
     def _chunks(self, inputs: Iterator[Input]) -> Iterator[list[Input]]:
-        while chunk := list(islice(inputs, self.usage.batch_size)):
+        while chunk := list(islice(inputs, self.usage.batch_size or _IMAGES_IN_A_FORWARD)):
             yield chunk
 
     def _load(self, items: list[Input]) -> Iterable[Input]:
