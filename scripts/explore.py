@@ -10,9 +10,8 @@ The second command is the next round. Given labels or a classifier, the report a
 labels and new clusters, and offers the rows that the classifier is least sure of.
 """
 
-import gc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,16 +66,16 @@ from byolkit.embedding.classifier import Mask
 from byolkit.embedding.duplicates import first_duplicates
 from byolkit.embedding.embedders import ImageEmbedder, load_models
 from byolkit.embedding.labels_file import load_labels
-from byolkit.jobs.explore.boilerplate import RepeatedText, find_boilerplate, print_boilerplate
+from byolkit.jobs.explore.boilerplate import find_boilerplate, print_boilerplate
 from byolkit.jobs.explore.clusters import cluster, find_outliers
 from byolkit.jobs.explore.corpus import Corpus, centrality
 from byolkit.jobs.explore.layout import map_positions
+from byolkit.jobs.explore.memory import release_freed_memory
 from byolkit.jobs.explore.names import name_image_clusters, name_text_clusters
 from byolkit.jobs.explore.outputs import keep_earlier_labels, write_outputs
 from byolkit.jobs.explore.report import Cluster, Report
 from byolkit.jobs.explore.rounds import Knowledge
 from byolkit.jobs.explore.selection import draw_sheet
-from byolkit.neighbors.search import Rows
 from byolkit.readers.inputs import Input
 from byolkit.readers.labels import CHECK
 
@@ -84,17 +83,15 @@ NEW_FRACTION = 1 / 3  # A cluster is new if no known class explains this fractio
 
 
 class Encoded(NamedTuple):
-    """All that needs the encoder, which can then be freed."""
-
-    inputs: list[Input]  # every row of --input
-    items: list[Input]  # those that have a vector
+    items: list[Input]  # the rows that have a vector
     corpus: Corpus  # the distinct ones among those
     is_readable: Mask  # (distinct rows,)
     known: Knowledge | None  # in a later round
     load_image: Callable[[str, int], Image] | None  # None for texts
 
 
-def encode(options: Options, device: torch.device) -> Encoded:
+def encode(options: Options, device: torch.device) -> tuple[list[Input], Encoded]:
+    """Return every row of --input, and all that takes the encoder to find out."""
     embedder, classifier = load_models(options, device, "classify", options.classifier)
     if classifier is not None and classifier.version == 1:
         raise UserError("--classifier is of an older format, without examples. Give --labels_file.")
@@ -106,7 +103,10 @@ def encode(options: Options, device: torch.device) -> Encoded:
         raise UserError("--input holds nothing that can be explored. Check the path.")
 
     # From here on, only the first of a row's duplicates takes part. The others follow it.
-    corpus = Corpus(vectors, first_duplicates(embedder, items, vectors), options.num_groups)
+    firsts = first_duplicates(embedder, items, vectors)
+    vectors = vectors[np.unique(firsts)]
+    release_freed_memory()
+    corpus = Corpus(vectors, firsts, options.num_groups)
     known = None
     if classifier is not None:
         known = Knowledge.from_classifier(classifier, corpus)
@@ -114,31 +114,69 @@ def encode(options: Options, device: torch.device) -> Encoded:
         known = Knowledge.from_labels(user_labels, embedder, items, corpus)
     is_readable = embedder.can_read([items[row] for row in corpus.originals])
     load_image = embedder.small if isinstance(embedder, ImageEmbedder) else None
-    return Encoded(inputs, items, corpus, is_readable, known, load_image)
+    return inputs, Encoded(items, corpus, is_readable, known, load_image)
 
 
-def describe_clusters(
-    corpus: Corpus,
-    items: list[Input],
-    cluster_of: Rows,
-    is_new: Mask,
-    repeated: RepeatedText | None,
-) -> list[Cluster]:
-    """Each cluster's name, and its input rows with the most typical first.
-
-    `cluster_of` and `is_new` have one value for each distinct row. Images have no `repeated`.
-    """
+def analyse(encoded: Encoded, options: Options) -> Report:
+    """Cluster and map the corpus, and choose the rows to label. The clusters have no names yet."""
+    items, corpus, is_readable, known, load_image = encoded
+    is_new = known.is_new(corpus, options.seed) if known else np.zeros(len(corpus), bool)
+    cluster_of = cluster(corpus, options.num_groups, options.seed, is_new)
     typical_first = np.argsort(-centrality(corpus.centred, cluster_of), kind="stable")
-    members = [typical_first[cluster_of[typical_first] == n] for n in range(cluster_of.max() + 1)]
-    contents = [[items[row].content for row in corpus.originals[rows]] for rows in members]
-    if repeated is None:
-        names = name_image_clusters(contents)
+    clusters = []
+    for number in range(cluster_of.max() + 1):
+        rows = typical_first[cluster_of[typical_first] == number]
+        is_new_cluster = bool(is_new[rows].mean() > NEW_FRACTION)
+        clusters.append(Cluster("", corpus.originals[rows], is_new_cluster))
+
+    if num_unreadable := corpus.counts[~is_readable].sum():
+        say(f"The model cannot read {counted(num_unreadable, 'row')}, which the sheet leaves out.")
+    earlier = known.earlier if known else None
+    sheet = draw_sheet(
+        corpus, options.num_to_label, options.num_to_check, options.seed, earlier, is_readable
+    )
+
+    # The results are for distinct rows. Indexing with `distinct_of` gives them for all rows.
+    report = Report(
+        items=items,
+        positions=map_positions(corpus.points, options.seed)[corpus.distinct_of],
+        cluster_of=cluster_of[corpus.distinct_of],
+        first_duplicate=corpus.originals[corpus.distinct_of],
+        clusters=clusters,
+        outliers=corpus.originals[find_outliers(corpus)],
+        sheet=sheet,
+        load_image=load_image,
+    )
+    if known is None:
+        return report
+
+    # A check row shows no guess, nor do its duplicates: a guess would sway the user's label.
+    guesses = np.array(known.guesses(corpus), object)
+    check_rows = [row for row, purpose in sheet.items() if purpose == CHECK]
+    guesses[corpus.distinct_of[check_rows]] = ""
+    guesses[~is_readable] = ""
+    return replace(
+        report,
+        known=known.labels,
+        classes=known.classifier.labels,
+        guesses=guesses[corpus.distinct_of].tolist(),
+        multi_label=known.classifier.multi_label,
+    )
+
+
+def describe(report: Report) -> Report:
+    """Add the clusters' names, and the boilerplate that texts have in common."""
+    contents = [item.content for item in report.items]
+    members = [[contents[row] for row in found.rows] for found in report.clusters]
+    if report.load_image:
+        names = name_image_clusters(members)
     else:
-        names = name_text_clusters(contents, repeated.keys)
-    return [
-        Cluster(name, corpus.originals[rows], bool(is_new[rows].mean() > NEW_FRACTION))
-        for name, rows in zip(names, members, strict=True)
-    ]
+        repeated = find_boilerplate(contents, [text for texts in members for text in texts])
+        print_boilerplate(repeated)
+        report = replace(report, boilerplate=repeated.passages)
+        names = name_text_clusters(members, repeated.keys)
+    pairs = zip(report.clusters, names, strict=True)
+    return replace(report, clusters=[found._replace(name=name) for found, name in pairs])
 
 
 def print_summary(report: Report) -> None:
@@ -155,46 +193,14 @@ def print_summary(report: Report) -> None:
 
 
 def explore(options: Options, device: torch.device) -> None:
-    inputs, items, corpus, is_readable, known, load_image = encode(options, device)
-    gc.collect()  # The encoder holds reference cycles.
+    # Each stage frees what the next does not need: first the encoder, and then the vectors.
+    inputs, encoded = encode(options, device)
+    release_freed_memory()
+    report = analyse(encoded, options)
+    del encoded
+    release_freed_memory()
+    report = describe(report)
 
-    repeated = None
-    if load_image is None:
-        texts = [item.content for item in items]
-        repeated = find_boilerplate(texts, [texts[row] for row in corpus.originals])
-        print_boilerplate(repeated)
-
-    is_new = known.is_new(corpus, options.seed) if known else np.zeros(len(corpus), bool)
-    cluster_of = cluster(corpus, options.num_groups, options.seed, is_new)
-
-    if num_unreadable := corpus.counts[~is_readable].sum():
-        say(f"The model cannot read {counted(num_unreadable, 'row')}, which the sheet leaves out.")
-    earlier = known.earlier if known else None
-    sheet = draw_sheet(
-        corpus, options.num_to_label, options.num_to_check, options.seed, earlier, is_readable
-    )
-
-    # A check row shows no guess, nor do its duplicates: a guess would sway the user's label.
-    guesses = np.array(known.guesses(corpus) if known else [""] * len(corpus), object)
-    check_rows = [row for row, purpose in sheet.items() if purpose == CHECK]
-    guesses[corpus.distinct_of[check_rows]] = ""
-    guesses[~is_readable] = ""
-
-    report = Report(
-        items=items,
-        positions=map_positions(corpus.points, options.seed)[corpus.distinct_of],
-        cluster_of=cluster_of[corpus.distinct_of],
-        first_duplicate=corpus.originals[corpus.distinct_of],
-        clusters=describe_clusters(corpus, items, cluster_of, is_new, repeated),
-        outliers=corpus.originals[find_outliers(corpus)],
-        sheet=sheet,
-        known=known.labels if known else (),
-        classes=known.classifier.labels if known else (),
-        guesses=guesses[corpus.distinct_of].tolist() if known else (),
-        multi_label=known.classifier.multi_label if known else False,
-        boilerplate=repeated.passages if repeated else (),
-        load_image=load_image,
-    )
     print_summary(report)
     folder = Path(options.output_dir)
     if options.labels_file:

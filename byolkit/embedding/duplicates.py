@@ -4,7 +4,7 @@ A row that is taken for a duplicate is never offered for labelling, so a false d
 harm than a missed one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from byolkit.embedding.text_duplicates import TextComparison
 from byolkit.neighbors.search import Floats, Rows, neighbors, principal_components
 from byolkit.readers.inputs import Input
 
-_COMPONENTS = 96  # enough to find a text's duplicates, in a quarter of the time and memory
+_COMPONENTS = 64  # of a text's vector, which are enough to find its duplicates
 _NEIGHBORS = 8
 _SETS_TRIED = 3  # those of the nearest earlier neighbours
 _LEAST_COSINE = 0.7  # It only saves time: duplicates are far closer than this.
@@ -26,8 +26,7 @@ def first_duplicates(embedder: Embedder, items: Sequence[Input], vectors: Floats
         items: Usable texts or images.
         vectors: (items, size) their unit vectors.
     """
-    seen: dict[bytes, int] = {}
-    firsts = np.array([seen.setdefault(embedder.key(item), n) for n, item in enumerate(items)], int)
+    firsts = _first_equal(map(embedder.key, items))
     distinct = np.unique(firsts)
     if len(distinct) < 2:
         return firsts
@@ -46,6 +45,11 @@ def first_duplicates(embedder: Embedder, items: Sequence[Input], vectors: Floats
         found = worded[matches][wording_of]
     firsts[distinct] = distinct[found]
     return firsts[firsts]
+
+
+def _first_equal(keys: Iterable[bytes]) -> Rows:
+    seen: dict[bytes, int] = {}
+    return np.fromiter((seen.setdefault(key, row) for row, key in enumerate(keys)), np.int64)
 
 
 def first_matches(vectors: Floats, repeats: Callable[[int, int], bool]) -> Rows:

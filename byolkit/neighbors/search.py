@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Rows = NDArray[np.int64]
 
-_COSINES_AT_ONCE = 4_000_000  # 16 MB
+_COSINES_AT_ONCE = 2_000_000  # 8 MB
 _EXACT_SEARCH_ROWS = 20_000  # An exact search among more rows takes minutes.
 _CELL_ROWS = 500
 _CELLS_PER_ROW = 4  # A row is a candidate in this many of the cells nearest to it.

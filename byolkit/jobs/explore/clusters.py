@@ -5,6 +5,7 @@ ones. Ward's method avoids that, and one tree gives every number of clusters.
 """
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from byolkit.jobs.explore.corpus import Corpus, k_means
@@ -120,9 +121,8 @@ def _small_cells(points: Floats, count: int, seed: int) -> Rows:
 
 
 def _distances(points: Floats) -> Floats:
-    from sklearn.metrics import pairwise_distances
-
-    return pairwise_distances(points)
+    rows = torch.from_numpy(points)
+    return torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist").numpy()
 
 
 def _means(points: Floats, clusters: Rows) -> Floats:
@@ -163,6 +163,10 @@ def _best_count(points: Floats, neighbors: Rows, seed: int) -> int:
 
 def _modularity(clusters: Rows, neighbors: Rows) -> float:
     """The fraction of the links to neighbours that stay in a cluster, less that by chance."""
-    targets = clusters[neighbors]
-    ends = np.bincount(np.append(targets, clusters.repeat(neighbors.shape[1])))
-    return float((targets == clusters[:, None]).mean() - ((ends / ends.sum()) ** 2).sum())
+    inside = 0
+    ends = np.bincount(clusters) * neighbors.shape[1]
+    for column in neighbors.T:
+        targets = clusters[column]
+        inside += int((targets == clusters).sum())
+        ends += np.bincount(targets, minlength=len(ends))
+    return float(inside / neighbors.size - ((ends / ends.sum()) ** 2).sum())

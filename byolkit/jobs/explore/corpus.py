@@ -41,7 +41,10 @@ class Corpus:
     """
 
     def __init__(self, vectors: Floats, firsts: Rows, num_clusters: int | None = None) -> None:
-        """`vectors` (inputs, size) have unit length, and `firsts` is from `first_duplicates`."""
+        """`firsts` (inputs,) is from `first_duplicates`.
+
+        The unit `vectors` are of all inputs, or of the distinct ones alone, which saves a copy.
+        """
         self.originals, self.distinct_of = np.unique(firsts, return_inverse=True)
         self.counts = np.bincount(self.distinct_of)
         self.vectors = vectors if len(self) == len(vectors) else vectors[self.originals]
