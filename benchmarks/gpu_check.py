@@ -21,7 +21,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.process import BaseProcess
@@ -114,7 +114,7 @@ def gpu_name() -> str | None:
 
 
 def side_by_side(
-    tasks: dict[str, Callable[[], object]], jobs: int, deadline: float
+    tasks: Mapping[str, Callable[[], object]], jobs: int, deadline: float
 ) -> Iterator[tuple[str, bool, str]]:
     """Run each in a fork. Yields its name, whether it passed and its text, as it ends."""
     from gpu.launching import CheckFailedError, fork
@@ -141,7 +141,8 @@ def side_by_side(
             for name in [name for name, process in running.items() if not process.is_alive()]:
                 status = running.pop(name).exitcode
                 if results[name].exists():
-                    yield name, *json.loads(results[name].read_text())
+                    passed, text = json.loads(results[name].read_text())
+                    yield name, passed, text
                 else:
                     yield name, False, f"it ended with status {status}"
     finally:

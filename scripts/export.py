@@ -49,9 +49,9 @@ class Options(EmbeddingOptions, TextColumnOptions):
             return
         if not self.push_to_hub:
             raise UserError("give --output_dir, --push_to_hub, or both.")
-        changes = [self.classifier, self.input, self.int8, self.normalize, self.prompt is not None]
-        changes += [self.image_size, self.image_fit, self.pixel_range]
-        if any(changes):
+        for_any_model = (self.classifier, self.input, self.int8, self.normalize)
+        for_images = (self.image_size, self.image_fit, self.pixel_range)
+        if any(for_any_model) or any(for_images) or self.prompt is not None:
             raise UserError("without --output_dir, the model is uploaded as it is. Add it.")
 
     def _check_output_dir(self, folder: Path) -> None:

@@ -82,7 +82,7 @@ from byolkit.checkpoints import list_checkpoints
 from byolkit.core import pt
 from byolkit.core.console import say
 from byolkit.core.data.cache import digest
-from byolkit.core.data.examples import iterate
+from byolkit.core.data.examples import Stream, iterate
 from byolkit.core.data.randomness import Seeds, uniform
 from byolkit.core.runs import Run, learning_rate_schedule
 from byolkit.jobs.static import comparison
@@ -192,12 +192,14 @@ def train(
     options: Options, teacher: TextEncoder, data: TextData, accelerator: Accelerator, run: Run
 ) -> Callable[[Path], None]:
     """Returns the function that exports the student."""
+    corpus = data.train
+    assert not isinstance(corpus, Stream)  # the options refuse --streaming
     has_text = static.tokens_with_text(teacher)
     shuffled_tokens = np.random.default_rng(0).permutation(np.flatnonzero(has_text))
     lone_words = shuffled_tokens[: options.num_lone_words, None].tolist()
     batch_size = options.per_device_eval_batch_size
     embedded = partial(static.embedded_by, teacher, options.cache_dir, batch_size)
-    training = run.processes.main_first(lambda: embedded(data.train, lone_words))
+    training = run.processes.main_first(lambda: embedded(corpus, lone_words))
     held_out = run.processes.main_first(lambda: embedded(data.evaluation, []))
 
     make_views = partial(make_batch, dropout=options.token_dropout)
@@ -208,9 +210,9 @@ def train(
     labelled_texts = [text for text, _ in data.labelled]
     before_after = BeforeAfter([label for _, label in data.labelled], 0, "texts", labelled_texts)
 
-    sample = training.take(range(0, len(data.train), len(data.train) // PCA_TEXTS + 1))
+    sample = training.take(range(0, len(corpus), len(corpus) // PCA_TEXTS + 1))
     target = Target(static.teacher_vectors(sample), options.dim).to(accelerator.device)
-    corpus_tokens = sorted({token for example in iterate(data.train) for token in example["first"]})
+    corpus_tokens = sorted({token for example in iterate(corpus) for token in example["first"]})
     student = Student(teacher, has_text, corpus_tokens, target.size).to(accelerator.device)
     online, optimizer = accelerator.prepare(student, pt.adamw(student, options))
     state = pt.TrainingState(accelerator, online=online, target=target, optimizer=optimizer)

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -87,7 +87,7 @@ def _trainers(has_gpu: bool) -> dict[str, Command]:
     labelled = {"model_name_or_path": "minilm", "labels_file": "labelled.csv"}
     small_roberta = few | {"model_name_or_path": "roberta-small"}
     backbone = "resnet18" if has_gpu else "small_cnn"
-    changes = {
+    changes: dict[str, Mapping[str, object]] = {
         "sentences": few | {"labels_file": "labelled.csv"},
         "masked-lm": small_roberta,
         "two-views": small_roberta,

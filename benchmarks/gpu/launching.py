@@ -155,7 +155,7 @@ def measure(command: Command, precision: str, *, warm_up: int, timed: int) -> Sp
         if command.script == "embed.py":
             mock.patch.object(Embedder, "batches", timed_batches).start()
             if not torch.cuda.is_available():  # the toy input is less than one usual chunk
-                mock.patch("byolkit.embedding.embedders._CHUNK_ROWS", 64).start()
+                mock.patch("byolkit.encoders.lengths._CHUNK_ROWS", 64).start()
         else:
             mock.patch.object(Run, "steps", timed_steps).start()
 

@@ -53,7 +53,7 @@ def _embedding(kind: str, turns: Turns, settings: Settings) -> Iterator[Row]:
     precisions = ["fp32", "int8", *(["bf16"] if faster_precision("cpu") == "bf16" else [])]
     for precision in precisions:
         peers = _peers(precision, turns, settings)
-        contenders = {"ours": partial(embed, name, turns, precision), **peers}
+        contenders: dict[str, Contender] = {"ours": partial(embed, name, turns, precision), **peers}
         if precision == "fp32":
             contenders["matmul"] = partial(matmul_alone, name, turns)
         records = take_turns(contenders, settings.turns)

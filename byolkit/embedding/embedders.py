@@ -28,7 +28,7 @@ from byolkit.embedding.cache import VectorCache
 from byolkit.embedding.classifier import Classifier
 from byolkit.embedding.options import EmbeddingOptions, InputOptions
 from byolkit.embedding.skipped import describe_skipped
-from byolkit.encoders.lengths import batches_by_length, whole_token_ids
+from byolkit.encoders.lengths import batches_by_length, in_chunks, whole_token_ids
 from byolkit.encoders.prompts import default_prompts, stored_prompts
 from byolkit.encoders.quantization import for_inference
 from byolkit.encoders.readability import token_votes
@@ -40,7 +40,6 @@ from byolkit.neighbors.search import Floats, unit
 from byolkit.readers.columns import ColumnNames
 from byolkit.readers.inputs import Input, read_texts
 from byolkit.tokens.languages import check_reads
-from byolkit.tokens.tokenizing import bounded_batches
 
 if TYPE_CHECKING:
     from model2vec import StaticModel
@@ -50,8 +49,8 @@ Content = TypeVar("Content", str, Tensor)  # a text, or an image's pixels (3, si
 
 _CHECKED_ROWS = 5000  # of a stream, so many are looked at before any is embedded
 # Texts are embedded in chunks, within which they are sorted by length. Memory follows these sizes.
-_CHUNK_ROWS = 4096
-_CHUNK_CHARACTERS = 500_000
+_CHUNK_CHARACTERS = 300_000
+_CHUNK_TOKENS = 75_000
 _TOKENS_IN_A_CPU_FORWARD = 2048  # more are no quicker, as their states outgrow the caches
 _TOKENS_IN_A_GPU_FORWARD = 16_384  # with far fewer, the GPU waits for Python
 _IMAGES_IN_A_FORWARD = 64
@@ -192,17 +191,7 @@ class Embedder(ABC, Generic[Content]):
     def _unrelated_contents(self) -> list[Content]: ...
 
     def _chunks(self, inputs: Iterator[Input]) -> Iterator[list[Input]]:
-        chunk: list[Input] = []
-        characters = 0
-        for item in inputs:
-            chunk.append(item)
-            characters += len(item.content or "")
-            if len(chunk) == _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
-                yield chunk
-                chunk = []
-                characters = 0
-        if chunk:
-            yield chunk
+        return in_chunks(inputs, lambda item: len(item.content or ""), _CHUNK_CHARACTERS)
 
     def _load(self, items: list[Input]) -> Iterable[Input]:
         """The inputs, with contents that `embed` takes."""
@@ -243,7 +232,7 @@ class TextEmbedder(Embedder[str]):
             return has_text
         sums = [
             self.token_votes[ids].sum()
-            for texts in bounded_batches((item.content or "" for item in items), len)
+            for texts in _texts_in_chunks(items)
             for ids in whole_token_ids(self.encoder.tokenize.words, texts)
         ]
         return has_text & (np.array(sums) >= 0)
@@ -276,8 +265,8 @@ class TextEmbedder(Embedder[str]):
             for start in range(0, len(ids), tokenize.room)
         )
         sums = torch.zeros(len(texts), self.size)
-        while some_windows := list(islice(windows, _CHUNK_ROWS)):
-            rows, words = zip(*some_windows, strict=True)
+        for chunk in in_chunks(windows, lambda window: len(window[1]), _CHUNK_TOKENS):
+            rows, words = zip(*chunk, strict=True)
             vectors = normalize(self._embed_sequences([tokenize.cut(ids) for ids in words]))
             lengths = torch.tensor([len(ids) for ids in words])
             sums.index_add_(0, torch.tensor(rows), lengths[:, None] * vectors)
@@ -329,8 +318,8 @@ class StaticEmbedder(Embedder[str]):
         return self.encoder.embed(contents)
 
     def can_read(self, items: Sequence[Input]) -> NDArray[np.bool_]:
-        batches = bounded_batches((item.content or "" for item in items), len)
-        means = [mean for texts in batches for mean in self._mean_votes.encode(texts)[:, 0]]
+        chunks = _texts_in_chunks(items)
+        means = [mean for texts in chunks for mean in self._mean_votes.encode(texts)[:, 0]]
         return super().can_read(items) & (np.array(means) >= 0)
 
     def _look_at(self, contents: list[str]) -> None:
@@ -404,6 +393,10 @@ class ImageEmbedder(Embedder[Tensor]):
 
     def _load(self, items: list[Input]) -> Iterable[Input]:
         return self._reader.read([item.content for item in items])
+
+
+def _texts_in_chunks(items: Sequence[Input]) -> Iterator[list[str]]:
+    return in_chunks((item.content or "" for item in items), len, _CHUNK_CHARACTERS)
 
 
 def _everyday_sentences() -> list[str]:
@@ -487,5 +480,6 @@ def _embedder_of_format_1(
     if options.prompt is None:
         options = replace(options, prompt=stored_prompts(name).text)
     embedder = load_embedder(options, device, job, replace(usage, whole_texts=False))
-    is_text = isinstance(embedder, TextEmbedder)
-    return embedder, embedder.weights_fingerprint if is_text else embedder.fingerprint
+    if isinstance(embedder, TextEmbedder):
+        return embedder, embedder.weights_fingerprint
+    return embedder, embedder.fingerprint

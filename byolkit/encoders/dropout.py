@@ -1,6 +1,7 @@
 """A quicker dropout for CPUs, where torch's draws and keeps a whole number for each element."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,7 +64,7 @@ def _attention(
     *,
     scaling: float,
     dropout: float = 0.0,
-    **others: object,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """torch's attention, except with dropout on a CPU, for which it has no fused kernel.
 

@@ -1,14 +1,32 @@
 """Texts of any length: their token ids in little memory, and batches with little padding."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 TokenIds = NDArray[np.int32]
 Tokenize = Callable[[Sequence[str]], list[list[int]]]
 
 _PART_CHARACTERS = 100_000  # a tokenizer needs over 100 bytes for each character that it holds
+_CHUNK_ROWS = 4096
+
+
+def in_chunks(items: Iterable[T], size_of: Callable[[T], int], size: int) -> Iterator[list[T]]:
+    """Lists of items, each of which ends once their sizes add up to `size`, or if they are many."""
+    chunk: list[T] = []
+    total = 0
+    for item in items:
+        chunk.append(item)
+        total += size_of(item)
+        if total >= size or len(chunk) == _CHUNK_ROWS:
+            yield chunk
+            chunk = []
+            total = 0
+    if chunk:
+        yield chunk
 
 
 def whole_token_ids(tokenize: Tokenize, texts: Sequence[str]) -> list[TokenIds]:

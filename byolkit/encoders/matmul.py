@@ -6,10 +6,10 @@ alone, and the weights and their names stay as they are.
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
 from byolkit.core.runs.hardware import cpu_flags
 
@@ -57,14 +57,12 @@ class QuickLinear(nn.Linear):
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: BackwardCFunction, inputs: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs, weight)
         return _linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(context: BackwardCFunction, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = context.saved_tensors
         for_inputs, for_weight, for_bias = context.needs_input_grad
         rows = gradient.flatten(0, -2)

@@ -83,7 +83,7 @@ def loading(name: str | Path, flag: str) -> Iterator[None]:
 def load_tokenizer(name: str | Path, flag: str) -> "PreTrainedTokenizerFast":
     """The model's fast tokenizer, with any settings that it has as a sentence encoder."""
     from huggingface_hub import is_offline_mode
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     with loading(name, flag):
         arguments = sentence_config(name)["tokenizer_args"]
@@ -97,7 +97,7 @@ def load_tokenizer(name: str | Path, flag: str) -> "PreTrainedTokenizerFast":
         )
         if "local_files_only" in tokenizer.init_kwargs:  # it is saved, and so enters fingerprints
             tokenizer.init_kwargs["local_files_only"] = is_offline_mode()
-        if not hasattr(tokenizer, "backend_tokenizer"):
+        if not isinstance(tokenizer, PreTrainedTokenizerFast):
             raise ValueError("its tokenizer has no tokenizer.json")
         # For a folder without tokenizer files, transformers makes one up from the special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

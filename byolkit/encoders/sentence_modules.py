@@ -168,6 +168,7 @@ class SentenceModules:
         self, folder: Path, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerFast"
     ) -> None:
         """Save a whole sentence encoder. Its tokenizer cuts where ours does."""
+        assert self.max_seq_length is not None
         with quietly():
             model.save_pretrained(folder)
         tokenizer = copy.deepcopy(tokenizer)

@@ -76,7 +76,8 @@ def test_blank_rows_give_one_warning_with_their_ids(tiny_model, capsys):
     rows = [f"T-{number},{'' if number % 2 else 'w1 w2'}\n" for number in range(104)]
     Path("in.csv").write_text("".join(["id,text\n", *rows]))
     assert run_here(EMBED, model=tiny_model(), input="in.csv", output="out.npy") == 0
-    [warning] = capsys.readouterr().err.splitlines()
+    lines = capsys.readouterr().err.splitlines()
+    [warning] = [line for line in lines if line.startswith("warning")]
     assert "52 rows have no vector" in warning
     assert "T-1, T-3," in warning
     assert np.isnan(np.load("out.npy")[:, 0]).tolist() == [False, True] * 52

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import re
 from pathlib import Path
@@ -7,11 +8,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 from support import labelled as labelled_data
 from support.encoders import as_the_docs_serve, save_sentence_encoder, save_vision_model
 from support.hub import files_of
-from support.models import sentences
+from support.models import sentences, tiny_tokenizer
 from support.scripts import EMBED, ROOT, SCRIPTS, TF, refusal, run_here
 from support.text import table_of, topical_rows
 from tokenizers import Tokenizer
@@ -19,6 +21,7 @@ from torch import nn
 
 from byolkit.encoders import matmul
 from byolkit.encoders.sentence_modules import Pooler
+from byolkit.encoders.static import save_static
 
 EXPORT, CLASSIFY = SCRIPTS / "export.py", SCRIPTS / "classify.py"
 
@@ -60,6 +63,25 @@ def test_onnx_gives_sentence_transformers_vectors_and_classifys_answers(tiny_mod
     inputs = AutoTokenizer.from_pretrained("onnx")(texts, padding=True, truncation=True)
     assert dict(inputs) == served["inputs"]
     assert "holds other files" in refusal(capsys, EXPORT, model="encoder", output_dir="encoder")
+
+
+def test_several_labels_are_served_as_classify_gives_them():
+    """With a static model, whose graph is the quickest to export."""
+    table = np.random.default_rng(0).normal(size=(len(tiny_tokenizer()), 16))
+    save_static(Path("static"), torch.tensor(table), tiny_tokenizer().backend_tokenizer)
+    rows = list(topical_rows(60))
+    pairs = [(f"{a} {b}", f"{one}|{two}") for (a, one), (b, two) in itertools.pairwise(rows[:20])]
+    Path("labels.csv").write_text(table_of(rows[20:50] + pairs))
+    texts = [text for text, _ in rows[50:]] + [f"{rows[50][0]} {rows[51][0]}", "w1 w2"]
+    Path("new.txt").write_text("\n".join(texts))
+    files = {"labels_file": "labels.csv", "input": "new.txt", "output": "out.csv"}
+    fitting = {"multi_label": True, "save_classifier": "saved"}
+    assert run_here(CLASSIFY, model="static", **fitting, **files) == 0
+    assert run_here(EXPORT, model="static", classifier="saved", output_dir="onnx") == 0
+    with open("out.csv", encoding="utf-8-sig") as file:
+        labels = [row["label"] for row in csv.DictReader(file)]
+    assert as_the_docs_serve(texts)["predicted"] == labels
+    assert any("|" in label for label in labels)
 
 
 def test_int8_ignores_the_batch_and_replaces_only_the_last_export(tiny_model, capsys, monkeypatch):

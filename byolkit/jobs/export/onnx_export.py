@@ -143,7 +143,7 @@ def _built_in_texts(embedder: TextEmbedder | StaticEmbedder) -> list[str]:
     """Sentences, runs of tokens that any vocabulary knows, and all those as one long text."""
     texts = list(python_reference.sentence_sections())[::80]
     decode = embedder.encoder.tokenizer.decode
-    texts += [decode(list(range(first, first + 9))).strip() for first in (20, 40)]
+    texts += [str(decode(list(range(first, first + 9)))).strip() for first in (20, 40)]
     return [*texts, " ".join(texts)]
 
 

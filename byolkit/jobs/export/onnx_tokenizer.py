@@ -65,7 +65,7 @@ def _write(folder: Path, tokenizer: Tokenizer, pad_id: int, max_length: int | No
     pad_token = tokenizer.id_to_token(pad_id)
     tokenizer.enable_padding(pad_id=pad_id, pad_token=pad_token)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    config = {
+    config: dict[str, object] = {
         # The plain class, since transformers' others build a normalizer of their own.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "pad_token": pad_token,

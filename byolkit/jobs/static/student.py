@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import TYPE_CHECKING, TypedDict, cast
 
 import pyarrow as pa
 import torch
@@ -23,6 +23,9 @@ from byolkit.hub.cards import write_card
 from byolkit.text.corpus import TextExample
 from byolkit.text.encoder import TextEncoder, load_for_embedding
 from byolkit.tokens.languages import check_reads
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _SCHEMA = pa.schema({"words": pa.list_(pa.int32()), "target": pa.binary()})
 _USAGE = """
@@ -83,7 +86,8 @@ def teacher_vectors(examples: list[Example]) -> Tensor:
 
 def input_embeddings(teacher: TextEncoder) -> Tensor:
     """Its table of token embeddings (vocabulary, hidden size), on the CPU."""
-    return teacher.encoder.get_input_embeddings().get_parameter("weight").detach().cpu()
+    encoder = cast("PreTrainedModel", teacher.encoder)
+    return encoder.get_input_embeddings().get_parameter("weight").detach().cpu()
 
 
 def tokens_with_text(teacher: TextEncoder) -> Tensor:
