@@ -124,12 +124,20 @@ def _domain_edge(
     in_domain = np.append(examples, [far + _USUAL_SIMILARITY * (near - far)] * _STAND_INS)
     lowest, median = np.quantile(in_domain, [_LOST_IN_DOMAIN, 0.5]).tolist()
     if typical is not None and len(examples) < _ENOUGH_ROWS <= len(typical):
-        # Many of these may be out of domain, so their low end is also foretold from the high end.
         similarity = classifier.similarity(torch.tensor(typical)).numpy()
-        low, high, highest = np.quantile(similarity, [0.1, 0.75, 0.95]).tolist()
-        lowest = min(lowest, max(low, high - _LOW_END * (highest - high)))
+        is_fine_tuned = bool(labelled.trained_encoder.any())
+        lowest = min(lowest, _low_end(similarity, is_fine_tuned=is_fine_tuned))
     edge = min(far + _EDGE_POSITION * (median - far), lowest)
     return edge, max(_EDGE_WIDTH * (median - edge), 1e-4)
+
+
+def _low_end(similarity: Floats, *, is_fine_tuned: bool) -> float:
+    """The similarity that nearly all in-domain rows reach, from unlabelled rows (rows,)."""
+    if is_fine_tuned:  # most rows now lie close to a class, and the doubtful ones in a long tail
+        return float(np.quantile(similarity, _LOST_IN_DOMAIN))
+    # Many of the rows may be out of domain, so the low end is also foretold from the high end.
+    low, high, highest = np.quantile(similarity, [0.1, 0.75, 0.95]).tolist()
+    return max(low, high - _LOW_END * (highest - high))
 
 
 def _calibrate_softmax(

@@ -52,7 +52,12 @@ class InputOptions(EmbeddingOptions, TextColumnOptions, CacheOptions):
     id_column: str | None = option(
         None, "The column of ids, by name or number. Without one, a row's id is its number."
     )
-    batch_size: int = option(64, "The maximum number of inputs in one forward pass.", at_least=1)
+    batch_size: int | None = option(
+        None,
+        "The maximum number of inputs in one forward pass. Default: 64 images, or as many texts as "
+        "suit the device.",
+        at_least=1,
+    )
 
     def check(self) -> None:
         super().check()

@@ -39,6 +39,7 @@ def suspect_labels(labelled: LabelledVectors, fitted: Calibrated) -> list[Suspec
         odds = guess_scores / (label_scores.clip(0) + tiny) / _LEAST_ODDS
 
     is_suspect = (odds > 1) & labelled.is_learnable & (labelled.purposes != CLASS_NAME)
+    is_suspect &= guess_scores >= fitted.classifier.threshold  # else it looks like no class at all
     ranked = [row for row in np.argsort(-odds, kind="stable").tolist() if is_suspect[row]]
     most = np.clip(int(_FRACTION_SHOWN * len(labelled)), _FEWEST_SHOWN, _MOST_SHOWN)
     return [

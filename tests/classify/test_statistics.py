@@ -98,6 +98,14 @@ def test_check_rows_score_as_the_rows_of_the_corpus_do():
     )
 
 
+def test_after_fine_tuning_the_doubtful_rows_are_still_in_domain():
+    trained, classes = blobs(28, 2, 0.01)
+    typical = np.vstack([blobs(270, 2, 0.02, seed=1)[0], blobs(30, 2, 0.3, seed=2)[0]])
+    labelled = LabelledVectors.of(list(map(str, classes)), trained, trained_encoder=[True] * 28)
+    classifier, _ = fit_calibrated(labelled, blobs(20, 2, 0.1, seed=3)[0], typical=typical)
+    assert classifier.decide(classifier.scores(typical)).any(1).mean() > 0.96
+
+
 def two_classes(*, multi_label=False):
     classifier = Classifier.fit("ab", *[np.eye(2, dtype=np.float32)] * 2, multi_label=multi_label)
     classifier.threshold = 0.25
