@@ -43,7 +43,7 @@ class TwoViewOptions:
 
 @dataclass(frozen=True)
 class Options(RecipeOptions, TwoViewOptions):
-    """Views and extra losses."""
+    """The views and the target."""
 
     mlm_probability: float = option(
         0.15,
@@ -57,10 +57,6 @@ class Options(RecipeOptions, TwoViewOptions):
     noise_kinds: tuple[Literal["delete", "swap", "typo"], ...] = option(
         ("delete", "swap", "typo"), "What may happen to such a word."
     )
-    contrastive_weight: float = option(
-        0.0, "Weight of an in-batch InfoNCE loss between the two views, as in SimCSE.", at_least=0
-    )
-    contrastive_temperature: float = option(0.05, "Temperature of that loss.", above=0)
     ema_schedule: Literal["cosine", "constant"] = option(
         "cosine", "With cosine, the target's decay rises from --ema_decay to 1 during the run."
     )

@@ -47,17 +47,20 @@ def match_accuracy(queries: ArrayLike, originals: ArrayLike) -> float:
     return float((is_nearest.diagonal() / np.maximum(is_nearest.sum(axis=1), 1)).mean())
 
 
-def describe_collapse(metrics: Mapping[str, float], baseline: Mapping[str, float]) -> str:
+def describe_collapse(
+    metrics: Mapping[str, float], baseline: Mapping[str, float], *, only_total: bool = False
+) -> str:
     """Why the embeddings are useless, or an empty string. `baseline` has the metrics of step 0.
 
     A rank that has only fallen is no collapse: that is what learning a few wide clusters does.
+    With `only_total`, neither is a spread that has fallen far, unless it is below the floor.
     """
     for name, floor in _FLOORS.items():
         if name not in metrics or name not in baseline:
             continue
         # A handful of held-out examples cannot reach a floor, however healthy the encoder.
         limit = floor if baseline[name] > 2 * floor else 0.0
-        if name == "eval_spread":
+        if name == "eval_spread" and not only_total:
             limit = max(limit, _COLLAPSED_FRACTION * baseline[name])
         if limit and not metrics[name] > limit:
             return (

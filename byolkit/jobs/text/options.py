@@ -91,6 +91,10 @@ class RecipeOptions(EncoderOptions, TextDataOptions, AdamOptions, TorchOptions, 
         "short run with masked LM.",
         at_least=0,
     )
+    contrastive_weight: float = option(
+        0.0, "Weight of an in-batch InfoNCE loss between the two views, as in SimCSE.", at_least=0
+    )
+    contrastive_temperature: float = option(0.05, "Temperature of that loss.", above=0)
     ema_decay: float = option(
         None,
         "Decay of the target's moving average. At 1 the target stays the base model.",

@@ -128,8 +128,11 @@ class EncoderScores(Generic[Batch]):
             else:
                 metrics |= self._before_after.score(vectors)
         if self._options.do_train and step > 0:
-            warn_of_collapse(metrics, self._run.first_evaluation)
-            self._collapse = describe_collapse(metrics, self._run.first_evaluation)
+            baseline = self._run.first_evaluation
+            warn_of_collapse(metrics, baseline)
+            # A masked LM that has improved is a result, unless it gives every text one vector.
+            has_learned = metrics.get("eval_mlm_loss", 0) < baseline.get("eval_mlm_loss", 0)
+            self._collapse = describe_collapse(metrics, baseline, only_total=has_learned)
         return metrics
 
     def encoder_at(self, step: int) -> TextEncoder:

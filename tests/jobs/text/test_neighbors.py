@@ -1,4 +1,4 @@
-"""BYOL towards neighbours, and the proof on labelled rows, as a user runs them."""
+"""Nearest-neighbour self-distillation, and the before/after evaluation, as a user runs them."""
 
 import json
 import re
@@ -33,6 +33,9 @@ from byolkit.formats.models import model_folder
 from byolkit.jobs.text.recipes import RECIPES
 from byolkit.tokens.languages import MULTILINGUAL
 
+# It pushes all texts apart, which ruins the clusters without collapsing the embeddings.
+SCATTERING = {"byol_weight": 0, "contrastive_weight": 5, "learning_rate": 3e-2, "max_steps": 30}
+
 
 @pytest.fixture
 def toy(tiny_model):
@@ -46,7 +49,7 @@ def config(folder="run"):
     return yaml.safe_load(Path(folder, "config.yaml").read_text())
 
 
-def test_the_bare_command_makes_an_encoder_better_and_proves_it(toy, capsys):
+def test_the_bare_command_makes_an_encoder_better_and_shows_it(toy, capsys):
     from sentence_transformers import SentenceTransformer
 
     options = toy(max_steps=80, eval_steps=20, per_device_train_batch_size=32, learning_rate=1e-2)
@@ -80,10 +83,10 @@ def test_the_bare_command_makes_an_encoder_better_and_proves_it(toy, capsys):
     assert "verdict" not in results("0")
 
     ruin = toy(model_name_or_path="run/model", output_dir="ruined", learning_rate=3, byol_weight=0)
-    assert run_here(TEXT, **ruin) == 0
+    assert run_here(TEXT, **ruin) == 2  # it collapses
     output = capsys.readouterr().out
     assert results("ruined")["verdict"] == "worse"
-    assert "Step 0 (the starting model) had a better eval_map" in output
+    assert "Step 0 (the base model) had a better eval_map" in output
 
 
 def test_no_learning_is_no_clear_change_and_labels_change_no_weight(toy, capsys):
@@ -202,7 +205,7 @@ def test_a_config_and_a_resume_keep_their_method_when_the_defaults_change(toy, m
     assert_same_run("resumed", "run")
 
 
-def test_labels_that_arrive_after_training_get_the_same_proof(toy, capsys):
+def test_labels_that_arrive_after_training_get_the_same_verdict(toy, capsys):
     options = toy(recipe="sentences", max_steps=12, learning_rate=1e-2)
     assert run_here(TEXT, **options) == 0
     before_after = capsys.readouterr().out.split("before   after")[1].split("The model is in")[0]
@@ -244,7 +247,7 @@ def test_a_flag_with_its_default_value_changes_nothing(toy):
 def test_without_one_methods_block_the_others_still_run(toy, block, others):
     source = re.sub(rf"^class {block}:.*?\n\n\n", "", TEXT.read_text(), flags=re.S | re.M)
     assert source.count(block) == 1  # its branch of the line that chooses
-    Path("mine.py").write_text(source.replace(block, "None"))
+    Path("mine.py").write_text(source.replace(block, "Deleted"))
     for number, change in enumerate(others):
         options = toy(max_steps=2, labels_file=None, **change)
         assert run_here(Path("mine.py"), **options | {"output_dir": f"cut-{number}"}) == 0
@@ -253,7 +256,7 @@ def test_without_one_methods_block_the_others_still_run(toy, block, others):
 
 
 @pytest.mark.parametrize("has_groups", [True, False])
-def test_the_final_weights_keep_a_share_of_the_start(
+def test_the_final_weights_keep_a_fraction_of_the_base_model(
     toy, tiny_model, has_groups, monkeypatch, capsys
 ):
     if not has_groups:
@@ -274,7 +277,15 @@ def test_the_final_weights_keep_a_share_of_the_start(
     )
 
 
-def test_an_adapted_start_is_recognised(toy, tiny_model, capsys):
+def test_a_step_before_the_interpolation_never_becomes_best(toy):
+    options = toy(recipe="sentences", eval_steps=1, metric_for_best_model="byol_loss:max")
+    assert run_here(TEXT, **options | {"target_share": 0.99, "learning_rate": 1e-2}) == 0
+    losses = logged("run", "eval_byol_loss")
+    assert max(losses, key=losses.get) in (1, 2, 3)
+    assert results("run")["best_eval_byol_loss_step"] in (0, 4)
+
+
+def test_an_adapted_base_model_is_recognised(toy, tiny_model, capsys):
     save_sentence_encoder("start", tiny_model("bert"))
     assert run_here(TEXT, **toy(model_name_or_path="start", labels_file=None)) == 0
     assert "adapted already" not in capsys.readouterr().err
@@ -315,11 +326,12 @@ def test_labels_from_a_spreadsheet_have_the_fingerprint_of_earlier_releases(toy)
 
 
 @pytest.mark.parametrize("folder", ["run", "start"])
-def test_a_run_that_late_labels_find_worse_stands_for_its_start(toy, folder, capsys):
+def test_a_run_that_late_labels_find_worse_stands_for_its_base_model(toy, folder, capsys):
     assert run_here(TEXT, **toy(max_steps=40, learning_rate=1e-2, output_dir="good")) == 0
     shutil.copytree("good/model", "start")
-    ruin = toy(model_name_or_path="start", output_dir=folder, labels_file=None, byol_weight=0)
-    assert run_here(TEXT, **ruin | {"learning_rate": 3, "metric_for_best_model": "step:max"}) == 0
+    ruin = toy(model_name_or_path="start", output_dir=folder, labels_file=None, **SCATTERING)
+    ruin |= {"metric_for_best_model": "step:max"}
+    assert run_here(TEXT, **ruin) == 0
     assert model_folder(folder, "--model", "embed") == f"{folder}/model"
     late = {"do_train": False, "labels_file": "labels.csv", "output_dir": folder}
     routing = {"model": folder, "input": "labels.csv", "output": "routed.csv"}
@@ -331,8 +343,7 @@ def test_a_run_that_late_labels_find_worse_stands_for_its_start(toy, folder, cap
     np.testing.assert_equal(kept, weights("good/model"))
     assert run_here(CLASSIFY, **routing, classifier="c") == 0
 
-    more = {"learning_rate": 3, "metric_for_best_model": "step:max", "max_steps": 5}
-    assert run_here(TEXT, **ruin | more) == 0
+    assert run_here(TEXT, **ruin | {"max_steps": 31}) == 0
     assert model_folder(folder, "--model", "embed") == f"{folder}/model"  # which nothing has judged
     for checkpoint in Path(folder).glob("checkpoint-*"):
         shutil.rmtree(checkpoint)
@@ -340,7 +351,7 @@ def test_a_run_that_late_labels_find_worse_stands_for_its_start(toy, folder, cap
 
 
 @pytest.mark.parametrize("change", [{"max_seq_length": 4}, {"pooling": "first"}])
-def test_before_is_the_start_at_its_own_length_and_pooling(toy, tiny_model, change):
+def test_before_is_the_base_model_at_its_own_length_and_pooling(toy, tiny_model, change):
     save_sentence_encoder(Path("start"), tiny_model())
     alone = toy(model_name_or_path="start", do_train=False, output_dir="alone")
     assert run_here(TEXT, **alone) == 0
@@ -350,7 +361,7 @@ def test_before_is_the_start_at_its_own_length_and_pooling(toy, tiny_model, chan
     assert results("best")["eval_map"] == pytest.approx(results("run")["best_eval_map"])
 
 
-def test_an_adapted_start_is_known_in_a_run_that_did_not_improve_on_it(toy, tiny_model):
+def test_an_adapted_base_model_is_known_in_a_run_that_did_not_improve_on_it(toy, tiny_model):
     save_sentence_encoder(Path("start"), tiny_model())
     first = {"metric_for_best_model": "step:min"}
     assert run_here(TEXT, **toy(model_name_or_path="start", output_dir="a", **first)) == 0

@@ -29,6 +29,8 @@ from support.scripts import (
 )
 from support.text import toy_options
 
+from byolkit.formats.models import model_folder
+
 
 @pytest.fixture
 def toy(tiny_model, corpus):
@@ -158,12 +160,15 @@ def test_a_model_from_a_config_file(toy):
     assert json.loads(Path("run/model/config.json").read_text())["model_type"] == "modernbert"
 
 
-def test_forced_collapse_warns_and_a_healthy_run_does_not(toy, capsys):
+def test_a_collapsed_run_fails_and_a_healthy_run_does_not(toy, capsys):
     assert run_here(TEXT, **toy(output_dir="healthy", max_steps=30, max_eval_samples=8)) == 0
     assert not capsys.readouterr().err
     options = toy(learning_rate=0.2, max_steps=30, byol_weight=50, ema_decay=0, head_norm="layer")
-    assert run_here(TEXT, **options, max_eval_samples=8) == 0
-    assert "the embeddings are collapsing" in capsys.readouterr().err
+    options |= {"max_eval_samples": 8, "metric_for_best_model": "step:max"}
+    assert "the embeddings are collapsing" in refusal(capsys, TEXT, **options)
+    np.testing.assert_equal(
+        weights(model_folder("run", "--model", "embed")), weights(options["model_name_or_path"])
+    )
 
 
 def test_evaluating_alone_repeats_the_figures_and_overwrites_nothing(toy, corpus):
@@ -220,7 +225,7 @@ def test_the_export_gives_the_same_vectors_everywhere(toy, tiny_model, kind, poo
     assert Path("out.names.txt").read_text().splitlines() == [
         f"in.txt, line {n}" for n in range(1, 16)
     ]
-    assert "in.txt, line 8: blank" in capsys.readouterr().err
+    assert "3 rows" in capsys.readouterr().err
 
 
 def test_the_export_loads_without_byolkit(toy):
