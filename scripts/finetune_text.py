@@ -40,6 +40,12 @@ class Options(FinetuningOptions):
     pseudo_label_fraction: float = option(
         0.7, "Train on this fraction of each class's pseudo-labels, the surest.", above=0, at_most=1
     )
+    target_share: float = option(
+        0.3,
+        "After training, move the weights this fraction of the way back to the base model.",
+        at_least=0,
+        at_most=1,
+    )
     ema_decay: float = option(0.98, "Decay of the target's moving average.", at_least=0, at_most=1)
 
 
@@ -256,6 +262,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
     encoders.set_dropout(model, options.dropout)
     if options.quick_dropout and accelerator.device.type == "cpu":
         encoders.use_quick_dropout(base_model.model)
+    base_weights = copy.deepcopy(model.encoder).requires_grad_(False)
     scores = HeldOutScores(base_model, data, options, accelerator, run)
     target = None
     if data.corpus:
@@ -274,6 +281,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         exported=base_model.model,
         online=online,
         target=target,
+        base_weights=base_weights,
         optimizer=optimizer,
         scores=scores.comparison,
     )
@@ -326,6 +334,10 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         else:
             state.roll_back()
         optimizer.zero_grad()
+        if (
+            step == run.total_steps
+        ):  # WiSE-FT: few labels teach noise too, and this undoes much of it
+            update_ema(model.encoder, base_weights, decay=1 - options.target_share)
 
         run.log(step, learning_rate=learning_rate(step))
         if run.should_save(step):
