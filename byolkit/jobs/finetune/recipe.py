@@ -12,6 +12,7 @@ _TEXTS_IN_A_STEP = 32
 _PEAK_RATE = 1e-4
 _ROWS_FOR_THE_PEAK_RATE = 256  # with fewer, so high a rate forgets what the base model knew
 _FULL_RATE_SIZE = 12 * 384  # layers x width of the largest model that bears that rate
+_ADAPTED_RATE_FACTOR = 0.35  # an adapted encoder has clusters that a few labels would only blur
 _MIN_STEPS = 40
 _USUAL_EPOCHS = 40  # on a few dozen rows, more only learn them by heart
 _PSEUDO_LABEL_STEPS = 100  # a corpus keeps further steps useful
@@ -43,7 +44,8 @@ def with_defaults(
 def _learning_rate(base_model: TextEncoder, rows: int) -> float:
     config = base_model.model.config
     size_factor = min(1, _FULL_RATE_SIZE / (config.hidden_size * config.num_hidden_layers))
-    return _PEAK_RATE * size_factor * min(1, rows / _ROWS_FOR_THE_PEAK_RATE) ** 0.5
+    rate = _PEAK_RATE * size_factor * min(1, rows / _ROWS_FOR_THE_PEAK_RATE) ** 0.5
+    return rate * _ADAPTED_RATE_FACTOR if base_model.origin.trained_folder else rate
 
 
 def _steps(data: FinetuningData, texts_in_a_step: int) -> float:
