@@ -40,12 +40,6 @@ class Options(FinetuningOptions):
     pseudo_label_fraction: float = option(
         0.7, "Train on this fraction of each class's pseudo-labels, the surest.", above=0, at_most=1
     )
-    target_share: float = option(
-        0.3,
-        "After training, move the weights this fraction of the way back to the base model.",
-        at_least=0,
-        at_most=1,
-    )
     ema_decay: float = option(0.98, "Decay of the target's moving average.", at_least=0, at_most=1)
 
 
@@ -334,9 +328,7 @@ def train(options: Options, accelerator: Accelerator, run: Run) -> None:
         else:
             state.roll_back()
         optimizer.zero_grad()
-        if (
-            step == run.total_steps
-        ):  # WiSE-FT: few labels teach noise too, and this undoes much of it
+        if step == run.total_steps:  # interpolate with the base model (WiSE-FT)
             update_ema(model.encoder, base_weights, decay=1 - options.target_share)
 
         run.log(step, learning_rate=learning_rate(step))

@@ -36,6 +36,14 @@ class FinetuningOptions(TextColumnOptions, EncoderOptions, AdamOptions, TorchOpt
         128, "Train and score on so many tokens of a longer text.", at_least=1
     )
 
+    target_share: float = option(
+        None,
+        "After training, move the weights this fraction of the way back to the base model. "
+        "Default: 0.25, or 0 with many rows a class.",
+        at_least=0,
+        at_most=1,
+    )
+
     default_model: str = E5_ENCODER
     dropout: float | None = 0.0
     warmup_ratio: float = 0.1

@@ -13,6 +13,8 @@ _PEAK_RATE = 1e-4
 _ROWS_FOR_THE_PEAK_RATE = 256  # with fewer, so high a rate forgets what the base model knew
 _FULL_RATE_SIZE = 12 * 384  # layers x width of the largest model that bears that rate
 _ADAPTED_RATE_FACTOR = 0.35  # an adapted encoder has clusters that a few labels would only blur
+_TARGET_SHARE = 0.25  # few labels teach noise too, and this undoes much of it
+_RELIABLE_CLASS_SIZE = 40  # rows a class, on average, from which that would undo more than noise
 _MIN_STEPS = 40
 _USUAL_EPOCHS = 40  # on a few dozen rows, more only learn them by heart
 _PSEUDO_LABEL_STEPS = 100  # a corpus keeps further steps useful
@@ -27,11 +29,13 @@ def with_defaults(
     options: Options, base_model: TextEncoder, data: FinetuningData, num_processes: int
 ) -> Options:
     """The options with a value for each that the user left open."""
+    has_few_labels = len(data.train) < _RELIABLE_CLASS_SIZE * len(data.classes)
     texts_per_example = 2 if data.corpus else 1
     options = fill(
         options,
         per_device_train_batch_size=_TEXTS_IN_A_STEP // texts_per_example,
         learning_rate=_learning_rate(base_model, len(data.train)),
+        target_share=_TARGET_SHARE if has_few_labels else 0.0,
     )
     batch = (
         options.per_device_train_batch_size * options.gradient_accumulation_steps * num_processes
