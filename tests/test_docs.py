@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -145,3 +146,8 @@ def test_a_page_names_only_flags_and_files_that_exist(page):
     for link, anchor in re.findall(r"\]\(([\w/.]*)#([\w-]+)\)", text):
         titles = re.findall(r"^#+ (.*)", (page.parent / link if link else page).read_text(), re.M)
         assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], link
+
+
+def test_the_readmes_loop_is_the_examples():
+    loop = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    assert textwrap.indent(loop, "    ") in (SCRIPTS / "examples/minimal_text.py").read_text()
