@@ -47,8 +47,8 @@ class ImageComparison:
         outlines = np.empty((len(paths), _OUTLINE_SIDE, _OUTLINE_SIDE, 3), np.float32)
         for row in range(len(paths)):
             rough = self._image(row).resize((_ROUGH_SIDE, _ROUGH_SIDE))
-            self._rough[row] = rough.convert("L")
-            outlines[row] = rough.resize((_OUTLINE_SIDE, _OUTLINE_SIDE))
+            self._rough[row] = np.asarray(rough.convert("L"))
+            outlines[row] = np.asarray(rough.resize((_OUTLINE_SIDE, _OUTLINE_SIDE)))
         self.outlines = _standardized(outlines)
 
         # (9, 16, 32): each matrix cuts up to two pixels off either end of a line, and halves it.

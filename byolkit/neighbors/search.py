@@ -137,7 +137,9 @@ class SmoothedCorpus:
     def __init__(self, vectors: Floats, num_clusters: int) -> None:
         self.vectors = vectors
         self._centre = vectors.mean(0)
-        self.centred = unit(vectors - self._centre)
+        self.centred = np.empty_like(vectors)
+        for block in blocks(len(vectors)):
+            self.centred[block] = unit(vectors[block] - self._centre)
         self.neighbors = neighbors(self.centred, smoothing_count(len(vectors), num_clusters))
         self.smooth = mean_of(self.centred, self.neighbors)
 

@@ -20,9 +20,10 @@ _MOST_CLUSTERS = 150
 _LEAST_MEAN_SIZE = 5
 _COUNTS_TRIED = 36
 _SILHOUETTE_ROWS = 2000
+_TREES = 3  # The best count of a single tree varies by half from seed to seed.
 # Both were chosen on five public sets, and lie amid a wide range that gives the same choices.
-_SILHOUETTE_WEIGHT = 2.0
-_PENALTY_PER_LOG_COUNT = 0.09
+_SILHOUETTE_WEIGHT = 1.5
+_PENALTY_PER_LOG_COUNT = 0.07
 
 _OUTLIER_NEIGHBORS = 9
 _OUTLIER_DEVIATIONS = 2.0
@@ -126,7 +127,9 @@ def _distances(points: Floats) -> Floats:
 
 
 def _means(points: Floats, clusters: Rows) -> Floats:
-    return sums_by(clusters, points) / np.bincount(clusters)[:, None].astype(np.float32)
+    means = sums_by(clusters, points)
+    means /= np.bincount(clusters)[:, None]
+    return means
 
 
 def _partition(points: Floats, count: int, seed: int) -> Rows:
@@ -143,22 +146,29 @@ def _best_count(points: Floats, neighbors: Rows, seed: int) -> int:
     """
     from sklearn.metrics import silhouette_score
 
-    tree = _WardTree(points, _LEAVES, seed)
-    most = min(_MOST_CLUSTERS, len(points) // _LEAST_MEAN_SIZE, tree.num_leaves)
+    # Where each row is a leaf, all trees are the same.
+    seeds = range(seed, seed + (_TREES if len(points) > _LEAVES else 1))
+    trees = [_WardTree(points, _LEAVES, tree_seed) for tree_seed in seeds]
+    most = min(_MOST_CLUSTERS, len(points) // _LEAST_MEAN_SIZE, trees[0].num_leaves)
     if most < 2:
         return 1
     rows = sample(len(points), _SILHOUETTE_ROWS)
     distances = _distances(points[rows])
-    links = neighbors[:, 1 : max(2, len(points) // _LEAST_MEAN_SIZE)]
+    links = neighbors[:, 1 : len(points) // _LEAST_MEAN_SIZE]
 
-    scores = {1: -np.inf}
-    for count in np.unique(np.geomspace(2, most, _COUNTS_TRIED).round().astype(int)).tolist():
-        clusters = tree.cut(count)
-        if clusters[rows].min() < clusters[rows].max():
-            silhouette = silhouette_score(distances, clusters[rows], metric="precomputed")
-            quality = _modularity(clusters, links) + _SILHOUETTE_WEIGHT * silhouette
-            scores[count] = quality - _PENALTY_PER_LOG_COUNT * np.log(count)
-    return max(scores, key=scores.__getitem__)
+    def quality(clusters: Rows) -> float:
+        sampled = clusters[rows]
+        if sampled.min() == sampled.max():
+            return -np.inf
+        silhouette = silhouette_score(distances, sampled, metric="precomputed")
+        return _modularity(clusters, links) + _SILHOUETTE_WEIGHT * silhouette
+
+    def score(count: int) -> float:
+        qualities = [quality(tree.cut(count)) for tree in trees]
+        return np.mean(qualities) - _PENALTY_PER_LOG_COUNT * np.log(count)
+
+    counts = np.unique(np.geomspace(2, most, _COUNTS_TRIED).round().astype(int))
+    return max(counts.tolist(), key=score)
 
 
 def _modularity(clusters: Rows, neighbors: Rows) -> float:
