@@ -103,7 +103,14 @@ from byolkit.embedding.embedders import Embedder, ImageEmbedder, load_models
 from byolkit.embedding.labelled import LabelledVectors
 from byolkit.embedding.labels_file import UserLabels, load_labels
 from byolkit.jobs.classify.figures import Figures, measure, print_figures, to_json
-from byolkit.jobs.classify.output import KeptColumns, RowCounts, predict, with_copies, write_table
+from byolkit.jobs.classify.output import (
+    KeptColumns,
+    RowCounts,
+    draining,
+    predict,
+    with_copies,
+    write_table,
+)
 from byolkit.jobs.classify.precision import PrecisionEstimate
 from byolkit.jobs.classify.self_training import SelfTraining, is_clearly_worse, unlabelled_vectors
 from byolkit.neighbors.search import Floats
@@ -212,6 +219,7 @@ def classify(options: Options, device: torch.device) -> None:
         label_of = user_labels.label_of
         classifier, figures = train(options, embedder, user_labels, inputs, corpus)
         print_figures(figures)
+        inputs = draining(inputs)
     elif options.threshold is not None:
         classifier.threshold = options.threshold
 

@@ -205,11 +205,13 @@ def one_hot(classes: Rows, count: int) -> Floats:
 def _kernel(first: Tensor, second: Tensor, multi_label: bool) -> Tensor:
     """A Gaussian kernel on unit vectors."""
     scale = _MULTI_LABEL_KERNEL_SCALE if multi_label else _KERNEL_SCALE
-    return torch.exp(scale * (first @ second.T - 1))
+    return (first @ second.T).sub_(1).mul_(scale).exp_()  # in place, since it is large
 
 
 def _factorize(kernel: Tensor, ridge: float) -> Tensor:
-    return torch.linalg.cholesky(kernel + ridge * torch.eye(len(kernel)))
+    regularised = kernel.clone()
+    regularised.diagonal().add_(ridge)
+    return torch.linalg.cholesky(regularised)
 
 
 def _multi_label_regression(kernel: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -67,6 +67,13 @@ class RowCounts:
         return " ".join(sentences)
 
 
+def draining(items: list[Input]) -> Iterator[Input]:
+    """Yield the items in order while emptying the list, so that their memory is given back."""
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
 def predict(
     inputs: Iterable[Input],
     embedder: Embedder,

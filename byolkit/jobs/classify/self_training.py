@@ -17,7 +17,7 @@ from byolkit.readers.inputs import Input
 # more, but it would remember its guess for each of them, and be too sure of those.
 _ROWS_PER_CELL = 6
 _LEAST_CELLS_PER_CLASS = 4
-_MAX_CELLS = 1500
+_MAX_CELLS = 1000  # Memory grows with their square.
 _K_MEANS_STEPS = 3
 _MAX_RANDOM_ROWS = 5000
 # Half the usual value. Harder guesses are as accurate, but erase the doubt that a threshold needs.
