@@ -1,6 +1,5 @@
 """A quicker dropout for CPUs, where torch's draws and keeps a whole number for each element."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -73,11 +72,12 @@ def _attention(
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     if module.is_causal or not _is_quicker(query, dropout):
-        fused = partial(sdpa_attention_forward, scaling=scaling, dropout=dropout, **others)
+        settings = others | {"scaling": scaling, "dropout": dropout}
         if query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16:
             with full_precision(query.device):  # the kernel's backward is slow in bf16
-                return fused(module, query.float(), key.float(), value.float(), attention_mask)
-        return fused(module, query, key, value, attention_mask)
+                in_fp32 = query.float(), key.float(), value.float()
+                return sdpa_attention_forward(module, *in_fp32, attention_mask, **settings)
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
     scores = (query @ key.mT).mul_(scaling)
     if attention_mask is not None and attention_mask.dtype == torch.bool:
         scores = scores.masked_fill(~attention_mask, -torch.inf)
