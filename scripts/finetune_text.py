@@ -61,7 +61,7 @@ from byolkit.core.runs import Run, learning_rate_schedule
 from byolkit.encoders import PackedTexts, Packer
 from byolkit.jobs.finetune.data import Example, FinetuningData, multi_hot
 from byolkit.jobs.finetune.recipe import with_defaults
-from byolkit.jobs.finetune.rows import read_rows, split_rows
+from byolkit.jobs.finetune.rows import read_rows, sample_corpus, split_rows
 from byolkit.jobs.finetune.scoring import HeldOutScores
 from byolkit.text.base_model import load_base_model
 from byolkit.text.encoder import TextEncoder
@@ -170,7 +170,7 @@ def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
 class PseudoLabeller(nn.Module):
     """The target: a moving average of the encoder, with classify.py's classifier on top."""
 
-    anchors: Tensor  # (labelled rows, size), as the target embeds them
+    anchors: Tensor  # (labelled rows, size): the classifier's support set, as the target embeds it
     recent: Tensor  # (RECENT_TEXTS, classes): the latest probabilities, and zeros at first
 
     def __init__(self, base_model: TextEncoder, scores: HeldOutScores, options: Options) -> None:
@@ -243,6 +243,7 @@ def load(options: Options, run: Run) -> tuple[TextEncoder, FinetuningData, Optio
     texts = [row.text for row in rows] + corpus
     base_model = load_base_model(options, texts, run.checkpoint, mlm_head=False)
     train_rows, held_out = split_rows(rows, base_model.trained_rows, options)
+    corpus = sample_corpus(corpus, train_rows, options)
     data = FinetuningData(train_rows, held_out, corpus, base_model.tokenize, options.crop_length)
     base_model.add_trained_rows(data.train_keys)  # so that classify.py takes them for no evidence
     options = fill(options, **base_model.settings)

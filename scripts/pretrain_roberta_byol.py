@@ -116,6 +116,9 @@ class Views(NamedTuple):
     queries: BankQueries | None = None
 
 
+MakeViews = Callable[[TokenIds, TokenIds, Seeds], Views]
+
+
 class Batch(NamedTuple):
     texts: PackedTexts  # every example's view 1, and then, if it is needed, every view 2
     masks: Masks  # of view 1
@@ -144,7 +147,7 @@ def cropped_views(
 
 @dataclass(frozen=True)
 class BatchMaker:
-    make_views: Callable[[TokenIds, TokenIds, Seeds], Views]
+    make_views: MakeViews
     corrupt: Corruption
     pack: Packer
     packs_second_view: bool
@@ -198,13 +201,17 @@ class Target(nn.Module):
 # The methods. To add one, write a class with these members, and name it in choose_method.
 
 
+State = Mapping[str, pt.Stateful]
+HeadRates = Mapping[nn.Module, float]
+
+
 class Method(Protocol[T]):
     """A way to train embeddings without labels. T is one micro-batch's targets."""
 
     name: str
-    state: Mapping[str, pt.Stateful]  # what a checkpoint holds beside the online network
-    head_rates: Mapping[nn.Module, float]  # the peak learning rates of any heads that it adds
-    make_views: Callable[[TokenIds, TokenIds, Seeds], Views]
+    state: State  # what a checkpoint holds beside the online network
+    head_rates: HeadRates  # the peak learning rates of any heads that it adds
+    make_views: MakeViews
     needs_second_view: bool  # whether the online network embeds view 2 in training
 
     def before_first_step(self) -> None: ...
@@ -241,11 +248,11 @@ class TwoViews:
         pt.sync_batch_norm(online, accelerator, options.per_device_train_batch_size)
         self.target = Target(online, self.projector)
         self.autocast = accelerator.autocast
-        self.state = {"target": self.target}
-        self.head_rates = dict.fromkeys(
+        self.state: State = {"target": self.target}
+        self.head_rates: HeadRates = dict.fromkeys(
             [self.projector, self.predictor], options.head_learning_rate
         )
-        self.make_views = partial(noisy_views, noise=noise)
+        self.make_views: MakeViews = partial(noisy_views, noise=noise)
 
     def before_first_step(self) -> None:
         pass
@@ -281,9 +288,9 @@ class Neighbors:
         self.options = options
         self.target = Target(online, nn.Identity())
         self.bank = bank
-        self.state = {"target": self.target, "bank": bank}
-        self.head_rates: dict[nn.Module, float] = {}
-        self.make_views = partial(
+        self.state: State = {"target": self.target, "bank": bank}
+        self.head_rates: HeadRates = {}
+        self.make_views: MakeViews = partial(
             cropped_views, noise=noise, make_queries=bank.make_queries, options=options
         )
 
@@ -315,7 +322,7 @@ class Neighbors:
             update_ema(self.target, online, decay=ema_decay)
 
     def after_last_step(self, online: Online) -> None:
-        """Interpolate with the base model's weights (WiSE-FT), to keep its general similarity."""
+        """Interpolate with the target, which if frozen is the base model, as in WiSE-FT."""
         if self.options.target_share:
             kept = (1 - self.options.target_share) * self.bank.cluster_strength
             update_ema(online.encoder, self.target.encoder, decay=kept)
@@ -328,9 +335,9 @@ class NoTarget:
     needs_second_view = False
 
     def __init__(self, noise: WordNoise) -> None:
-        self.state: dict[str, pt.Stateful] = {}
-        self.head_rates: dict[nn.Module, float] = {}
-        self.make_views = partial(noisy_views, noise=noise)
+        self.state: State = {}
+        self.head_rates: HeadRates = {}
+        self.make_views: MakeViews = partial(noisy_views, noise=noise)
 
     def before_first_step(self) -> None:
         pass
@@ -466,6 +473,7 @@ def load(options: Options, run: Run) -> tuple[TextEncoder, TextData, Options]:
             base_model.tokenize,
             held_out=options.max_eval_samples,
             label_demo=options.uses_neighbors,
+            trained_rows=base_model.trained_rows,
         )
     )
     return base_model, data, options

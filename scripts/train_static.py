@@ -297,7 +297,9 @@ def main(options: Options, accelerator: Accelerator, run: Run) -> None:
         name, options.prompt, texts, accelerator.device, is_resumed=bool(run.checkpoint)
     )
     options = fill(options, teacher=name, prompt=teacher.modules.prompt)
-    data = run.processes.main_first(partial(corpus.load, teacher.tokenize, label_demo=True))
+    data = run.processes.main_first(
+        partial(corpus.load, teacher.tokenize, label_demo=True, trained_rows=teacher.trained_rows)
+    )
 
     if options.do_train:
         exports = [train(options, teacher, data, accelerator, run)]

@@ -136,9 +136,9 @@ def plain_step(flags: Mapping[str, Any], clock: Clock) -> None:
     from byolkit.core.runs.processes import Processes
 
     accelerator = Accelerator()
-    run = SimpleNamespace(checkpoint=None, processes=Processes())
+    run: Any = SimpleNamespace(checkpoint=None, processes=Processes())
     base_model, data, options = script.load(script_options(script, flags), run)
-    online, method, make_batch = script.build(base_model, data, options, accelerator)
+    online, _, make_batch = script.build(base_model, data, options, accelerator)
     pad_id = base_model.tokenizer.pad_token_id
     loader = pt.StepLoader(data.train, make_batch, options, accelerator)
     target = copy.deepcopy(online).eval()
@@ -157,7 +157,7 @@ def plain_step(flags: Mapping[str, Any], clock: Clock) -> None:
         with torch.no_grad():
             targets = [forward(target, ids)[1] for ids in (clean, masked)]
         for projection, other_view in zip((first, second), targets, strict=True):
-            loss = loss + byol_loss(method.predictor(projection), other_view)
+            loss = loss + byol_loss(online.get_submodule("predictor")(projection), other_view)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(online.parameters(), options.max_grad_norm)
         optimizer.step()

@@ -150,6 +150,8 @@ def unguarded(cell: str) -> str:
 
 def rows_to_score(inputs: Sequence[Input], name: str, noun: str = "texts") -> tuple[Rows, str]:
     """The rows of a labels file that a run is scored on, and what its summary says of them."""
+    # A cluster that was labelled at once would only show that the encoder agrees with itself.
+    inputs = [row for row in inputs if row.purpose != BULK]
     usable = [(row.content, row.label) for row in inputs if row.content and split_labels(row.label)]
     rows = list(iterate(at_most(ExampleList(usable, ""), MAX_ROWS)))
     classes = Counter(label for _, label in rows)

@@ -1,12 +1,13 @@
 """From files, a Hugging Face dataset or the demo's text to tokenized examples."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
 import pyarrow as pa
 
+from byolkit.core.console import counted, say
 from byolkit.core.data.cache import (
     Batches,
     CachedTable,
@@ -27,8 +28,10 @@ from byolkit.core.data.examples import (
 )
 from byolkit.core.errors import UserError
 from byolkit.core.options import fill
+from byolkit.formats.trained_rows import text_hash
 from byolkit.readers import python_reference
 from byolkit.readers.columns import TEXT, Column
+from byolkit.readers.inputs import Input
 from byolkit.readers.labels import Rows, read_labels, rows_to_score
 from byolkit.readers.sources import Source, dataset_sources, file_source
 from byolkit.readers.tables import Row
@@ -81,17 +84,17 @@ class Corpus:
 
     def __init__(self, options: TextDataOptions) -> None:
         self._options = options
-        self._labelled = Rows()
-        self._about_labels = ""
+        self._label_rows: list[Input] = []
+        labelled = Rows()
         if name := options.labels_file:
-            rows = read_labels(
+            self._label_rows = read_labels(
                 name,
                 text_column=options.text_column,
                 label_column=options.label_column,
                 exact=options.exact_labels,
                 has_corpus=options.has_data,
             )
-            self._labelled, self._about_labels = rows_to_score(rows, name)
+            labelled, _ = rows_to_score(self._label_rows, name)  # it refuses too few, early
         self._training = file_source(options.train_file, "--train_file")
         self._evaluation = file_source(options.eval_file, "--eval_file")
         if options.dataset_name:
@@ -101,7 +104,7 @@ class Corpus:
             self._evaluation = self._evaluation or validation
         if name and not options.has_data:  # only evaluating, and a few show the health
             self._options = fill(options, max_eval_samples=128)
-            self._evaluation = Source(name, texts=[text for text, _ in self._labelled])
+            self._evaluation = Source(name, texts=[text for text, _ in labelled])
         elif not options.has_data:
             name = f"a demo on {python_reference.DESCRIPTION} (give --train_file to use your own)"
             self._training = Source(name, texts=list(python_reference.sentence_sections()))
@@ -124,22 +127,37 @@ class Corpus:
         return CorpusStats(len(table), table.counts["tokens"] / len(table))
 
     def load(
-        self, tokenizer: TextTokenizer, *, held_out: int | None = None, label_demo: bool = False
+        self,
+        tokenizer: TextTokenizer,
+        *,
+        held_out: int | None = None,
+        label_demo: bool = False,
+        trained_rows: Collection[str] = (),
     ) -> TextData:
         """Tokenized once and memory-mapped, unless streamed.
 
         `held_out` limits the held-out examples if --max_eval_samples does not. With `label_demo`,
         the demo's held-out sentences get labels, so that it can show a before/after evaluation.
+        Labelled rows whose hash is in `trained_rows` are not scored.
         """
         self._options = fill(self._options, max_eval_samples=held_out)
         data = self._split(tokenizer)
-        data.labelled = self._labelled
-        about = self._about_labels
+        data.labelled, about = self._labelled_rows(trained_rows)
         if label_demo and not (self._options.has_data or about):
             data.labelled, about = _demo_rows(data.evaluation, tokenizer)
         if data.labelled:
             data.summary["labels"] = about
         return data
+
+    def _labelled_rows(self, trained_rows: Collection[str]) -> tuple[Rows, str]:
+        """The rows to score, and the summary's line about them."""
+        name = self._options.labels_file
+        if not name:
+            return [], ""
+        rows = [row for row in self._label_rows if text_hash(row.content or "") not in trained_rows]
+        if left_out := len(self._label_rows) - len(rows):
+            say(f"{counted(left_out, 'row')} of {name} trained the encoder, and cannot score it.")
+        return rows_to_score(rows, name)
 
     def _split(self, tokenizer: TextTokenizer) -> TextData:
         options = self._options

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from accelerate import Accelerator
@@ -77,7 +77,7 @@ class TextEncoder:
         if tokenizer.pad_token_id is None:
             raise ValueError("its tokenizer has no padding token, so it is no encoder")
         self.model = model
-        self.encoder = model.base_model
+        self.encoder = cast("PreTrainedModel", model.base_model)
         self.has_mlm_head = model is not model.base_model
         self.tokenizer = tokenizer
         self.modules = modules

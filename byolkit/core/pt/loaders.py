@@ -9,7 +9,7 @@ seed. These loaders are already sharded, so never give one to `accelerator.prepa
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar, cast
 
 import torch
 from accelerate import Accelerator
@@ -126,11 +126,10 @@ def _as_examples(data: Examples[object] | MapDataset[object]) -> Examples[object
     if isinstance(data, Part):  # `hold_out` may have been given a Dataset
         return dataclasses.replace(data, whole=_as_examples(data.whole))
     # The class is asked, because a fingerprint may be costly. A tensor has another `take`.
-    if hasattr(data, "take") and (
-        hasattr(type(data), "fingerprint") or hasattr(data, "fingerprint")
-    ):
-        return data
-    return DatasetExamples(data)  # type: ignore[arg-type]
+    has_fingerprint = hasattr(type(data), "fingerprint") or hasattr(data, "fingerprint")
+    if has_fingerprint and hasattr(data, "take"):
+        return cast(Examples[object], data)
+    return DatasetExamples(cast(MapDataset[object], data))
 
 
 def _build_batch(

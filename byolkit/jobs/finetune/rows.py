@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from byolkit.core.console import counted, listing, say, warn
@@ -33,16 +33,14 @@ class LabelledText(NamedTuple):
 
 
 def read_rows(options: FinetuningOptions) -> tuple[list[LabelledText], list[str]]:
-    """The labelled rows, and the texts to pseudo-label. Both have a fixed and random order."""
+    """The labelled rows, each once and in a fixed random order, and all texts of the corpus."""
     if not options.labels_file:
-        labelled = _demo_rows()
-        return labelled, _corpus_sample(python_reference.sentence_sections(), labelled, options)
-    if not options.unlabelled_file:
-        return _read_labelled(options.labels_file, [], options), []
-    corpus = list(read_texts(options.unlabelled_file, "--unlabelled_file", options.text_column))
-    labelled = _read_labelled(options.labels_file, corpus, options)
-    texts = (row.content for row in corpus if row.content)
-    return labelled, _corpus_sample(texts, labelled, options)
+        return _demo_rows(), list(python_reference.sentence_sections())
+    corpus = []
+    if options.unlabelled_file:
+        corpus = list(read_texts(options.unlabelled_file, "--unlabelled_file", options.text_column))
+    texts = [row.content for row in corpus if row.content]
+    return _read_labelled(options.labels_file, corpus, options), texts
 
 
 def _read_labelled(
@@ -90,32 +88,39 @@ def split_rows(
 
     scored = {key for key in held_out if key not in already_trained}
     if len(scored) < _ENOUGH_TO_JUDGE:
-        size = options.max_eval_samples or _held_out_size(len(rows))
+        # A row that was labelled with its cluster would only show that the encoder agrees with it.
+        bulk = {row.key for row in rows if row.purpose == BULK}
+        barred = {*held_out, *already_trained, *bulk}
+        size = options.max_eval_samples or _held_out_size(len(rows) - len(bulk))
         for key, labels in _labels_by_key(rows).items():
             if len(scored) >= size:
                 break
             remaining = class_sizes - Counter(labels)
-            if (
-                key not in held_out
-                and key not in already_trained
-                and len(remaining) >= fewest_classes
-            ):
+            if key not in barred and len(remaining) >= fewest_classes:
                 class_sizes = remaining
                 held_out.add(key)
                 scored.add(key)
 
-    train = [row for row in rows if row.key not in held_out]
+    held_out_wordings = {_wording(row.text) for row in rows if row.key in held_out}
+    train = [row for row in rows if _wording(row.text) not in held_out_wordings]
     evaluation = [row for row in rows if row.key in scored and row.purpose != BULK]
     if not options.multi_label:  # the scores compare classes, and cannot say "none of these"
         evaluation = [row for row in evaluation if row.labels]
     return train[: options.max_train_samples], evaluation[: options.max_eval_samples]
 
 
-def _corpus_sample(
-    texts: Iterable[str], labelled: Sequence[LabelledText], options: FinetuningOptions
+def sample_corpus(
+    texts: Sequence[str], train: Sequence[LabelledText], options: FinetuningOptions
 ) -> list[str]:
-    """A fixed sample of the texts to pseudo-label. It has no labelled text, held out or not."""
-    known = {row.key for row in labelled}
+    """A fixed sample of the texts to pseudo-label.
+
+    A held-out text stays in it, without its label. If it were the only kind of text that is never
+    pseudo-labelled, its score would not be like those of the corpus, and classify.py could not
+    promise a precision on them.
+    """
+    if not (texts or options.unlabelled_file):
+        return []
+    known = {row.key for row in train}
     keyed = ((text_hash(text), text) for text in texts)
     sample = dict(heapq.nsmallest(_MAX_CORPUS, (pair for pair in keyed if pair[0] not in known)))
 
@@ -124,12 +129,17 @@ def _corpus_sample(
         reason = "it holds no text that is not labelled already"
     elif options.multi_label:
         reason = "with several labels a row, pseudo-labels do more harm than good"
-    elif len(labelled) > MAX_SCORED_ROWS:
-        reason = f"with over {MAX_SCORED_ROWS:,} labelled rows, the time is better spent on those"
+    elif len(train) > MAX_SCORED_ROWS:
+        reason = f"with over {MAX_SCORED_ROWS:,} training rows, the time is better spent on those"
     if reason:
         say(f"The corpus is not trained on, since {reason}.")
         return []
     return list(sample.values())
+
+
+def _wording(text: str) -> str:
+    """Equal for texts that differ only in letter case, white space and closing punctuation."""
+    return text_hash(text.strip().rstrip(".?! ") or text)
 
 
 def _held_out_size(rows: int) -> int:
@@ -140,7 +150,7 @@ def _held_out_size(rows: int) -> int:
 
 
 def _labels_by_key(rows: Collection[LabelledText]) -> dict[str, list[str]]:
-    labels = defaultdict(list)
+    labels: dict[str, list[str]] = defaultdict(list)
     for row in rows:
         labels[row.key] += row.labels
     return labels

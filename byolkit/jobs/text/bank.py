@@ -108,7 +108,7 @@ class TextBank(Bank):
         outputs = Evaluator(loader, accelerator=self._accelerator).outputs(target, predict)
         self.fill(Entries(**outputs), self._teachers_embeddings())
         say(f"Filled it in {time.monotonic() - began:.0f} s.")
-        if self.cluster_strength < 1:
+        if self.cluster_strength < 1 and self._options.target_share:
             say(
                 "The texts form no clear clusters, so the encoder will move only "
                 f"{self.cluster_strength:.0%} as far as usual."

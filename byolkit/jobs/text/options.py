@@ -56,8 +56,8 @@ class NeighborOptions:
     )
     target_share: float = option(
         None,
-        "After training, move the weights this fraction of the way back to the base model. They "
-        "move further back if the corpus has no clear clusters.",
+        "After training, move the weights this fraction of the way back to the target, which is "
+        "the base model if it is frozen. They move further if the corpus has no clear clusters.",
         at_least=0,
         at_most=1,
     )
@@ -77,7 +77,7 @@ class RecipeOptions(EncoderOptions, TextDataOptions, AdamOptions, TorchOptions, 
     num_neighbors: int = option(
         None,
         "Neighbours that each text is drawn towards. 0 trains the published two-view BYOL "
-        "instead. Default: one for each 100 texts.",
+        "instead. Default: one for each 100 texts, or 200 without diffusion.",
         at_least=0,
     )
     mlm_weight: float = option(
@@ -104,7 +104,7 @@ class RecipeOptions(EncoderOptions, TextDataOptions, AdamOptions, TorchOptions, 
 
     teacher: tuple[str, ...] = option(
         None,
-        "Further sentence encoders that help to find each text's neighbours, or none. Each "
+        "Further sentence encoders whose embeddings join the memory bank, or none. Each "
         "embeds the corpus once, and is no part of the result. Default: --default_teacher.",
         verbatim=True,
     )

@@ -96,8 +96,10 @@ class EncoderScores(Generic[Batch]):
         self.default_metric = LEADING if data.labelled else metric_without_labels(options)
 
         batch_size = options.per_device_eval_batch_size
-        loader = evaluation_loader(data.evaluation, make_batch, accelerator, batch_size=batch_size)
-        self._evaluator = Evaluator(loader, compute_metrics=_health, accelerator=accelerator)
+        self._loader: Iterable[Batch] = evaluation_loader(
+            data.evaluation, make_batch, accelerator, batch_size=batch_size
+        )
+        self._evaluator = Evaluator(self._loader, compute_metrics=_health, accelerator=accelerator)
         self._held_out = [example["first"] for example in iterate(data.evaluation)]
         noise = WordNoise(encoder.tokenize, _MISPLACED_SPACES, ["spacing"])  # never trained with
         self._noisy = noise(self._held_out, mix(Purpose.EVALUATION, range(len(self._held_out))))
@@ -141,7 +143,7 @@ class EncoderScores(Generic[Batch]):
 
     def first_batch(self) -> Batch:
         """Some held-out examples, on the device."""
-        return to_device(next(iter(self._evaluator.loader)), self._accelerator.device)
+        return to_device(next(iter(self._loader)), self._accelerator.device)
 
     def may_be_best(self, step: int) -> bool:
         """Whether the encoder that was just scored is fit to stand for the run."""

@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 from support.routing import CLASSIFY, read_table, save_topical_encoder, write_table
 from support.scripts import (
     SCRIPTS,
+    TEXT,
     assert_close_logs,
     assert_resumes_exactly,
     import_script,
@@ -127,10 +128,18 @@ def test_check_rows_are_scored_and_never_trained_on(toy, capsys):
     write_table("corpus.csv", "text", [[text.upper()] for text, _ in [*rows, *moods(7, seed=1)]])
     assert run_here(FINETUNE, **toy()) == 0
     output = capsys.readouterr().out
-    assert "7 texts to pseudo-label" in output
+    assert "27 texts to pseudo-label" in output  # with the check rows, as they are in the corpus
     assert "20 labelled rows, never trained on" in output
     assert read_trained_rows("run/model") == {text_hash(text) for text, _ in rows[20:]}
 
+    swapped = [(text, "sad", purpose) for text, _, purpose in sheet[:20]] + sheet[20:]
+    write_table("swapped.csv", "text,label,purpose", swapped)
+    assert run_here(FINETUNE, **toy(labels_file="swapped.csv", output_dir="swapped")) == 0
+    np.testing.assert_equal(weights("swapped/model"), weights("run/model"))
+
+    scoring = {"do_train": False, "model_name_or_path": "run", "labels_file": "labels.csv"}
+    assert run_here(TEXT, **scoring, output_dir="scored") == 0
+    assert "labels.csv: 20 rows in 2 classes" in capsys.readouterr().out
     assert run_here(FINETUNE, **toy(do_train=False)) == 0
     assert f"{results('run')['eval_accuracy']:.4g}" in capsys.readouterr().out
 
@@ -163,7 +172,7 @@ def test_a_run_that_made_things_worse_stands_for_its_base_model(toy, rate, statu
 )
 def test_odd_labels_and_an_empty_corpus_give_a_result(toy, rows, expected, capsys):
     write_table("labels.csv", "text,label", rows)
-    write_table("corpus.csv", "text", [[rows[0][0]], [""]])
+    write_table("corpus.csv", "text", [[""], [" "]])
     assert run_here(FINETUNE, **toy()) == 0
     output = "".join(capsys.readouterr())
     assert expected in output
@@ -188,6 +197,16 @@ def test_rows_that_the_base_model_was_trained_on_are_not_held_out():
     assert len(held_out) == 10
     assert not seen & {row.key for row in held_out}
     assert sorted(train + held_out) == rows
+
+
+def test_bulk_rows_only_train_and_a_held_out_text_has_no_copy_in_training():
+    rows = labelled(moods(200))
+    rows = [row._replace(purpose="bulk") for row in rows[::2]] + rows[1::2]
+    rows = sorted(rows + labelled((f"{row.text}?", row.labels[0]) for row in rows))
+    train, held_out = split_rows(rows, (), script.Options())
+    assert len(held_out) == 38
+    assert all(row.purpose != "bulk" for row in held_out)
+    assert not {row.text.rstrip("?") for row in held_out} & {row.text.rstrip("?") for row in train}
 
 
 @pytest.mark.parametrize(("count", "rate", "steps"), [(16, 2.5e-5, 40), (20_000, 1e-4, 625)])
