@@ -165,6 +165,7 @@ def test_a_cached_model_works_while_the_hub_does_not(tiny_model, corpus, hub):
     hub.repos = {"some/encoder": files}
     job = {"model": "some/encoder", "input": corpus}
     assert run_here(EMBED, **job, output="online.npy") == 0
+    hub.waits.clear()  # transformers' client may still point at an earlier test's mock
     hub.is_down = True
     assert run_here(EMBED, **job, output="down.npy") == 0
     assert not hub.waits
