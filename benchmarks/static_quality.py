@@ -1,6 +1,6 @@
 """A static student beside its teacher, the base model and model2vec: scores, size and speed.
 
-    python benchscores/static_quality.py --teacher runs/a --train_file train.csv \\
+    python benchmarks/static_quality.py --teacher runs/a --train_file train.csv \\
         --test_file test.csv --output_dir runs/static --distil --public minishlab/potion-base-8M
 
 --distil needs `pip install skeletoken`. Speeds include tokenizing, and are medians

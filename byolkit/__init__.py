@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from byolkit.losses import byol_loss
     from byolkit.samplers import SequentialDistributedSampler
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULES = {
     "Evaluator": "byolkit.evaluator",
