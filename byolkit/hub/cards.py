@@ -36,13 +36,13 @@ def write_card(
     tags: Sequence[str],
     *,
     library: str | None = None,
-    start: str | None = None,
+    base_model: str | None = None,
     scores: Mapping[str, float] | None = None,
 ) -> None:
     """Write the folder's README.md, with the metadata that the Hub shows.
 
-    `facts` become a list, and `usage` a block of Python. The first of `tags` is the task. `start`
-    is the base model, which is named only if it is public.
+    `facts` become a list, and `usage` a block of Python. The first of `tags` is the task. The
+    base model is named only if it is public.
     """
     measured = [
         EvalResult(tags[0], "private", "The run's evaluation data", name, float(value))
@@ -53,12 +53,12 @@ def write_card(
         tags=["byolkit", *tags],
         pipeline_tag=tags[0],
         library_name=library,
-        base_model=_base_model(start) if start else None,
+        base_model=_base_model(base_model) if base_model else None,
         model_name=title if measured else None,
         eval_results=measured or None,
         byolkit_card=2,
     )
-    facts = {"Started from": start, **facts}
+    facts = {"Started from": base_model, **facts}
     for name in filter(facts.get, _FACTS_THAT_NAME_MODELS):
         facts[name] = _public_name(str(facts[name]))
     listed = "\n".join(f"- {name}: {literal(fact)}" for name, fact in facts.items() if fact)

@@ -133,7 +133,7 @@ def export_retriever(folder: Path, retriever: Retriever, score: Score, base_mode
     settings = retriever.settings.stored()
     facts = {name: str(value) for name, value in settings.items()}
     tags = ["feature-extraction", "text-retrieval"]
-    write_card(folder, "A COIL retriever", facts, _USAGE, tags, start=base_model)
+    write_card(folder, "A COIL retriever", facts, _USAGE, tags, base_model=base_model)
     probe_scores = _probe(retriever, score).tolist()
     write_manifest(folder, "coil", settings=settings, probe_scores=probe_scores)
 

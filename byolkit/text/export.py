@@ -65,7 +65,7 @@ def export_encoder(
         usage,
         tags,
         library="sentence-transformers",
-        start=base_model,
+        base_model=base_model,
         scores=scores,
     )
 

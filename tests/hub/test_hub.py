@@ -130,7 +130,7 @@ def test_an_upload_leaves_what_we_did_not_upload(run, hub, capsys):
 def test_a_card_inherits_no_folder_as_its_base():
     Path("clients/acme").mkdir(parents=True)
     Path("clients/README.md").write_text("---\nbase_model: clients/acme\n---\n")
-    write_card(Path(), "A model", {}, "", ["fill-mask"], start="clients")
+    write_card(Path(), "A model", {}, "", ["fill-mask"], base_model="clients")
     assert "acme" not in Path("README.md").read_text()
 
 
@@ -138,7 +138,7 @@ def test_a_card_names_a_base_model_only_if_it_came_from_the_hub(hub):
     hub.repos = {"some/encoder": {"config.json": b"{}"}}
     huggingface_hub.hf_hub_download("some/encoder", "config.json")
     for start, base in [("some/encoder", "some/encoder"), ("deleted/acme", None), ("~/acme", None)]:
-        write_card(Path(), "A model", {"Teacher": start}, "", ["fill-mask"], start=start)
+        write_card(Path(), "A model", {"Teacher": start}, "", ["fill-mask"], base_model=start)
         card = ModelCard.load("README.md")
         assert card.data.base_model == base
         assert card.text.count(base or "a local model") == 2

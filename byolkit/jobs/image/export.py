@@ -101,7 +101,7 @@ class ImageModel:
             _USAGE.format(loading=code, resizing=resizing, settings=settings),
             ["image-feature-extraction"],
             library=library,
-            start=self.base_model,
+            base_model=self.base_model,
             scores=scores,
         )
 

@@ -64,7 +64,9 @@ def export_model(
     facts = {"Labels": ", ".join(model.labels[:_LABELS_ON_THE_CARD])}
     title = f"An encoder for {model.task}"
     usage = _USAGE.format(head=head)
-    write_card(folder, title, facts, usage, [model.task], library="transformers", start=base_model)
+    write_card(
+        folder, title, facts, usage, [model.task], library="transformers", base_model=base_model
+    )
     write_manifest(folder, model.task, **settings)
 
 
