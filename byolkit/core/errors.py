@@ -18,7 +18,7 @@ NOT_FINITE = (
     "the weights are no longer finite, so they were not saved; earlier checkpoints are sound. "
     "Start again with a lower --learning_rate."
 )
-MISFIT_ADVICE = "Use the script and options that the run folder holds, or a new --output_dir."
+MISFIT_ADVICE = "Use the script, options and data that the run began with, or a new --output_dir."
 
 # Long enough for the launcher to notice that the main process has ended, and to end the others.
 _SECONDS_FOR_MAIN_TO_REPORT = 10

@@ -141,7 +141,7 @@ def _match_by_id(rows: Sequence[Input], corpus: Sequence[Input]) -> dict[int, in
         for number in numbers:
             text = text_key(rows[number])
             places = places_of[_id_key(rows[number].id or "")]
-            agreeing = [place for place in places if _is_saved_as(text_key(corpus[place]), text)]
+            agreeing = [place for place in places if _agree(text_key(corpus[place]), text)]
             if agreeing:
                 same_id = (place for place in agreeing if corpus[place].id == rows[number].id)
                 found[number] = next(same_id, agreeing[0])
@@ -163,6 +163,13 @@ def _match_by_id(rows: Sequence[Input], corpus: Sequence[Input]) -> dict[int, in
 def _id_key(row_id: str) -> str:
     plain = row_id.lstrip("'")
     return plain.removesuffix(".0").lstrip("0") if plain[:1].isdecimal() else plain
+
+
+def _agree(original: str, saved: str) -> bool:
+    """One text may be a part of the other, as when one side joins a subject to the body."""
+    shorter, longer = sorted((original, saved), key=len)
+    is_part = shorter and (longer.startswith(f"{shorter} ") or longer.endswith(f" {shorter}"))
+    return bool(is_part) or _is_saved_as(original, saved)
 
 
 def _is_saved_as(original: str, saved: str) -> bool:

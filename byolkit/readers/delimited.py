@@ -12,6 +12,7 @@ from byolkit.core.lines import MAX_LINE_CHARACTERS, read_lines
 from byolkit.core.paths import data_suffix
 from byolkit.readers.columns import Column, is_known_name
 from byolkit.readers.layout import (
+    MAX_TITLE_ROWS,
     GridRow,
     RawRow,
     Request,
@@ -47,15 +48,38 @@ class Fit(NamedTuple):
 
 def delimited_rows(path: Path, request: Request) -> Iterator[RawRow]:
     """Read by the separator that gives the plainest header, or else the most regular rows."""
-    samples = {
-        dialect: list(first_few(_grid(path, dialect, strict=False))) for dialect in _dialects(path)
-    }
+    samples = _samples(path)
     if not all(samples.values()):  # the file holds nothing but separators
         return
     dialect = max(samples, key=lambda dialect: _fit(samples[dialect], request.columns))
     where = f"{path}, line"
     layout = find_layout(where, samples[dialect], request)
     yield from grid_rows(where, layout, _grid(path, dialect, layout.start, layout.width), request)
+
+
+def has_header(path: Path, columns: Sequence[Column]) -> bool:
+    """Whether a file that may be prose is a table of several columns, with a known name on top."""
+    top = itertools.islice(first_few(read_lines(path)), MAX_TITLE_ROWS + 1)
+    cells = (cell for _, line in top for cell in re.split("[\t,;|]", line))
+    if not any(is_known_name(cell.strip('" '), columns) for cell in cells):
+        return False  # before the dialects are tried, which may read a whole corpus
+    for dialect, sample in _samples(path).items():
+        if not sample:
+            continue
+        table = [row.cells for row in without_titles(sample, columns)]
+        header = table[0]
+        width, regular = usual_width(table)
+        is_regular = width == len(header) and regular >= _REGULAR_ROWS_FOR_ONE_COLUMN
+        is_table = width > 1 and (is_regular or dialect.separator == "\t")  # prose has no tabs
+        if is_table and any(is_known_name(cell, columns) for cell in header):
+            return True
+    return False
+
+
+def _samples(path: Path) -> dict[Dialect, list[GridRow]]:
+    return {
+        dialect: list(first_few(_grid(path, dialect, strict=False))) for dialect in _dialects(path)
+    }
 
 
 def _dialects(path: Path) -> list[Dialect]:

@@ -286,19 +286,20 @@ def _checked_rows(rows: list[Input], multi_label: bool) -> set[str]:
     most are blank: then it is rather a corpus of which a few rows are labelled.
     """
     examples = [row for row in rows if row.content]
-    if not multi_label or any(row.purpose for row in rows):
-        return {row.name for row in _reached([row for row in examples if row.purpose == CHECK])}
     blank = [row for row in examples if not row.label]
-    if 2 * len(blank) > len(examples):
+    if not multi_label or any(row.purpose for row in rows):
+        checked = _reached([row for row in examples if row.purpose == CHECK])
+    elif 2 * len(blank) > len(examples):
         say(
             f"Most rows have a blank label, as in {blank[0].name}, and count as not labelled "
             f"yet. Write {NO_CLASS} or [] for a row that has no class."
         )
-        return set()
-    blank = [row for row in _reached(examples) if not row.label]
-    if blank:
-        say(f"Took {counted(len(blank), 'blank label')} for no class, as in {blank[0].name}.")
-    return {row.name for row in blank}
+        checked = []
+    else:
+        checked = [row for row in _reached(examples) if not row.label]
+    if taken := [row for row in checked if not row.label]:
+        say(f"Took {counted(len(taken), 'blank label')} for {NO_CLASS}, as in {taken[0].name}.")
+    return {row.name for row in checked}
 
 
 def _reached(rows: list[Input]) -> list[Input]:

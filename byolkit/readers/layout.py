@@ -15,8 +15,8 @@ from byolkit.readers.columns import Column, find_columns, is_known_name
 T = TypeVar("T")
 
 SAMPLE_ROWS = 100  # from which a file's layout is judged
+MAX_TITLE_ROWS = 20
 
-_MAX_TITLE_ROWS = 20
 _TOTAL = re.compile(r"(grand )?(totals?|sum|count):?(\t[-+$€£]?[\d.,]+%?)+", re.IGNORECASE)
 # What may be a column's name: up to three words in 30 characters, or nothing.
 _NAME = re.compile(r"(?=.{1,30}$)#?[^\W\d][\w-]*([ /][\w()-]+){0,2}|")
@@ -132,10 +132,10 @@ def without_titles(rows: list[GridRow], columns: Sequence[Column]) -> list[GridR
     of them, or more cells than any row above it. So a lone `text` among the data is never one.
     """
     filled = [{i for i, cell in enumerate(row.cells) if cell.strip()} for row in rows]
-    body = filled[min(_MAX_TITLE_ROWS, len(rows) // 2) :]
+    body = filled[min(MAX_TITLE_ROWS, len(rows) // 2) :]
     counts = Counter(index for row in body for index in row)
     used = {index for index, count in counts.items() if 2 * count > len(body)}
-    top = range(min(len(rows), _MAX_TITLE_ROWS + 1))
+    top = range(min(len(rows), MAX_TITLE_ROWS + 1))
     # pandas leaves its first column without a name.
     start = next((n for n in top if used - {0} <= filled[n]), 0)
     if not _look_like_names(rows[start].cells):
@@ -197,7 +197,7 @@ def _names_all(cells: list[str], columns: Sequence[Column], at_least: int = 1) -
 
 def _is_header(first: list[str], below: list[list[str]], columns: Sequence[Column]) -> bool | None:
     """For a first row that lacks some usual name. None if the cells do not tell."""
-    if len(first) == 1 and [columns[0].name] in below[:_MAX_TITLE_ROWS]:
+    if len(first) == 1 and [columns[0].name] in below[:MAX_TITLE_ROWS]:
         # The usual name further down is a header under a title, or else one of the texts.
         return is_known_name(first[0], columns) or None
     # Each filled cell of the first row, and the cells under it.

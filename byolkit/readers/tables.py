@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from byolkit.core.errors import UserError
 from byolkit.core.lines import read_lines
 from byolkit.core.paths import WORKBOOK_SUFFIXES, data_suffix
-from byolkit.readers.columns import Column, is_known_name
-from byolkit.readers.delimited import delimited_rows
+from byolkit.readers.columns import Column
+from byolkit.readers.delimited import delimited_rows, has_header
 from byolkit.readers.layout import RawRow, Request, first_few
 from byolkit.readers.records import Record, json_records, keyed_rows, parquet_rows
 from byolkit.readers.workbooks import workbook_rows
@@ -123,12 +123,10 @@ def _is_read_as_table(path: Path, request: Request) -> bool:
     needed = [column for column in columns if column.required or column.given]
     if len(needed) > 1 or needed[0].position is not None:
         return True
-    if not (needed[0].role and is_tab_separated(path)):
+    if not needed[0].role:
         return False
-    if request.by_position and any(column.role == "label" for column in columns):
-        return True
-    header = next(line for _, line in read_lines(path) if line)
-    return any(is_known_name(name, columns) for name in header.split("\t"))
+    may_have_labels = request.by_position and any(column.role == "label" for column in columns)
+    return (may_have_labels and is_tab_separated(path)) or has_header(path, columns)
 
 
 def _converted(rows: Iterable[RawRow], columns: Sequence[Column], with_rest: bool) -> Iterator[Row]:

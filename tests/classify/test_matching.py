@@ -55,6 +55,16 @@ def test_row_numbers_do_not_match_another_file(texts):
     assert len(matches.unmatched) == 6
 
 
+@pytest.mark.parametrize("joined_side", ["sheet", "corpus"])
+def test_labels_stay_when_one_side_has_the_subject_too(joined_side):
+    bodies = ["it is late", "send it back", "which fee", "hello", "no pin"]
+    joined = [f"Subject {number}\n{body}" for number, body in enumerate(bodies)]
+    saved, texts = (joined, bodies) if joined_side == "sheet" else (bodies, joined)
+    matches = match_labels(table(saved, "12345", "abcde"), numbered(texts))
+    assert matches.label_of == dict(enumerate("abcde"))
+    assert [row.content for row in matches.labelled] == texts
+
+
 def test_rows_that_have_moved_are_found_by_their_texts():
     texts = [
         f"message {word}"

@@ -191,6 +191,21 @@ def test_excels_unicode_text_is_a_table_and_other_tabs_are_text():
     assert texts("a.txt") == [("1", f"{A}\t{B}")]
 
 
+@pytest.mark.parametrize("title", ["", "Export of March\n"])
+@pytest.mark.parametrize("separator", "\t,;|")
+def test_a_table_that_is_saved_as_txt_keeps_its_other_columns_out_of_the_text(separator, title):
+    long = "Hello\nthe card\nis late\nagain"
+    rows = [("card number", "id", "text"), ("4929", "7", f'"{long}"'), ("4930", "8", f'"{B}"')]
+    Path("a.txt").write_text(title + "\n".join(map(separator.join, rows)), "utf-16")
+    assert texts("a.txt") == [("7", long), ("8", B)]
+
+
+def test_prose_that_begins_with_a_columns_name_stays_text():
+    lines = ["Text, and nothing else", A, "Well, it is late", B]
+    Path("a.txt").write_text("\n".join(lines))
+    assert [text for _, text in texts("a.txt")] == lines
+
+
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize("flag", [("subject", "body"), ("2", "3")])
 def test_several_columns_are_joined(name, flag):
