@@ -19,6 +19,7 @@ from byolkit.core.options import UserError, check_files, check_outputs, option, 
 from byolkit.core.outputs import OutputKind, check_outside_inputs, output_file
 from byolkit.embedding.options import InputOptions
 from byolkit.formats.outputs import CLASSIFIER, LABEL_TABLE
+from byolkit.readers.labels import labels_pattern
 
 METRICS = OutputKind("classifier metrics")
 
@@ -72,9 +73,11 @@ class Options(InputOptions):
             raise UserError(f"--output: the labels are a CSV file. Do not call it {self.output}.")
         check_files(self, *INPUTS)
         outputs = {"output": LABEL_TABLE, "save_classifier": CLASSIFIER, "metrics_file": METRICS}
-        check_outputs(self, outputs, inputs=INPUTS)
+        patterns = {f"--{name}": getattr(self, name) for name in INPUTS}
+        if self.labels_file:
+            patterns["--labels_file"] = labels_pattern(self.labels_file)
+        check_outputs(self, outputs, inputs=patterns)
         if self.output_dir:
-            patterns = {f"--{name}": getattr(self, name) for name in INPUTS}
             check_outside_inputs(Path(self.output_dir, "labels.csv"), "--output_dir", patterns)
 
     def _check_combination(self) -> None:

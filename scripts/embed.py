@@ -45,7 +45,7 @@ class Options(EmbeddingOptions, TextColumnOptions):
         check_files(self, "input")
         if Path(self.output).suffix.lower() != ".npy":
             raise UserError(f"--output: {self.output} must end in .npy.")
-        check_outputs(self, {"output": VECTORS}, inputs=["input"])
+        check_outputs(self, {"output": VECTORS}, inputs={"--input": self.input})
         check_output(self.names_file, VECTOR_NAMES, "--output", {"--input": self.input})
 
 

@@ -152,7 +152,8 @@ class SearchOptions(CommandOptions):
             if "=" not in condition:
                 raise UserError(f"--where: {condition!r} has no =. Write 'key=value'.")
         check_files(self, "queries_file", "qrels_file")
-        check_outputs(self, {"output": SEARCH_RESULTS}, inputs=["queries_file", "qrels_file"])
+        inputs = {"--queries_file": self.queries_file, "--qrels_file": self.qrels_file}
+        check_outputs(self, {"output": SEARCH_RESULTS}, inputs=inputs)
 
     @property
     def gives_json(self) -> bool:
@@ -187,8 +188,9 @@ class RerankOptions(CorpusOptions):
     batch_size: int = 64
 
     def check(self) -> None:
-        inputs = ["corpus_file", "queries_file", "run_file", "qrels_file"]
-        check_files(self, *inputs)
+        names = ["corpus_file", "queries_file", "run_file", "qrels_file"]
+        check_files(self, *names)
+        inputs = {f"--{name}": getattr(self, name) for name in names}
         check_outputs(self, {"output": SEARCH_RESULTS}, inputs=inputs)
 
 
@@ -220,7 +222,9 @@ class ExportOptions(CommandOptions):
         if self.qdrant_collection and not self.qdrant_url:
             raise UserError("--qdrant_collection needs --qdrant_url.")
         check_files(self, "queries_file")
-        check_outputs(self, {"output": ANSERINI_EXPORT}, inputs=["queries_file"])
+        check_outputs(
+            self, {"output": ANSERINI_EXPORT}, inputs={"--queries_file": self.queries_file}
+        )
 
 
 COMMANDS: dict[str, type[CommandOptions]] = {

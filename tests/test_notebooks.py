@@ -54,7 +54,7 @@ def resume_in(name, script, options, **settings):
         assert run_here(script, **options) == 143
     printed, page = execute(name, RUN=RUN, FLAGS=shlex.join(flags(options)), **settings)
     assert f"resuming from {RUN}/checkpoint-2" in printed
-    assert ("What is in the corpus" in page, "<script" in page) == (True, False)  # in a frame
+    assert ("Explore and label" in page, "<script" in page) == (True, False)  # in a frame
     assert Path("model.zip").exists()
     return printed
 

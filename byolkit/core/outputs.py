@@ -6,7 +6,7 @@ Each output has a hidden record beside it, with its kind and its checksum. A scr
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,10 +26,9 @@ class OutputKind(NamedTuple):
 
 
 def check_outputs(
-    options: object, outputs: Mapping[str, OutputKind], *, inputs: Sequence[str]
+    options: object, outputs: Mapping[str, OutputKind], *, inputs: Mapping[str, str | None]
 ) -> None:
-    """Call `check_output` for each of the `outputs` that is set. All names are of options."""
-    patterns = {f"--{name}": getattr(options, name) for name in inputs}
+    """Call `check_output` for each of the `outputs` that is set, which are named as options."""
     flag_of: dict[Path, str] = {}
     for name, kind in outputs.items():
         if not getattr(options, name):
@@ -38,7 +37,7 @@ def check_outputs(
         earlier = flag_of.setdefault(path.resolve(), name)
         if earlier != name:
             raise UserError(f"--{earlier} and --{name} name the same file. Give each its own.")
-        check_output(path, kind, f"--{name}", patterns)
+        check_output(path, kind, f"--{name}", inputs)
 
 
 def check_output(path: Path, kind: OutputKind, flag: str, inputs: Mapping[str, str | None]) -> None:

@@ -1,5 +1,6 @@
 """Tables of labelled rows: the user's own, and the sheets that explore.py offers for labelling."""
 
+import glob
 import itertools
 import re
 from collections import Counter
@@ -33,6 +34,7 @@ Rows = list[tuple[str, str]]  # a text or an image's path, and its label
 
 _HARMLESS_ID = re.compile(r"[-+@][\w-]*")  # without brackets, bars or operators, nothing can run
 _WORDS_OF_A_CLASS = 2
+_SHEETS = "to_label*"
 _TOO_UNLIKELY = 0.01  # for blank rows to end a sheet by chance
 
 # The file unless it is a sheet; the id and the text; and which of the file's such rows it is.
@@ -92,12 +94,19 @@ def label_files(pattern: str) -> list[Path]:
     return sheets_in(Path(pattern)) or find_data_files(pattern, "--labels_file")
 
 
+def labels_pattern(pattern: str) -> str:
+    """A pattern for all that `label_files` could read, sheets of later rounds included."""
+    if sheets_in(Path(pattern)):
+        return str(Path(glob.escape(pattern), _SHEETS))
+    return pattern
+
+
 def sheets_in(folder: Path) -> list[Path]:
     """The sheets of all rounds, if explore.py wrote this folder."""
     if not (folder / "report.html").is_file():
         return []
     suffixes = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
-    sheets = [file for file in folder.glob("to_label*") if data_suffix(file) in suffixes]
+    sheets = [file for file in folder.glob(_SHEETS) if data_suffix(file) in suffixes]
     return sorted(sorted(sheets), key=_round_number)
 
 

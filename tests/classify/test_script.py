@@ -305,7 +305,7 @@ def test_trained_rows_and_bulk_rows_are_no_evidence(topical, capsys):
     assert "accuracy is unknown" in capsys.readouterr().out
 
 
-def test_a_folder_of_sheets_gives_all_rounds_and_the_later_label(topical):
+def test_a_folder_of_sheets_gives_all_rounds_and_the_later_label(topical, capsys):
     Path("seen").mkdir()
     Path("seen/report.html").touch()
     first, second = sheet_rows(8, 0, "fit", topics=2), sheet_rows(8, 1, "fit")
@@ -316,6 +316,10 @@ def test_a_folder_of_sheets_gives_all_rounds_and_the_later_label(topical):
     assert run_here(CLASSIFY, model=topical, **FILES | {"labels_file": "seen"}) == 0
     found = [row["label"] for row in read_table()]
     assert found[:2] + found[-2:] == ["topic 1", "topic 1", "topic 2", "topic 3"]
+
+    options = {"model": topical, "labels_file": "seen", "input": "new.csv"}
+    assert run_here(CLASSIFY, output="seen/predictions.csv", **options) == 0
+    assert "as input" in refusal(capsys, CLASSIFY, output="seen/to_label-3.csv", **options)
 
 
 def test_texts_that_excel_lost_are_restored_by_id(topical, capsys):
