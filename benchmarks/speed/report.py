@@ -27,7 +27,9 @@ class Settings:
     contests: tuple[str, ...] = option((), "The contests to run. Default: all.")
     turns: int = option(5, "The number of timed turns, after one to warm up.", at_least=1)
     cpu_time: bool = option(
-        False, "Give each contender one thread, and count its CPU time. It suits a busy machine."
+        False,
+        "Give each contender one thread, and count its CPU time. It suits a busy machine, but "
+        "leaves out the time of a loader's workers.",
     )
     text_model: str = option("roberta-base", "The model of the text script's contests.")
     small_model: str = option(SENTENCE_ENCODER, "The model for embedding, COIL and TensorFlow.")

@@ -72,7 +72,7 @@ def _attention(
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     if module.is_causal or not _is_quicker(query, dropout):
-        settings = others | {"scaling": scaling, "dropout": dropout}
+        settings: dict[str, Any] = others | {"scaling": scaling, "dropout": dropout}
         if query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16:
             with full_precision(query.device):  # the kernel's backward is slow in bf16
                 in_fp32 = query.float(), key.float(), value.float()
