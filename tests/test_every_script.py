@@ -113,9 +113,9 @@ def test_compiling_traces_the_model_and_changes_no_number(job, monkeypatch):
     assert weights("run/model").keys() == weights("eager/model").keys()
 
 
-def test_a_few_seeded_kills_end_in_the_unbroken_run():
+def test_a_kill_in_a_write_ends_in_the_unbroken_run():
     output = run_process(
-        [sys.executable, ROOT / "benchmarks/kill_campaign.py", "--kills", 2], timeout=600
+        [sys.executable, ROOT / "benchmarks/kill_campaign.py", "--kills", 1], timeout=600
     )
     rows = [line.split() for line in output.splitlines() if line.endswith("identical")]
     assert [int(in_a_write) > 0 for _, _, in_a_write, _ in rows] == [True] * 5

@@ -16,15 +16,18 @@ from support.routing import write_table
 from support.scripts import IMAGE, ROOT, TEXT, flags, results, run_here, signal_at
 
 RUN = "My Drive/run"
-# Loading torch is most of a toy command's time, so explore and classify share the kernel's.
+# Loading torch is most of a toy command's time, so the steps after pretraining share the kernel's.
 IN_THE_KERNEL = f"""
 sys.path.append({str(ROOT / "tests")!r})
 from support.scripts import run_here
 
 def run(command, as_a_process=run, **flags):
-    if not command.startswith(("python explore", "python classify")):
-        return as_a_process(command, **flags)
-    assert run_here(*shlex.split(command)[1:], **flags) == 0
+    words = shlex.split(command)
+    for script in ("explore.py", "finetune_text.py", "classify.py"):
+        if script in words and words[0] != "byolkit":
+            assert run_here(*words[words.index(script) :], **flags) == 0
+            return
+    as_a_process(command, **flags)
 """
 
 

@@ -175,12 +175,7 @@ def test_a_step_equals_torchs(toy, tiny_model):
         )
 
 
-@pytest.mark.parametrize(
-    ("processes", "change", "devices"),
-    [(1, {"logical_cpus": 2}, "2 x CPU in 1 process"), (2, {}, "2 x CPU in 2 processes")],
-    ids=["mirrored", "two-workers"],
-)
-def test_two_replicas_with_accumulation_log_what_one_device_logs(toy, processes, change, devices):
+def test_two_replicas_with_accumulation_log_what_one_device_logs(toy):
     options = toy(
         task="token-classification", dropout=0, max_grad_norm=0.1, per_device_eval_batch_size=7
     )
@@ -189,19 +184,27 @@ def test_two_replicas_with_accumulation_log_what_one_device_logs(toy, processes,
     script = edited_copy(
         TF, Path("mine"), (line, f"{line}    assert 'torch' not in __import__('sys').modules\n")
     )
-    divided = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, **change}
-    output = run_forked(script, processes=processes, **options | divided)
-    assert output.count(devices) == 1
-    assert "retracing" not in output
-    assert run_here(TF, **options | {"output_dir": "alone"}) == 0
-    assert_close_logs("run", "alone")
-    assert [row["labels"] for row in predictions()] == [
-        row["labels"] for row in predictions("alone/predictions.jsonl")
-    ]
+    divided = options | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    ways = {
+        "2 x CPU in 1 process": divided | {"logical_cpus": 2, "output_dir": "mirrored"},
+        "2 x CPU in 2 processes": divided | {"processes": 2, "output_dir": "workers"},
+    }
 
-    run_forked(TF, processes=processes, **options | divided | {"max_steps": 6})
+    def labels(folder):
+        return [row["labels"] for row in predictions(f"{folder}/predictions.jsonl")]
+
+    assert run_here(TF, **options | {"output_dir": "alone"}) == 0
+    for devices, way in ways.items():
+        output = run_forked(script, **way)
+        assert output.count(devices) == 1
+        assert "retracing" not in output
+        assert_close_logs(way["output_dir"], "alone")
+        assert labels(way["output_dir"]) == labels("alone")
+
     assert run_here(TF, **options | {"output_dir": "alone", "max_steps": 6}) == 0
-    assert_close_logs("run", "alone")
+    for way in ways.values():
+        run_forked(TF, **way | {"max_steps": 6})
+        assert_close_logs(way["output_dir"], "alone")
 
 
 def test_fp16_on_two_devices_skips_an_overflow_and_lowers_the_scale(toy):
@@ -215,22 +218,16 @@ def test_fp16_on_two_devices_skips_an_overflow_and_lowers_the_scale(toy):
     assert stored[0] == stored[1] != stored[2]
 
 
-@pytest.mark.parametrize(
-    ("change", "environment", "tolerance"),
-    [
-        ({"xla": True}, {}, 1e-3),
-        ({"loss": "categorical_crossentropy"}, {}, 1e-3),
-        ({}, {"ACCELERATE_MIXED_PRECISION": "bf16"}, 0.05),
-    ],
-    ids=["xla", "keras-loss", "bf16"],
-)
-def test_other_ways_to_compute_give_the_same_losses(toy, change, environment, tolerance):
-    assert (
-        run_here(TF, **toy(dropout=0, max_steps=2, output_dir="other", **change), env=environment)
-        == 0
-    )
+def test_other_ways_to_compute_give_the_same_losses(toy):
     assert run_here(TF, **toy(dropout=0, max_steps=2)) == 0
-    assert logged("other", "loss") == pytest.approx(logged("run", "loss"), rel=tolerance)
+    for name, change, environment, tolerance in [
+        ("xla", {"xla": True}, {}, 1e-3),
+        ("keras-loss", {"loss": "categorical_crossentropy"}, {}, 1e-3),
+        ("bf16", {}, {"ACCELERATE_MIXED_PRECISION": "bf16"}, 0.05),
+    ]:
+        options = toy(dropout=0, max_steps=2, output_dir=name, **change)
+        assert run_here(TF, **options, env=environment) == 0
+        assert logged(name, "loss") == pytest.approx(logged("run", "loss"), rel=tolerance), name
 
 
 def test_regression_with_a_value_clip_and_the_models_own_loss(toy):
