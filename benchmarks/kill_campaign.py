@@ -118,7 +118,8 @@ def kill_repeatedly(
 
 def training_campaign(name: str, kills: int, rng: random.Random) -> int:
     script, options = workspace.jobs_here()[name]
-    options |= {"max_steps": STEPS_PER_KILL * kills + 10, "save_steps": 1, "save_total_limit": 1}
+    # In fewer than 20 steps, the toy classifier learns nothing, and its run fails for that.
+    options |= {"max_steps": STEPS_PER_KILL * kills + 15, "save_steps": 1, "save_total_limit": 1}
     options |= {"eval_steps": 7, "logging_steps": 3}
     folder = Path(name)
     unbroken = Path(f"{name}-unbroken")
