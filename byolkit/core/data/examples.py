@@ -1,6 +1,5 @@
 """What the loaders need from a data set, and the part of one that is held out."""
 
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar, overload
@@ -80,24 +79,6 @@ class Part(Generic[Taken]):
         """Where these examples stand in the whole."""
         positions = self.start + np.asarray(indices, dtype=np.int64)
         return permute(positions, len(self.whole), Purpose.HOLD_OUT)
-
-
-@dataclass
-class Selection(Generic[Taken]):
-    """Chosen rows of other examples."""
-
-    whole: Examples[Taken]
-    rows: NDArray[np.int64]
-
-    @property
-    def fingerprint(self) -> str:
-        return f"{self.whole.fingerprint}[{zlib.crc32(self.rows.tobytes()):08x}]"
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, indices: Sequence[int]) -> Taken:
-        return self.whole.take(self.rows[list(indices)].tolist())
 
 
 def indices_in_whole(examples: Examples[object]) -> NDArray[np.int64]:
