@@ -66,7 +66,8 @@ class CorpusOptions(CommandOptions, TextColumnOptions):
     cache_dir: str | None = option(
         None, "Where rerank keeps the tokenized corpus. Default: ~/.cache/byolkit."
     )
-    batch_size: int = option(32, "The number of passages that are encoded at once.", at_least=1)
+    batch_size: int = option(32, "The most passages in one forward pass.", at_least=1)
+    int8: bool = option(False, "On a CPU, encode in 8 bits. It is quicker, and nearly exact.")
 
     @property
     def prompts(self) -> tuple[str | None, str | None]:
@@ -97,9 +98,6 @@ class IndexOptions(CorpusOptions):
     )
     shard_size: int | None = option(
         None, "The number of passages held in memory at once. Default: up to 20,000.", at_least=1
-    )
-    int8: bool = option(
-        False, "On a CPU, encode passages in 8 bits. It is faster, and nearly exact."
     )
     allow_dropping: bool = option(False, "Go on even if the index would lose most of its passages.")
 
@@ -248,6 +246,7 @@ from accelerate import Accelerator
 
 from byolkit.core import pt
 from byolkit.core.pt.collectives import TorchProcesses
+from byolkit.encoders.quantization import for_inference
 from byolkit.metrics.ranking import Scores, ranked, ranking_metrics
 from byolkit.readers.trec import read_qrels, read_run, write_run
 from byolkit.retrieval import Hit, Index, reranking
@@ -436,6 +435,7 @@ def rerank(options: RerankOptions, accelerator: Accelerator) -> None:
     qrels = read_qrels(options.qrels_file, "--qrels_file") if options.qrels_file else {}
     queries = read_queries(options.queries_file)
     retriever = load_retriever(options.model, prompts=options.prompts).to(accelerator.device)
+    for_inference(retriever.encoder, int8=options.int8)
     collection = TorchProcesses(accelerator).main_first(
         lambda: reranking.collection_of_pieces(
             options.corpus_file,

@@ -39,6 +39,7 @@ class Options(TextDataOptions, AdamOptions, TorchOptions):
         f"The encoder to distil, best one adapted to these texts. Default: {SENTENCE_ENCODER}.",
     )
     prompt: str = option(None, "Put before each text for the teacher. Default: the teacher's own.")
+    int8: bool = option(False, "On a CPU, run the teacher in 8 bits, which is quicker.")
     dim: int = option(128, "The length of a vector. The table grows with it.", at_least=2)
     token_dropout: float = option(
         0.1, "The fraction of tokens that the student does not see.", at_least=0, below=1
@@ -198,7 +199,14 @@ def train(
     shuffled_tokens = np.random.default_rng(0).permutation(np.flatnonzero(has_text))
     lone_words = shuffled_tokens[: options.num_lone_words, None].tolist()
     batch_size = options.per_device_eval_batch_size
-    embedded = partial(static.embedded_by, teacher, options.cache_dir, batch_size)
+    embedded = partial(
+        static.embedded_by,
+        teacher,
+        accelerator=accelerator,
+        int8=options.int8,
+        batch_size=batch_size,
+        cache_dir=options.cache_dir,
+    )
     training = run.processes.main_first(lambda: embedded(corpus, lone_words))
     held_out = run.processes.main_first(lambda: embedded(data.evaluation, []))
 

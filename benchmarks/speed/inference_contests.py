@@ -252,8 +252,8 @@ def public_graph(
         batches = batches_by_length(
             [len(ids) for ids in sequences],
             max_rows=_PEER_BATCH_ROWS,
+            min_tokens=_PEER_BATCH_TOKENS,
             max_tokens=_PEER_BATCH_TOKENS,
-            equal_lengths=False,
         )
         for rows in batches:
             feed = _feed([sequences[row] for row in rows], _PEER_INPUTS)

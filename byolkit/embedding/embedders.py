@@ -28,7 +28,7 @@ from byolkit.embedding.cache import VectorCache
 from byolkit.embedding.classifier import Classifier
 from byolkit.embedding.options import EmbeddingOptions, InputOptions
 from byolkit.embedding.skipped import describe_skipped
-from byolkit.encoders.lengths import batches_by_length, in_chunks, whole_token_ids
+from byolkit.encoders.lengths import CHUNK_CHARACTERS, CHUNK_TOKENS, in_chunks, whole_token_ids
 from byolkit.encoders.prompts import default_prompts, stored_prompts
 from byolkit.encoders.quantization import for_inference
 from byolkit.encoders.readability import token_votes
@@ -48,11 +48,6 @@ if TYPE_CHECKING:
 Content = TypeVar("Content", str, Tensor)  # a text, or an image's pixels (3, size, size)
 
 _CHECKED_ROWS = 5000  # of a stream, so many are looked at before any is embedded
-# Texts are embedded in chunks, within which they are sorted by length. Memory follows these sizes.
-_CHUNK_CHARACTERS = 300_000
-_CHUNK_TOKENS = 75_000
-_TOKENS_IN_A_CPU_FORWARD = 2048  # more are no quicker, as their states outgrow the caches
-_TOKENS_IN_A_GPU_FORWARD = 16_384  # with far fewer, the GPU waits for Python
 _IMAGES_IN_A_FORWARD = 64
 _MOST_CHARACTERS_IN_A_TOKEN = 50  # on average, and far more than text needs
 _IMAGE_CONFIG_KEYS = {"architecture", "num_channels", "image_size", "vision_config"}
@@ -191,7 +186,7 @@ class Embedder(ABC, Generic[Content]):
     def _unrelated_contents(self) -> list[Content]: ...
 
     def _chunks(self, inputs: Iterator[Input]) -> Iterator[list[Input]]:
-        return in_chunks(inputs, lambda item: len(item.content or ""), _CHUNK_CHARACTERS)
+        return in_chunks(inputs, lambda item: len(item.content or ""), CHUNK_CHARACTERS)
 
     def _load(self, items: list[Input]) -> Iterable[Input]:
         """The inputs, with contents that `embed` takes."""
@@ -265,7 +260,7 @@ class TextEmbedder(Embedder[str]):
             for start in range(0, len(ids), tokenize.room)
         )
         sums = torch.zeros(len(texts), self.size)
-        for chunk in in_chunks(windows, lambda window: len(window[1]), _CHUNK_TOKENS):
+        for chunk in in_chunks(windows, lambda window: len(window[1]), CHUNK_TOKENS):
             rows, words = zip(*chunk, strict=True)
             vectors = normalize(self._embed_sequences([tokenize.cut(ids) for ids in words]))
             lengths = torch.tensor([len(ids) for ids in words])
@@ -273,20 +268,8 @@ class TextEmbedder(Embedder[str]):
         return normalize(sums)
 
     def _embed_sequences(self, sequences: list[list[int]]) -> Tensor:
-        on_cpu = self._device.type == "cpu"
-        # Padding changes a float's last bits, which 8-bit rounding would magnify. Among texts of
-        # one length there is none, so that no vector depends on its batch.
-        batches = batches_by_length(
-            [len(ids) for ids in sequences],
-            max_rows=self.usage.batch_size or len(sequences),
-            max_tokens=_TOKENS_IN_A_CPU_FORWARD if on_cpu else _TOKENS_IN_A_GPU_FORWARD,
-            equal_lengths=self._is_int8,
-        )
         with self._mixed_precision():
-            found = [self.encoder.embed_ids([sequences[row] for row in rows]) for rows in batches]
-        vectors = torch.empty(len(sequences), self.size)
-        vectors[list(chain.from_iterable(batches))] = torch.cat(found).float().cpu()
-        return vectors
+            return self.encoder.embed_ids(sequences, self.usage.batch_size)
 
 
 class StaticEmbedder(Embedder[str]):
@@ -396,7 +379,7 @@ class ImageEmbedder(Embedder[Tensor]):
 
 
 def _texts_in_chunks(items: Sequence[Input]) -> Iterator[list[str]]:
-    return in_chunks((item.content or "" for item in items), len, _CHUNK_CHARACTERS)
+    return in_chunks((item.content or "" for item in items), len, CHUNK_CHARACTERS)
 
 
 def _everyday_sentences() -> list[str]:

@@ -10,6 +10,10 @@ T = TypeVar("T")
 TokenIds = NDArray[np.int32]
 Tokenize = Callable[[Sequence[str]], list[list[int]]]
 
+# Texts are embedded in chunks, within which they are sorted by length. Memory follows these sizes.
+CHUNK_CHARACTERS = 300_000
+CHUNK_TOKENS = 75_000
+
 _PART_CHARACTERS = 100_000  # a tokenizer needs over 100 bytes for each character that it holds
 _CHUNK_ROWS = 4096
 
@@ -55,17 +59,18 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def batches_by_length(
-    lengths: Sequence[int], *, max_rows: int, max_tokens: int, equal_lengths: bool
+    lengths: Sequence[int], *, max_rows: int, min_tokens: int, max_tokens: int
 ) -> list[list[int]]:
     """Row numbers, in batches of like length, which need little padding. The longest come first.
 
-    A batch exceeds `max_tokens` only if it is a single row.
+    A batch takes rows that are shorter than its first only until it has `min_tokens`. It exceeds
+    `max_tokens` only if it is a single row.
     """
     batches: list[list[int]] = []
     room = 0  # the rows that the last batch can still take
     width = 0
     for row in np.argsort(lengths, kind="stable")[::-1].tolist():
-        if room == 0 or (equal_lengths and lengths[row] != width):
+        if room == 0 or (lengths[row] < width and len(batches[-1]) * width >= min_tokens):
             batches.append([])
             width = lengths[row]
             room = min(max_rows, max(1, max_tokens // max(1, width)))

@@ -63,7 +63,9 @@ class Packer:
 
     def __call__(self, sequences: Sequence[Sequence[int]]) -> PackedTexts:
         sizes = [len(sequence) for sequence in sequences]
-        placement = self._place(sizes)
+        # Texts of one length fill a row each, and the model is quicker without a mask.
+        is_plain = min(sizes) == max(sizes) and not (self.fixed_width or self.has_few_shapes)
+        placement = one_per_row(sizes, sizes[0]) if is_plain else self._place(sizes)
         lengths = np.array(sizes)
         starts = np.array(placement.starts)
         # For each token: its text, and its place in that text.
@@ -79,7 +81,7 @@ class Packer:
         positions = laid_out(offsets + self.first_position, self.first_position)
         return PackedTexts(
             input_ids=laid_out(tokens, self.pad_id),
-            position_ids=positions if self.shares_rows else None,
+            position_ids=positions if self.shares_rows and not is_plain else None,
             text_ids=laid_out(owners, len(sizes)),
             starts=torch.from_numpy(starts),
             lengths=torch.from_numpy(lengths),

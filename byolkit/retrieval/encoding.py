@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from byolkit.core.errors import UserError
 from byolkit.core.pt.devices import full_precision
+from byolkit.encoders.inference import map_batches
 from byolkit.formats.index import index_manifest, mapped_table, text_key
 from byolkit.retrieval.contents import Contents, Indices
 from byolkit.retrieval.inputs import Encoded, TokenIds
@@ -82,12 +83,16 @@ class ShardWriter:
 
         new = np.setdiff1d(np.arange(len(texts)), reused)
         ids = self._retriever.preprocess.passages([texts[number] for number in new])
-        lengths = np.array(list(map(len, ids)))
-        by_length = lengths.argsort(kind="stable")
-        for start in range(0, len(ids), self._batch_size):
-            batch = by_length[start : start + self._batch_size]
-            parts.append(self._encode([ids[number] for number in batch]))
-            advance(lengths[batch].sum() / lengths.sum())
+        lengths = list(map(len, ids))
+        total_tokens = sum(lengths)
+
+        def encode_batch(rows: list[int]) -> Encoded:
+            encoded = self._encode([ids[row] for row in rows])
+            advance(sum(lengths[row] for row in rows) / total_tokens)
+            return encoded
+
+        by_length, encoded = map_batches(encode_batch, lengths, self._retriever, self._batch_size)
+        parts += encoded
 
         terms, tokens, pooled = join(parts)
         text_numbers = np.concatenate([reused, new[by_length]])

@@ -2,20 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoModelForMaskedLM
 
 from byolkit.core.data.cache import digest
-from byolkit.core.data.examples import ExampleList
 from byolkit.core.errors import UserError
-from byolkit.core.pt.loaders import evaluation_loader
+from byolkit.encoders.inference import Sequences, embed_on_all_processes, embed_sequences
 from byolkit.encoders.packed import PackedTexts, Packer, encode
 from byolkit.encoders.pretrained import (
     load_tokenizer,
@@ -27,7 +25,6 @@ from byolkit.encoders.pretrained import (
 )
 from byolkit.encoders.prompts import default_prompts
 from byolkit.encoders.sentence_modules import Pooler, SentenceModules
-from byolkit.evaluator import Evaluator
 from byolkit.formats.manifests import read_manifest
 from byolkit.formats.trained_rows import read_trained_rows
 from byolkit.text.masking import Masker
@@ -126,26 +123,19 @@ class TextEncoder:
         return self
 
     def embed(self, texts: Sequence[str]) -> Tensor:
-        """(texts, size), as sentence-transformers gives it. A long text is cut."""
+        """(texts, size) on the CPU, as sentence-transformers gives it. A long text is cut."""
         return self.embed_ids(self.tokenize(texts))
 
-    @torch.no_grad()
-    def embed_ids(self, sequences: Sequence[list[int]]) -> Tensor:
-        return self.vectors(send_to_device(self.packer(sequences), self.encoder.device))
+    def embed_ids(self, sequences: Sequences, batch_size: int | None = None) -> Tensor:
+        """As `embed`, for any number of texts' token ids. `batch_size` None suits the device."""
+        return embed_sequences(self.vectors, self.encoder, self.packer, sequences, batch_size)
 
     def embed_on_all_processes(
-        self, sequences: Sequence[list[int]], accelerator: Accelerator, batch_size: int
+        self, sequences: Sequences, accelerator: Accelerator, batch_size: int
     ) -> Tensor:
         """During a run: each process embeds a part, and all get all vectors, on the CPU."""
-        loader = evaluation_loader(
-            ExampleList(sequences, ""),
-            lambda batch, seeds: self.packer(batch),
-            accelerator,
-            batch_size=batch_size,
-        )
-        evaluator = Evaluator(loader, accelerator=accelerator)
-        outputs = evaluator.outputs(self.encoder, lambda _, texts: {"vectors": self.vectors(texts)})
-        return outputs["vectors"]
+        embed = partial(self.embed_ids, batch_size=batch_size)
+        return embed_on_all_processes(embed, sequences, accelerator)
 
     def vectors(self, texts: PackedTexts) -> Tensor:
         return self.pooler.finished(self.pooler(encode(self.encoder, texts), texts))

@@ -1,11 +1,10 @@
 """From image files to the tensors that an `ImageEncoder` takes, on several threads."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from PIL import Image
 from torchvision.transforms.functional import center_crop, resize
 
 from byolkit.core.errors import UserError
+from byolkit.core.pt.parallel import in_parallel
 from byolkit.readers.inputs import Input
 from byolkit.vision.decoding import (
     DECODER_VERSION,
@@ -24,23 +24,12 @@ from byolkit.vision.decoding import (
 from byolkit.vision.deep import range_if_blank, sample_deep_images
 from byolkit.vision.settings import ImageSettings
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 FilePath = str | Path
 
 _SURVEYED_IMAGES = 32
 _DEEP_FRACTION = 1 / 2  # of that sample, above which the files are a deep set
 _OVERSAMPLING = 4  # a JPEG that is decoded at this many model sizes resizes as the full one does
 _MAX_RESIZED_ASPECT = 10  # a thinner strip is cropped first, since resized it could fill memory
-
-
-def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Map on as many threads as torch has. Pillow and hashlib release the GIL while they work."""
-    threads = min(torch.get_num_threads(), len(items))
-    if threads <= 1:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, items))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from torch.nn.functional import embedding
 from torch.nn.utils import parametrize
 
 from byolkit.encoders.matmul import plain_linear_layers
-from byolkit.encoders.quantization import SMALLEST_STEP, WEIGHT_LEVELS
+from byolkit.encoders.quantization import SMALLEST_STEP, WEIGHT_LEVELS, round_weights
 
 _LEVELS = 127  # on each side of zero
 
@@ -29,9 +29,7 @@ class _Rounded(nn.Module):
     def __init__(self, weight: Tensor, levels: int = _LEVELS) -> None:
         super().__init__()
         self.weight = weight.detach()  # some models look at its type
-        largest = self.weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
-        self.steps = largest.clamp(min=SMALLEST_STEP) / levels
-        self.rounded = (self.weight / self.steps).round().to(torch.int8)
+        self.rounded, self.steps = round_weights(weight, levels)
 
 
 class _Kernel(_Rounded):

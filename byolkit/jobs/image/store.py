@@ -27,6 +27,7 @@ from byolkit.core.atomic import whole_folder
 from byolkit.core.console import warn
 from byolkit.core.data.cache import cache_folder
 from byolkit.core.errors import UserError
+from byolkit.core.pt.parallel import in_parallel
 from byolkit.jobs.image.sources import ImageSource
 from byolkit.vision.decoding import (
     DECODER_VERSION,
@@ -36,7 +37,6 @@ from byolkit.vision.decoding import (
     warn_of_cropping,
 )
 from byolkit.vision.encoded import open_bytes
-from byolkit.vision.reading import in_parallel
 from byolkit.vision.tensors import on_device
 
 Indices = NDArray[np.int64]

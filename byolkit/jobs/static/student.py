@@ -1,11 +1,13 @@
 """Parts for a static student: its teacher, that teacher's vectors, and the student's folder."""
 
+import copy
 import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
 import pyarrow as pa
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import tqdm
@@ -13,7 +15,9 @@ from tqdm import tqdm
 from byolkit.core.data.cache import Batches, cache_folder, cached_table, digest
 from byolkit.core.data.examples import Examples, iterate
 from byolkit.core.runs import Run
+from byolkit.encoders.lengths import CHUNK_TOKENS, in_chunks
 from byolkit.encoders.prompts import stored_prompts
+from byolkit.encoders.quantization import for_inference
 from byolkit.encoders.readability import token_texts
 from byolkit.encoders.static import save_static
 from byolkit.formats.manifests import write_manifest
@@ -55,25 +59,32 @@ def load_teacher(
 
 def embedded_by(
     teacher: TextEncoder,
-    cache_dir: str | None,
-    batch_size: int,
     examples: Examples[list[TextExample]],
     more_words: list[list[int]],
+    *,
+    accelerator: Accelerator,
+    int8: bool,
+    batch_size: int,
+    cache_dir: str | None,
 ) -> Examples[list[Example]]:
     """The examples and then `more_words`, each with the teacher's vector. The result is cached."""
 
     def prepare(counts: dict[str, int]) -> Batches:
+        frozen = copy.deepcopy(teacher) if int8 else teacher  # the comparison needs the exact one
+        for_inference(frozen.encoder, int8=int8)
         words = (teacher.tokenize.unframed(example["first"]) for example in iterate(examples))
         total = len(examples) + len(more_words)
         texts = itertools.chain(words, more_words)
-        remaining = iter(tqdm(texts, "The teacher's pass", total, leave=False, disable=None))
-        while batch := list(itertools.islice(remaining, batch_size)):
-            vectors = teacher.embed_ids([teacher.tokenize.cut(text) for text in batch])
-            targets = (target.tobytes() for target in normalize(vectors).cpu().numpy())
-            yield list(zip(batch, targets, strict=True))
+        progress = tqdm(texts, "The teacher's pass", total, leave=False, disable=None)
+        for chunk in in_chunks(progress, len, CHUNK_TOKENS):
+            with accelerator.autocast():
+                vectors = frozen.embed_ids(list(map(teacher.tokenize.cut, chunk)), batch_size)
+            targets = (target.tobytes() for target in normalize(vectors).numpy())
+            yield list(zip(chunk, targets, strict=True))
 
     key = digest(examples.fingerprint, more_words, teacher.fingerprint())
-    table = cached_table(cache_folder(cache_dir, "targets", key), _SCHEMA, prepare)
+    precision = "int8" if int8 else accelerator.mixed_precision
+    table = cached_table(cache_folder(cache_dir, "targets", key, precision), _SCHEMA, prepare)
     table.fingerprint = key  # another machine's vectors differ in their last bits
     return cast(Examples[list[Example]], table)
 

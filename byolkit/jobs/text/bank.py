@@ -14,12 +14,11 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from byolkit.core.console import say
-from byolkit.core.data.examples import ExampleList, Stream, iterate, shuffled
+from byolkit.core.data.examples import Stream, iterate, shuffled
 from byolkit.core.data.randomness import Purpose, Seeds, mix
-from byolkit.core.pt.loaders import evaluation_loader
+from byolkit.encoders.inference import Sequences, embed_on_all_processes, embed_sequences
 from byolkit.encoders.packed import PackedTexts, Packer
 from byolkit.encoders.quantization import for_inference
-from byolkit.evaluator import Evaluator, Outputs
 from byolkit.jobs.text.options import RecipeOptions
 from byolkit.jobs.text.teachers import teacher_embeddings
 from byolkit.neighbors.bank import Bank, Entries
@@ -53,16 +52,20 @@ class QueryMaker:
         keys = [_key(sequence) for sequence in sequences]
         if self.frozen_keys.issuperset(keys):
             return BankQueries(torch.tensor(keys))
-        return self.with_texts(sequences, seeds)
+        crops = self.crops(sequences, seeds)
+        return BankQueries(torch.tensor(keys), self.words(crops), self.packer(crops))
 
-    def with_texts(self, sequences: Sequence[list[int]], seeds: Seeds) -> BankQueries:
-        crops = crop(sequences, seeds, self.tokenize, self.crop_length, view=2)
+    def crops(self, sequences: Sequence[list[int]], seeds: Seeds) -> list[list[int]]:
+        """What the target sees of each text."""
+        return crop(sequences, seeds, self.tokenize, self.crop_length, view=2)
+
+    def words(self, crops: Sequences) -> Tensor:
+        """(crops, slots): each crop's distinct token ids, filled up with 0."""
         words = np.zeros((len(crops), min(self.crop_length, self.tokenize.room)), np.int64)
         for slots, sequence in zip(words, crops, strict=True):
             distinct = sorted(set(self.tokenize.unframed(sequence)))
             slots[: len(distinct)] = distinct
-        keys = torch.tensor([_key(sequence) for sequence in sequences])
-        return BankQueries(keys, torch.from_numpy(words), self.packer(crops))
+        return torch.from_numpy(words)
 
 
 class TextBank(Bank):
@@ -94,19 +97,19 @@ class TextBank(Bank):
         if self._options.int8:
             target = copy.deepcopy(target)
             for_inference(target, int8=True)
-        loader = evaluation_loader(
-            ExampleList(list(self._sample.values()), ""),
-            self.make_queries.with_texts,
-            self._accelerator,
-            batch_size=self._options.per_device_eval_batch_size,
+        seeds = mix(Purpose.EVALUATION, range(len(self._sample)))
+        crops = self.make_queries.crops(list(self._sample.values()), seeds)
+        batch_size = self._options.per_device_eval_batch_size
+
+        def embed(sequences: Sequences) -> Tensor:
+            return embed_sequences(target, target, self.make_queries.packer, sequences, batch_size)
+
+        entries = Entries(
+            keys=torch.tensor(list(self._sample)),
+            embeddings=embed_on_all_processes(embed, crops, self._accelerator),
+            words=self.make_queries.words(crops),
         )
-
-        def predict(target: nn.Module, queries: BankQueries) -> Outputs:
-            assert queries.words is not None
-            return Entries(queries.keys, target(queries.texts), queries.words)._asdict()
-
-        outputs = Evaluator(loader, accelerator=self._accelerator).outputs(target, predict)
-        self.fill(Entries(**outputs), self._teachers_embeddings())
+        self.fill(entries, self._teachers_embeddings(crops))
         say(f"Filled it in {time.monotonic() - began:.0f} s.")
         if self.cluster_strength < 1 and self._options.target_share:
             say(
@@ -135,15 +138,12 @@ class TextBank(Bank):
         # A checkpoint may be scored on other texts than those that it was filled with.
         self.make_queries.frozen_keys.intersection_update(state["_keys"].tolist())
 
-    def _teachers_embeddings(self) -> list[Tensor]:
+    def _teachers_embeddings(self, crops: Sequences) -> list[Tensor]:
         """A teacher has its own tokenizer, so it gets the target's crops as text."""
         options = self._options
         if not options.teachers:
             return []
-        tokenize = self.make_queries.tokenize
-        seeds = mix(Purpose.EVALUATION, range(len(self._sample)))  # as the loader gave the target
-        crops = crop(list(self._sample.values()), seeds, tokenize, options.crop_length, view=2)
-        texts = [tokenize.text(sequence) for sequence in crops]
+        texts = [self.make_queries.tokenize.text(sequence) for sequence in crops]
         return [
             teacher_embeddings(name, texts, options, self._accelerator) for name in options.teachers
         ]
