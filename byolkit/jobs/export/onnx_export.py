@@ -206,7 +206,11 @@ def _save(path: Path, graph: Graph, example: Tensors, outputs: list[str]) -> Non
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
         for value in node.outputs:
-            if value.name in outputs and not value.is_graph_output():  # torch names a look-up so
+            if value.is_graph_output():
+                continue
+            # Given shapes, onnxruntime fuses each LayerNorm with its sum, into a slower kernel.
+            value.shape = None
+            if value.name in outputs:  # torch names a look-up so
                 value.name = f"inner_{value.name}"
     program.save(path)
 
