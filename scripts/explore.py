@@ -10,6 +10,7 @@ The second command is the next round. Given labels or a classifier, the report a
 labels and new clusters, and offers the rows that the classifier is least sure of.
 """
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,6 +63,7 @@ import torch
 from PIL.Image import Image
 
 from byolkit.core import pt
+from byolkit.core.runs.hardware import release_freed_memory
 from byolkit.embedding.classifier import Mask
 from byolkit.embedding.duplicates import first_duplicates
 from byolkit.embedding.embedders import ImageEmbedder, load_models
@@ -70,7 +72,6 @@ from byolkit.jobs.explore.boilerplate import find_boilerplate, print_boilerplate
 from byolkit.jobs.explore.clusters import cluster, find_outliers
 from byolkit.jobs.explore.corpus import Corpus, centrality
 from byolkit.jobs.explore.layout import map_positions
-from byolkit.jobs.explore.memory import release_freed_memory
 from byolkit.jobs.explore.names import name_image_clusters, name_text_clusters
 from byolkit.jobs.explore.outputs import keep_earlier_labels, write_outputs
 from byolkit.jobs.explore.report import Cluster, Report
@@ -195,6 +196,7 @@ def print_summary(report: Report) -> None:
 def explore(options: Options, device: torch.device) -> None:
     # Each stage frees what the next does not need: first the encoder, and then the vectors.
     inputs, encoded = encode(options, device)
+    gc.collect()  # A model holds reference cycles.
     release_freed_memory()
     report = analyse(encoded, options)
     del encoded

@@ -90,10 +90,19 @@ def cpu_flags() -> set[str]:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks, instead of faulting each step's tensors in page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL("libc.so.6")
+    if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    """Give those blocks back, between stages whose peaks would otherwise add up."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL("libc.so.6") if platform.libc_ver()[0] == "glibc" else None
 
 
 def describe_environment(script: Path, hardware: Mapping[str, str]) -> dict[str, object]:
