@@ -97,3 +97,14 @@ def labelled(tmp_path_factory):
     from support.labelled import save_labelled
 
     return save_labelled(tmp_path_factory.mktemp("labelled"))
+
+
+@pytest.fixture
+def four_threads():
+    """Tests run on one thread, where nothing is done in parallel."""
+    import torch
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(usual)

@@ -7,42 +7,20 @@ The contenders take turns, so that a busy machine slows them alike. A GPU is use
 """
 
 import os
-import statistics
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import coil_contests
 import image_contests
 import index_contests
 import inference_contests
+import launch_contests
 import text_contests
 import tf_contests
-from report import HEADER, Row, Settings, figure_row
-from turns import CPU_TIME, ROOT
+from report import HEADER, Settings
+from turns import CPU_TIME
 
 from byolkit.core.console import format_table, say
 from byolkit.core.errors import UserError, plain_errors
 from byolkit.core.options import parse_options
-
-
-def start_up(settings: Settings) -> Iterator[Row]:
-    """The slowest answer of any script to --help, or to a mistake."""
-
-    def seconds(script: Path, flag: str) -> float:
-        began = time.perf_counter()
-        subprocess.run([sys.executable, script, flag], capture_output=True)
-        return time.perf_counter() - began
-
-    timings = [
-        statistics.median(seconds(script, flag) for _ in range(settings.turns))
-        for script in (ROOT / "scripts").glob("*.py")
-        for flag in ("--help", "--no_such_flag")
-    ]
-    yield figure_row("slowest --help or error", "", max(timings), "{:.2f} s", at_most=1)
-
 
 CONTESTS = {
     "text": text_contests.sentences,
@@ -66,7 +44,9 @@ CONTESTS = {
     "indexing": inference_contests.indexing,
     "frozen_passes": inference_contests.frozen_passes,
     "tf": tf_contests.training,
-    "start_up": start_up,
+    "start_up": launch_contests.start_up,
+    "small_runs": launch_contests.small_runs,
+    "main_job": launch_contests.main_job,
 }
 
 

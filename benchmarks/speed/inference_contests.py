@@ -6,8 +6,10 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,12 +41,12 @@ _PEER_BATCH_TOKENS = 2048
 
 def short_texts(settings: Settings) -> Iterator[Row]:
     """embed.py on messages of about 16 tokens."""
-    yield from _embedding("messages", _turns(settings, "banking77/train.csv", 1024), settings)
+    yield from _embedding("messages", _turns(settings, "banking77/train.csv", 2048), settings)
 
 
 def long_texts(settings: Settings) -> Iterator[Row]:
     """embed.py on abstracts of about 230 tokens."""
-    yield from _embedding("abstracts", _turns(settings, "scifact/corpus.jsonl", 40), settings)
+    yield from _embedding("abstracts", _turns(settings, "scifact/corpus.jsonl", 96), settings)
 
 
 def _embedding(kind: str, turns: Turns, settings: Settings) -> Iterator[Row]:
@@ -53,10 +55,14 @@ def _embedding(kind: str, turns: Turns, settings: Settings) -> Iterator[Row]:
     precisions = ["fp32", "int8", *(["bf16"] if faster_precision("cpu") == "bf16" else [])]
     for precision in precisions:
         peers = _peers(precision, turns, settings)
-        contenders: dict[str, Contender] = {"ours": partial(embed, name, turns, precision), **peers}
+        contenders: dict[str, Contender] = {"ours": partial(embed, name, turns, precision)}
+        for peer, ways in peers.items():
+            contenders |= {f"{peer} {number}": way for number, way in enumerate(ways)}
         if precision == "fp32":
             contenders["matmul"] = partial(matmul_alone, name, turns)
         records = take_turns(contenders, settings.turns)
+        for peer, ways in peers.items():
+            records[peer] = fastest(*(records[f"{peer} {number}"] for number in range(len(ways))))
         best = fastest(*(records[peer] for peer in peers))
         work = f"embed.py, {kind}, {precision}"
         for peer in peers:
@@ -70,17 +76,21 @@ def _embedding(kind: str, turns: Turns, settings: Settings) -> Iterator[Row]:
             yield figure_row("its lowest cosine", "fp32", cosine, "{:.4f}", at_least=lowest)
 
 
-def _peers(precision: str, turns: Turns, settings: Settings) -> dict[str, Contender]:
-    peers: dict[str, Contender] = {}
+def _peers(precision: str, turns: Turns, settings: Settings) -> dict[str, list[Contender]]:
+    """Each peer's ways to run. A runtime may share its threads within a batch, or among batches."""
+    peers: dict[str, list[Contender]] = {}
     if precision != "int8":
-        peers["sentence-transformers"] = partial(
-            their_encode, settings.small_model, turns, precision
-        )
+        peers["sentence-transformers"] = [
+            partial(their_encode, settings.small_model, turns, precision)
+        ]
     runtimes = {"ONNX Runtime": _onnx_runtime} if precision != "bf16" else {}
     if importlib.util.find_spec("openvino"):
         runtimes["OpenVINO"] = _openvino
     for runtime, load in runtimes.items():
-        peers[runtime] = partial(public_graph, load, settings.onnx_model, precision, turns)
+        peers[runtime] = [
+            partial(public_graph, load, settings.onnx_model, precision, streams, turns)
+            for streams in {1, num_threads()}
+        ]
     return peers
 
 
@@ -145,7 +155,8 @@ def frozen_passes(settings: Settings) -> Iterator[Row]:
 def _turns(settings: Settings, file: str, size: int) -> Turns:
     texts = [row.values[0] for row in read_rows([settings.data(file)], [Column(("text",))])]
     np.random.default_rng(0).shuffle(texts)
-    return [texts[at : at + size] for at in range(0, size * (settings.turns + 1), size)]
+    endless = itertools.cycle(texts)
+    return [list(itertools.islice(endless, size)) for _ in range(settings.turns + 1)]
 
 
 def _each(turns: Turns, clock: Clock) -> Iterator[list[str]]:
@@ -217,36 +228,53 @@ def their_encode(name: str, turns: Turns, precision: str, clock: Clock) -> None:
         encoder.encode(texts, batch_size=batch_size)
 
 
-def _onnx_runtime(path: str, precision: str) -> Session:
+def _onnx_runtime(path: str, precision: str, streams: int) -> Session:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = num_threads()
+    options.intra_op_num_threads = num_threads() // streams
     session = onnxruntime.InferenceSession(path, options)
     return lambda feed: session.run(None, feed)[0]
 
 
-def _openvino(path: str, precision: str) -> Session:
+def _openvino(path: str, precision: str, streams: int) -> Session:
     import openvino
 
-    hint = "bf16" if precision == "bf16" else "f32"
-    config = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": num_threads()}
+    config = {
+        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32",
+        "INFERENCE_NUM_THREADS": num_threads(),
+        "NUM_STREAMS": streams,
+    }
     compiled = openvino.Core().compile_model(path, "CPU", config)
-    return lambda feed: compiled(feed)[0]
+    request_of = cache(lambda thread: compiled.create_infer_request())
+    return lambda feed: request_of(threading.get_ident()).infer(feed)[0]
 
 
 def public_graph(
-    load: Callable[[str, str], Session], model: str, precision: str, turns: Turns, clock: Clock
+    load: Callable[[str, str, int], Session],
+    model: str,
+    precision: str,
+    streams: int,
+    turns: Turns,
+    clock: Clock,
 ) -> None:
-    """In batches of like length, with mean pooling."""
+    """In batches of like length, `streams` of them at once, with mean pooling."""
     from tokenizers import Tokenizer
 
     from byolkit.encoders.lengths import batches_by_length
 
-    session = load(_downloaded(model, _ONNX_FILES.get(precision, _ONNX_FILES["fp32"])), precision)
+    path = _downloaded(model, _ONNX_FILES.get(precision, _ONNX_FILES["fp32"]))
+    session = load(path, precision, streams)
     tokenizer = Tokenizer.from_file(_downloaded(model, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(_MAX_TOKENS)
+
+    def embed_batch(sequences: list[list[int]]) -> NDArray[np.float32]:
+        feed = _feed(sequences, _PEER_INPUTS)
+        mask = feed["attention_mask"][..., None].astype(np.float32)
+        return (session(feed) * mask).sum(1) / mask.sum(1)
+
+    pool = ThreadPoolExecutor(streams)
     for texts in _each(turns, clock):
         sequences = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
         batches = batches_by_length(
@@ -255,10 +283,7 @@ def public_graph(
             min_tokens=_PEER_BATCH_TOKENS,
             max_tokens=_PEER_BATCH_TOKENS,
         )
-        for rows in batches:
-            feed = _feed([sequences[row] for row in rows], _PEER_INPUTS)
-            mask = feed["attention_mask"][..., None].astype(np.float32)
-            np.divide((session(feed) * mask).sum(1), mask.sum(1))
+        list(pool.map(embed_batch, ([sequences[row] for row in rows] for rows in batches)))
 
 
 def _feed(sequences: list[list[int]], names: tuple[str, ...]) -> Feed:
@@ -274,7 +299,7 @@ def serve(folder: str, graph: str, names: tuple[str, ...], turns: Turns, clock: 
     """One text at a time, with the tokenizer in `folder`."""
     from tokenizers import Tokenizer
 
-    session = _onnx_runtime(graph, "fp32")
+    session = _onnx_runtime(graph, "fp32", streams=1)
     tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
     for texts in _each(turns, clock):
         for text in texts:

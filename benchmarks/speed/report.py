@@ -31,6 +31,9 @@ class Settings:
         "Give each contender one thread, and count its CPU time. It suits a busy machine, but "
         "leaves out the time of a loader's workers.",
     )
+    other_checkout: Path | None = option(
+        None, "A copy of byolkit, such as the last release, to time whole commands against."
+    )
     text_model: str = option("roberta-base", "The model of the text script's contests.")
     small_model: str = option(SENTENCE_ENCODER, "The model for embedding, COIL and TensorFlow.")
     onnx_model: str = option("Xenova/all-MiniLM-L6-v2", "The same model as public ONNX files.")
@@ -66,7 +69,7 @@ def speed_row(work: str, beside: str, ours: Record, peer: Record, target: float 
     ratios = [our / their for our, their in zip(ours.rates, peer.rates, strict=True)]
     median = statistics.median(ratios)
     verdict = ["", ""] if target is None else [f"{target:g}x", met(median >= target)]
-    memory = [format_bytes(record.peak_bytes) for record in (ours, peer)]
+    memory = [format_bytes(each.peak_bytes) if each.peak_bytes else "" for each in (ours, peer)]
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
     return [work, beside, f"{median:.2f}x", spread, *verdict, *memory]
 
@@ -82,7 +85,9 @@ def figure_row(
 ) -> Row:
     """A figure that is no ratio of speeds, in the format `form`, beside its target."""
     target = at_most if at_least is None else at_least
-    is_met = target is not None and (value <= target if at_least is None else value >= target)
+    if target is None:
+        return [work, beside, form.format(value), "", "", "", "", ""]
+    is_met = value <= target if at_least is None else value >= target
     return [work, beside, form.format(value), "", form.format(target), met(is_met), "", ""]
 
 

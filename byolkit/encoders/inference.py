@@ -50,8 +50,12 @@ def map_batches(
     batches = batches_by_length(
         lengths, max_rows=max_rows or len(lengths), min_tokens=min_tokens, max_tokens=max_tokens
     )
-    precision = full_precision(device) if has_eight_bits else nullcontext()
-    with torch.no_grad(), evaluation_mode(network), precision:
+    with (
+        torch.no_grad(),
+        evaluation_mode(network),
+        full_precision(device) if has_eight_bits else nullcontext(),
+        torch.compiler.set_stance("force_eager"),  # threads cannot compile layers at the same time
+    ):
         results = in_parallel(function, batches) if on_cpu else list(map(function, batches))
     return list(chain.from_iterable(batches)), results
 

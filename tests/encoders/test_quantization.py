@@ -33,6 +33,24 @@ def test_a_large_token_does_not_blur_the_others(engine):
     assert torch.equal(model(positive), model(torch.cat([positive, inputs]))[:1])
 
 
+@pytest.mark.parametrize("size", [64, 30])
+def test_a_layer_multiplies_the_rounded_tokens_by_the_rounded_weights(engine, size):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(size, 20))
+    weight, bias = (tensor.detach().double().numpy() for tensor in model.parameters())
+    steps = abs(weight).max(1, keepdims=True) / 63
+    # Tokens that bytes hold exactly, each with its own range. The last two are constant.
+    codes = np.random.default_rng(0).integers(0, 256, (6, size))
+    codes[:, :2] = 0, 255
+    tokens = codes * np.c_[[1, 2**-7, 8, 2**-3, 0, 0]] + np.c_[[-99, 0.5, -4000, 0, 3, 0]]
+    expected = tokens @ (np.round(weight / steps) * steps).T + bias
+    for_inference(model, int8=True)
+    for rows in (slice(None), slice(0, 1), slice(4, 6)):
+        found = model(torch.tensor(tokens[rows]).float()).numpy()
+        scale = abs(expected[rows]).max(1, keepdims=True)
+        np.testing.assert_allclose(found / scale, expected[rows] / scale, atol=1e-5)
+
+
 def test_int8_gives_nearly_the_same_vectors_and_bank(tiny_model, corpus):
     Path("a.txt").write_text("\n".join(sentences(20)))
     for int8 in (False, True):

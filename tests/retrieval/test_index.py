@@ -320,3 +320,28 @@ def test_vectors_that_overflow_are_never_stored(encoder, monkeypatch):
         Index.build("broken", texts, model="encoder")
     always = False
     assert answers(Index.build("broken", texts)) == expected
+
+
+def test_int8_scores_are_close_and_an_index_ignores_its_batches(encoder, four_threads):
+    Path("corpus.txt").write_text("\n".join(sentences(60, 1, 2, 9)))
+    Path("queries.txt").write_text("\n".join(QUERIES))
+    files = {"model": "encoder", "corpus_file": "corpus.txt"}
+    asking = {"queries_file": "queries.txt"}
+    ways = {
+        "exact": {},
+        "alone": {"int8": True, "batch_size": 1},
+        "together": {"int8": True, "num_threads": 3},
+    }
+    for name, way in ways.items():
+        assert run_here(SEARCH, "index", index_dir=name, **files, **way) == 0
+        assert run_here(SEARCH, "search", index_dir=name, output=f"{name}.trec", **asking) == 0
+    reranking = {"run_file": "exact.trec", "output": "reranked.trec", "int8": True}
+    assert run_here(SEARCH, "rerank", **files, **asking, **reranking) == 0
+
+    exact, alone, together, reranked = (read_run(f"{n}.trec", "") for n in [*ways, "reranked"])
+    assert alone == together
+    for rough in (together, reranked):
+        errors = [
+            abs(rough[query][id] - exact[query][id]) for query in exact for id in exact[query]
+        ]
+        assert 1e-5 < max(errors) < 0.02

@@ -177,6 +177,22 @@ def test_onnx_labels_as_classify_does_and_nothing_gets_no_label(int8, error, run
     assert not as_the_docs_serve([""])["scores"].any()
 
 
+def test_the_teachers_pass_takes_each_precision_and_caches_it_apart(tiny_model, corpus):
+    ways = {
+        "fp32": {},
+        "int8": {"int8": True},
+        "bf16": {"env": {"ACCELERATE_MIXED_PRECISION": "bf16"}},
+    }
+    centres = {}
+    for name, way in ways.items():
+        options = toy_options(tiny_model("bert"), corpus, output_dir=name, max_steps=1)
+        assert run_here(STATIC, **options, cache_dir="cache", **way) == 0
+        state = torch.load(f"{name}/checkpoint-1/training_state.pt", weights_only=True)
+        centres[name] = state["target"]["centre"]  # the mean of the teacher's vectors
+    for name in ("int8", "bf16"):
+        assert 1e-6 < (centres[name] - centres["fp32"]).abs().max() < 0.01
+
+
 def test_a_ruined_student_is_no_result(tiny_model, corpus, capsys):
     options = toy_options(tiny_model("bert"), corpus, learning_rate=20, eval_steps=4)
     assert "lower --learning_rate" in refusal(capsys, STATIC, **options)
