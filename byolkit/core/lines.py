@@ -20,10 +20,10 @@ MAX_LINE_CHARACTERS = 10_000_000
 _START_BYTES = 4096  # enough to tell UTF-16, and a file that is not text
 _SEARCHED_BYTES = 100_000_000  # for lines that show a code page
 _SAMPLE_BYTES = 100_000
-# A few different letters fit any code page: chardet takes "déjà vu" for Cyrillic. Unless it is
-# fairly sure of so few, they are read in the commonest code page.
-_FEW_LETTERS = 3
-_FAIRLY_SURE = 0.12
+# A few letters fit any code page: chardet takes "déjà vu" for Cyrillic. So another page must lead
+# the commonest one by this much of chardet's confidence.
+_COMMONEST_CODE_PAGE = "Windows-1252"
+_CLEAR_LEAD = 0.03
 # "surrogateescape" turns each byte that its encoding lacks into one of these code points.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -75,13 +75,14 @@ def _open_bytes(path: Path) -> Iterator[BinaryIO]:
 def _detect(sample: bytes) -> str | None:
     """The encoding of some bytes, or None if they are not text."""
     era = chardet.EncodingEra.MODERN_WEB
-    guess = chardet.detect(sample, encoding_era=era, prefer_superset=True)
-    has_only_control_codes = guess["mime_type"] == "application/octet-stream" and 0 not in sample
+    best, *others = chardet.detect_all(
+        sample, encoding_era=era, prefer_superset=True, ignore_threshold=True
+    )
+    has_only_control_codes = best["mime_type"] == "application/octet-stream" and 0 not in sample
     if has_only_control_codes:
         return "utf-8"
-    letters = {byte for byte in set(sample) if byte > 127}
-    is_weak = len(letters) <= _FEW_LETTERS and guess["confidence"] < _FAIRLY_SURE
-    return "Windows-1252" if guess["encoding"] and is_weak else guess["encoding"]
+    close = [g["encoding"] for g in others if best["confidence"] - g["confidence"] <= _CLEAR_LEAD]
+    return _COMMONEST_CODE_PAGE if _COMMONEST_CODE_PAGE in close else best["encoding"]
 
 
 def _unicode_form(path: Path) -> str | None:

@@ -75,6 +75,9 @@ def test_every_form_in_every_encoding_gives_the_clean_result(encoding):
     ("encoding", "text"),
     [
         ("cp1250", "mały żółw śpi"),
+        ("cp1254", "Teşekkürler, kartım yok"),  # noqa: RUF001
+        ("cp1250", "Erdős és Győr"),
+        ("cp1252", "Call Mr Peña: I don’t have £5 – or 5"),  # noqa: RUF001
         ("cp1251", "Привет, мир"),
         ("cp1253", "καλημέρα κόσμε"),
         ("cp1254", "ığdır şehri çok güzel"),  # noqa: RUF001
