@@ -27,6 +27,7 @@ from support.scripts import (
     refusal,
     run_forked,
     run_here,
+    snapshot,
 )
 from support.text import table_of, topical_rows
 
@@ -191,6 +192,17 @@ def test_the_teachers_pass_takes_each_precision_and_caches_it_apart(tiny_model, 
         centres[name] = state["target"]["centre"]  # the mean of the teacher's vectors
     for name in ("int8", "bf16"):
         assert 1e-6 < (centres[name] - centres["fp32"]).abs().max() < 0.01
+
+
+def test_another_scripts_run_folder_is_refused_and_kept(run, corpus, capsys):
+    before = snapshot(run)
+    assert run_here(TEXT, train_file=corpus, output_dir=run) == 2
+    assert "is train_static.py's" in capsys.readouterr().err
+    assert snapshot(run) == before
+    Path("theirs").mkdir()
+    Path("theirs/results.json").write_text("{}")
+    Path("theirs/config.yaml").write_text("teacher: [a, b]\n")  # as the main job stores it
+    assert "If another script began" in refusal(capsys, STATIC, output_dir="theirs")
 
 
 def test_a_ruined_student_is_no_result(tiny_model, corpus, capsys):

@@ -53,7 +53,7 @@ def stored_run_folder(options: _RunOptions) -> Path | None:
 def options_for_resuming(options: _RunOptions) -> OptionValues:
     """The options of the run that this command would resume; nothing for a new run."""
     folder = stored_run_folder(options)
-    return read_config(folder / "config.yaml", type(options), strict=False) if folder else {}
+    return _stored_options(folder, options) if folder else {}
 
 
 def options_for_evaluating(options: _RunOptions) -> OptionValues:
@@ -67,12 +67,21 @@ def options_for_evaluating(options: _RunOptions) -> OptionValues:
         checkpoint = newest
     else:
         return {}
-    stored = read_config(checkpoint / "config.yaml", type(options), strict=False)
+    stored = _stored_options(checkpoint, options)
     sources = getattr(options, "sources", ())  # the first is trained on
     if any(getattr(options, name, None) for name in (*sources, "dataset_name", "labels_file")):
         for name in (*sources[:1], "dataset_name"):
             stored.pop(name, None)
     return stored | {"resume_from_checkpoint": str(checkpoint)}
+
+
+def _stored_options(folder: Path, options: _RunOptions) -> OptionValues:
+    try:
+        return read_config(folder / "config.yaml", type(options), strict=False)
+    except UserError as error:
+        raise UserError(
+            f"{error} If another script began that run, use that script, or a new --output_dir."
+        ) from None
 
 
 def _checkpoint_of_run(options: _RunOptions, run: Path) -> Path | None:
@@ -83,8 +92,7 @@ def _checkpoint_of_run(options: _RunOptions, run: Path) -> Path | None:
     name = options.model_option
     spec = specs_of(type(options)).get(name)
     if spec:
-        config = (checkpoints[-1] if checkpoints else run) / "config.yaml"
-        stored = read_config(config, type(options), strict=False)
+        stored = _stored_options(checkpoints[-1] if checkpoints else run, options)
         if getattr(options, name) not in (spec.default, stored.get(name)):
             return None
     if not checkpoints:

@@ -83,6 +83,7 @@ class RunFolder:
         named = self.options.resume_from_checkpoint
         if self.options.do_train:
             self._refuse_foreign_files()
+            self._warn_of_another_script()
             self._lock = FolderLock(self.path)
             try:
                 self._find_checkpoint(named)
@@ -280,6 +281,15 @@ class RunFolder:
             path.rename(aside / path.name)
         warn(f"moved {', '.join(path.name for path in paths)} to {aside}.")
 
+    def _warn_of_another_script(self) -> None:
+        """A renamed copy may go on. Another job will be refused, for what does not fit first."""
+        first = _environment(self.path).get("script", self._script.name)
+        if first != self._script.name:
+            warn(
+                f"the run in {self.path} is {first}'s. Unless {self._script.name} is a copy of "
+                "that script, give it a new --output_dir."
+            )
+
     def _refuse_foreign_files(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--output_dir: {self.path} is a file. Name a folder.")
@@ -296,10 +306,16 @@ class RunFolder:
             )
 
 
-def _is_a_run(folder: Path) -> bool:
+def _environment(folder: Path) -> dict[str, object]:
+    """What the last launch recorded. It is empty if the file is missing or damaged."""
     with suppress(OSError, ValueError, TypeError):
-        if "byolkit" in json.loads((folder / ENVIRONMENT).read_bytes()):
-            return True
+        return dict(json.loads((folder / ENVIRONMENT).read_bytes()))
+    return {}
+
+
+def _is_a_run(folder: Path) -> bool:
+    if "byolkit" in _environment(folder):
+        return True
     return any((path / CHECKPOINT_MANIFEST).exists() for path in list_checkpoints(folder))
 
 
