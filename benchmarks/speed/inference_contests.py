@@ -41,7 +41,7 @@ _PEER_BATCH_TOKENS = 2048
 
 def short_texts(settings: Settings) -> Iterator[Row]:
     """embed.py on messages of about 16 tokens."""
-    yield from _embedding("messages", _turns(settings, "banking77/train.csv", 2048), settings)
+    yield from _embedding("messages", _turns(settings, "banking77/train.csv", 4096), settings)
 
 
 def long_texts(settings: Settings) -> Iterator[Row]:

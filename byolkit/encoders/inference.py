@@ -23,7 +23,7 @@ Forward = Callable[[PackedTexts], Tensor]  # gives a vector for each text
 
 _TOKENS_IN_A_GPU_BATCH = 16_384  # with far fewer, the GPU waits for Python
 _TOKENS_IN_A_CPU_BATCH = 1024  # more are no quicker, as their states outgrow the caches
-_FEWEST_TOKENS_IN_A_CPU_BATCH = 256  # with fewer, a core waits for the weights to arrive
+_FEWEST_TOKENS_IN_A_CPU_BATCH = 512  # with fewer, a core waits for the weights to arrive
 
 
 def map_batches(
@@ -50,6 +50,7 @@ def map_batches(
     batches = batches_by_length(
         lengths, max_rows=max_rows or len(lengths), min_tokens=min_tokens, max_tokens=max_tokens
     )
+    batches.sort(key=lambda rows: -len(rows) * lengths[rows[0]])  # so that all cores end together
     with (
         torch.no_grad(),
         evaluation_mode(network),
