@@ -22,7 +22,7 @@ Sequences = Sequence[Sequence[int]]  # the token ids of each text
 Forward = Callable[[PackedTexts], Tensor]  # gives a vector for each text
 
 _TOKENS_IN_A_GPU_BATCH = 16_384  # with far fewer, the GPU waits for Python
-_TOKENS_IN_A_CPU_BATCH = 1024  # more are no quicker, as their states outgrow the caches
+_TOKENS_IN_A_CPU_BATCH = 1024  # more are hardly quicker, and leave cores idle at the end
 _FEWEST_TOKENS_IN_A_CPU_BATCH = 512  # with fewer, a core waits for the weights to arrive
 
 
