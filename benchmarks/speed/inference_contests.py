@@ -280,7 +280,7 @@ def public_graph(
         batches = batches_by_length(
             [len(ids) for ids in sequences],
             max_rows=_PEER_BATCH_ROWS,
-            min_tokens=_PEER_BATCH_TOKENS,
+            mixed_tokens=_PEER_BATCH_TOKENS,
             max_tokens=_PEER_BATCH_TOKENS,
         )
         list(pool.map(embed_batch, ([sequences[row] for row in rows] for rows in batches)))

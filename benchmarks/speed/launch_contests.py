@@ -17,6 +17,7 @@ from turns import ROOT, Record
 Command = Sequence[str]  # what follows `python`; {root} stands for the checkout
 
 _SMALL_ROWS = 20
+_STRIDE = 25  # the file is sorted by class, and every 25th row gives a few of those
 _SPEED_UP = 1.5  # the target: two thirds of the other checkout's time
 _THEIR_EMBEDDING = """
 import csv, sys, numpy
@@ -41,8 +42,8 @@ def small_runs(settings: Settings) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         rows = f"{scratch}/rows.csv"
         with settings.data("banking77/train.csv").open() as source, open(rows, "w") as target:
-            spread = itertools.islice(csv.reader(source), 0, 25 * (_SMALL_ROWS + 1), 25)
-            csv.writer(target).writerows(spread)  # the header, and rows of a few classes
+            spread = itertools.islice(csv.reader(source), 0, _STRIDE * (_SMALL_ROWS + 1), _STRIDE)
+            csv.writer(target).writerows(spread)  # with the header
         flags = {
             "embed.py": ["--output", "vectors.npy"],
             "classify.py": ["--labels_file", rows, "--output", "out.csv", "--cache_dir", "cache"],

@@ -30,7 +30,7 @@ from byolkit.embedding.options import EmbeddingOptions, InputOptions
 from byolkit.embedding.skipped import describe_skipped
 from byolkit.encoders.lengths import CHUNK_CHARACTERS, CHUNK_TOKENS, in_chunks, whole_token_ids
 from byolkit.encoders.prompts import default_prompts, stored_prompts
-from byolkit.encoders.quantization import for_inference
+from byolkit.encoders.quantization import ROUNDING_VERSION, for_inference
 from byolkit.encoders.readability import token_votes
 from byolkit.formats.classifiers import encoder_of_format_1
 from byolkit.formats.manifests import read_manifest
@@ -168,7 +168,9 @@ class Embedder(ABC, Generic[Content]):
 
     def _cache_file(self) -> Path:
         """Vectors of different precisions never share a file."""
-        precision = "int8" if self._is_int8 else str(self._autocast) if self._autocast else False
+        precision = str(self._autocast) if self._autocast else False
+        if self._is_int8:
+            precision = f"int8, rounding {ROUNDING_VERSION}"
         is_cut = not self.usage.whole_texts
         entry = cache_folder(self.usage.cache_dir, "vectors", self.fingerprint, precision, is_cut)
         return entry.with_suffix(".sqlite")

@@ -23,7 +23,9 @@ Forward = Callable[[PackedTexts], Tensor]  # gives a vector for each text
 
 _TOKENS_IN_A_GPU_BATCH = 16_384  # with far fewer, the GPU waits for Python
 _TOKENS_IN_A_CPU_BATCH = 1024  # more are hardly quicker, and leave cores idle at the end
-_FEWEST_TOKENS_IN_A_CPU_BATCH = 512  # with fewer, a core waits for the weights to arrive
+# A CPU is quicker on texts of one length, which need no attention mask. But each forward reads all
+# weights from memory, so a batch with fewer tokens than this is topped up with shorter texts.
+_MIXED_TOKENS_IN_A_CPU_BATCH = 512
 
 
 def map_batches(
@@ -41,16 +43,16 @@ def map_batches(
     on_cpu = device.type == "cpu"
     has_eight_bits = is_int8(network)
     max_tokens = _TOKENS_IN_A_CPU_BATCH if on_cpu else _TOKENS_IN_A_GPU_BATCH
-    # A CPU is quicker on texts of one length, which need no attention mask.
-    min_tokens = _FEWEST_TOKENS_IN_A_CPU_BATCH if on_cpu else max_tokens
+    mixed_tokens = _MIXED_TOKENS_IN_A_CPU_BATCH if on_cpu else max_tokens
     if has_eight_bits:
         # A mask changes a float's last bits, and rounding would magnify that. Without one, no
         # vector depends on its batch.
-        min_tokens = 0
+        mixed_tokens = 0
     batches = batches_by_length(
-        lengths, max_rows=max_rows or len(lengths), min_tokens=min_tokens, max_tokens=max_tokens
+        lengths, max_rows=max_rows or len(lengths), mixed_tokens=mixed_tokens, max_tokens=max_tokens
     )
-    batches.sort(key=lambda rows: -len(rows) * lengths[rows[0]])  # so that all cores end together
+    # Those with the most tokens start first, so that the cores finish at about the same time.
+    batches.sort(key=lambda rows: len(rows) * lengths[rows[0]], reverse=True)
     with (
         torch.no_grad(),
         evaluation_mode(network),
@@ -62,18 +64,22 @@ def map_batches(
 
 
 def embed_sequences(
+    sequences: Sequences,
     forward: Forward,
+    *,
     network: nn.Module,
     packer: Packer,
-    sequences: Sequences,
     max_rows: int | None = None,
 ) -> Tensor:
-    """The vectors (sequences, size) in order, in fp32 on the CPU. `forward` runs `network`."""
+    """The vectors (sequences, size) in order, in fp32 on the CPU.
+
+    `network` holds the weights that `forward` uses, and may be `forward` itself.
+    """
     device = next(network.parameters()).device
 
     def embed_batch(rows: list[int]) -> Tensor:
         vectors = forward(to_device(packer([sequences[row] for row in rows]), device))
-        # CUDA computes while the next batch is packed. A TPU would put off all work until the end.
+        # CUDA goes on while the next batch is packed. A TPU computes nothing until this copy.
         return vectors if vectors.is_cuda else vectors.cpu()
 
     lengths = [packer.fixed_width or len(ids) for ids in sequences]

@@ -59,18 +59,18 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def batches_by_length(
-    lengths: Sequence[int], *, max_rows: int, min_tokens: int, max_tokens: int
+    lengths: Sequence[int], *, max_rows: int, mixed_tokens: int, max_tokens: int
 ) -> list[list[int]]:
     """Row numbers, in batches of like length, which need little padding. The longest come first.
 
-    A batch takes rows that are shorter than its first only until it has `min_tokens`. It exceeds
-    `max_tokens` only if it is a single row.
+    Shorter rows may top a batch up to `mixed_tokens`, so with 0 each batch has one length. A batch
+    exceeds `max_tokens` only if it is a single row.
     """
     batches: list[list[int]] = []
     room = 0  # the rows that the last batch can still take
     width = 0
     for row in np.argsort(lengths, kind="stable")[::-1].tolist():
-        if room == 0 or (lengths[row] < width and len(batches[-1]) * width >= min_tokens):
+        if room == 0 or (lengths[row] < width and len(batches[-1]) * width >= mixed_tokens):
             batches.append([])
             width = lengths[row]
             room = min(max_rows, max(1, max_tokens // max(1, width)))

@@ -63,9 +63,7 @@ class Packer:
 
     def __call__(self, sequences: Sequence[Sequence[int]]) -> PackedTexts:
         sizes = [len(sequence) for sequence in sequences]
-        # Texts of one length fill a row each, and the model is quicker without a mask.
-        is_plain = min(sizes) == max(sizes) and not (self.fixed_width or self.has_few_shapes)
-        placement = one_per_row(sizes, sizes[0]) if is_plain else self._place(sizes)
+        placement = self._place(sizes)
         lengths = np.array(sizes)
         starts = np.array(placement.starts)
         # For each token: its text, and its place in that text.
@@ -81,7 +79,7 @@ class Packer:
         positions = laid_out(offsets + self.first_position, self.first_position)
         return PackedTexts(
             input_ids=laid_out(tokens, self.pad_id),
-            position_ids=positions if self.shares_rows and not is_plain else None,
+            position_ids=positions if self.shares_rows else None,
             text_ids=laid_out(owners, len(sizes)),
             starts=torch.from_numpy(starts),
             lengths=torch.from_numpy(lengths),
@@ -90,6 +88,8 @@ class Packer:
     def _place(self, sizes: list[int]) -> Placement:
         if self.fixed_width:
             return one_per_row(sizes, self.fixed_width)
+        if min(sizes) == max(sizes) and not self.has_few_shapes:  # these will need no mask
+            return one_per_row(sizes, sizes[0])
         if self.shares_rows and self.has_few_shapes:
             return pack_in_few_shapes(sizes, self.max_width)
         if self.shares_rows:
@@ -118,6 +118,10 @@ def model_inputs(encoder: nn.Module, texts: PackedTexts) -> dict[str, Tensor | d
     if texts.position_ids is None:
         is_text = texts.text_ids < len(texts.starts)
         return {"input_ids": texts.input_ids, "attention_mask": is_text.long()}
+
+    # Texts that each fill a row need no mask. Only a CPU can tell without waiting for a device.
+    if texts.lengths.is_cpu and texts.lengths.min() == texts.input_ids.shape[1]:
+        return {"input_ids": texts.input_ids, "position_ids": texts.position_ids}
 
     dtype = cast("PreTrainedModel", encoder).dtype
 

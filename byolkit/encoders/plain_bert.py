@@ -46,8 +46,6 @@ class PlainBert(nn.Module):
         """Return the last hidden states, of shape (rows, width, hidden)."""
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1]) + first_position(self)
-        if attention_mask is not None and attention_mask.ndim == 2:  # 1 for a token, 0 for padding
-            attention_mask = attention_mask[:, None, None].bool()
         words = self._weights["embeddings.word_embeddings.weight"][input_ids]
         token_type = self._weights["embeddings.token_type_embeddings.weight"][0]
         positions = self._weights["embeddings.position_embeddings.weight"][position_ids]

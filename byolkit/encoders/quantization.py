@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from byolkit.core.console import warn
 from byolkit.encoders.matmul import plain_linear_layers
 
+ROUNDING_VERSION = 2  # in cache keys: raise it whenever int8 would give other vectors
 # On x86 without VNNI, a sum of two full 8-bit products overflows. The weights give up a bit, since
 # they have fewer outliers than the inputs.
 WEIGHT_LEVELS = 63
@@ -82,7 +83,8 @@ class _PortableProduct:
         self._packed = torch.ops.quantized.linear_prepack(weight, None)
 
     def __call__(self, codes: Tensor) -> Tensor:
-        # It rounds over the batch's range, which like each token's is 0 to 255: nothing changes.
+        # torch rounds the batch again, to 256 levels between its extremes. Those are 0 and 255, so
+        # the codes stay as they are.
         return torch.ops.quantized.linear_dynamic(codes.float(), self._packed)
 
 
@@ -103,6 +105,7 @@ class _Int8Linear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         codes, steps, lowest = _round_tokens(inputs.float().flatten(0, -2))
+        # (lowest + steps * codes) @ W.T = steps * (codes @ W.T) + lowest * W.sum(1)
         outputs = self._product(codes)
         torch.addcmul(self.bias, outputs, steps, out=outputs)
         outputs.addcmul_(lowest, self._weight_sums)

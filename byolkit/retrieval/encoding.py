@@ -91,11 +91,11 @@ class ShardWriter:
             advance(sum(lengths[row] for row in rows) / total_tokens)
             return encoded
 
-        by_length, encoded = map_batches(encode_batch, lengths, self._retriever, self._batch_size)
+        as_batched, encoded = map_batches(encode_batch, lengths, self._retriever, self._batch_size)
         parts += encoded
 
         terms, tokens, pooled = join(parts)
-        text_numbers = np.concatenate([reused, new[by_length]])
+        text_numbers = np.concatenate([reused, new[as_batched]])
         terms = replace(terms, owners=text_numbers[terms.owners])
         return Encoded(terms, tokens, pooled[text_numbers.argsort()])
 

@@ -128,7 +128,9 @@ class TextEncoder:
 
     def embed_ids(self, sequences: Sequences, batch_size: int | None = None) -> Tensor:
         """As `embed`, for any number of texts' token ids. `batch_size` None suits the device."""
-        return embed_sequences(self.vectors, self.encoder, self.packer, sequences, batch_size)
+        return embed_sequences(
+            sequences, self.vectors, network=self.encoder, packer=self.packer, max_rows=batch_size
+        )
 
     def embed_on_all_processes(
         self, sequences: Sequences, accelerator: Accelerator, batch_size: int

@@ -23,7 +23,9 @@ def mean_vectors(encoder, sequences, max_rows=None):
     def forward(texts):
         return pool(encode(encoder, texts), texts, "mean")
 
-    return embed_sequences(forward, encoder, encoder.packer, sequences, max_rows)
+    return embed_sequences(
+        sequences, forward, network=encoder, packer=encoder.packer, max_rows=max_rows
+    )
 
 
 def training_encoder(kind):
@@ -51,6 +53,13 @@ def test_int8_overrules_mixed_precision_and_ignores_the_batch(four_threads):
     assert torch.equal(together, mean_vectors(encoder, SEQUENCES, max_rows=1))
 
 
+def test_a_padding_token_within_a_text_counts_the_same_in_any_batch():
+    encoder = training_encoder("roberta")  # left to itself, it gives such a token no position
+    text = [7, 1, 8, 9]
+    beside_another = mean_vectors(encoder, [text, [5, 6]])[:1]
+    torch.testing.assert_close(mean_vectors(encoder, [text]), beside_another)
+
+
 def test_compiled_layers_run_as_they_are(four_threads):
     """Compiling is not safe on several threads at once."""
     encoder = training_encoder("bert")
@@ -60,11 +69,13 @@ def test_compiled_layers_run_as_they_are(four_threads):
 
 
 @given(st.lists(st.integers(1, 12), max_size=40), st.integers(1, 9), st.integers(0, 30))
-def test_batches_hold_each_row_once_within_their_limits(lengths, max_rows, min_tokens):
-    batches = batches_by_length(lengths, max_rows=max_rows, min_tokens=min_tokens, max_tokens=30)
+def test_batches_hold_each_row_once_within_their_limits(lengths, max_rows, mixed_tokens):
+    batches = batches_by_length(
+        lengths, max_rows=max_rows, mixed_tokens=mixed_tokens, max_tokens=30
+    )
     assert sorted(row for rows in batches for row in rows) == list(range(len(lengths)))
     for rows in batches:
         sizes = [lengths[row] for row in rows]
         assert len(rows) <= max_rows
         assert len(rows) * max(sizes) <= 30
-        assert min(sizes) == max(sizes) or (len(rows) - 1) * max(sizes) < min_tokens
+        assert min(sizes) == max(sizes) or (len(rows) - 1) * max(sizes) < mixed_tokens

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,6 +33,7 @@ from support.scripts import (
 from support.text import table_of, topical_rows
 
 from byolkit.jobs.static.student import load_teacher
+from byolkit.text.encoder import TextEncoder
 
 STATIC, EXPORT, CLASSIFY = (
     SCRIPTS / f"{name}.py" for name in ("train_static", "export", "classify")
@@ -192,6 +194,13 @@ def test_the_teachers_pass_takes_each_precision_and_caches_it_apart(tiny_model, 
         centres[name] = state["target"]["centre"]  # the mean of the teacher's vectors
     for name in ("int8", "bf16"):
         assert 1e-6 < (centres[name] - centres["fp32"]).abs().max() < 0.01
+
+
+def test_a_teacher_that_overflows_is_refused_and_not_cached(tiny_model, corpus, capsys):
+    options = toy_options(tiny_model("bert"), corpus, cache_dir="cache")
+    with mock.patch.object(TextEncoder, "vectors", lambda _, texts: texts.lengths[:, None] / 0):
+        assert "NaN or infinity" in refusal(capsys, STATIC, **options)
+    assert not list(Path("cache").glob("targets*/*"))
 
 
 def test_another_scripts_run_folder_is_refused_and_kept(run, corpus, capsys):

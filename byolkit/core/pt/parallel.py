@@ -26,7 +26,7 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
     autocast_dtype = torch.get_autocast_dtype("cpu")
 
     def start_worker() -> None:
-        """Each thread has its own modes."""
+        """torch keeps these for each thread, so a new one would start with the defaults."""
         torch.set_num_threads(threads // workers)
         torch.set_grad_enabled(has_gradients)
         torch.set_autocast_enabled("cpu", has_autocast)
@@ -36,4 +36,5 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
         with ThreadPoolExecutor(workers, initializer=start_worker) as pool:
             return list(pool.map(function, items))
     finally:
-        torch.set_num_threads(threads)  # the workers also set the number for later threads
+        # A worker's call has also changed the number that any new thread of the program gets.
+        torch.set_num_threads(threads)

@@ -283,10 +283,10 @@ class RunFolder:
 
     def _warn_of_another_script(self) -> None:
         """A renamed copy may go on. Another job will be refused, for what does not fit first."""
-        first = _environment(self.path).get("script", self._script.name)
-        if first != self._script.name:
+        last = _environment(self.path).get("script", self._script.name)
+        if last != self._script.name:
             warn(
-                f"the run in {self.path} is {first}'s. Unless {self._script.name} is a copy of "
+                f"the run in {self.path} is {last}'s. Unless {self._script.name} is a copy of "
                 "that script, give it a new --output_dir."
             )
 

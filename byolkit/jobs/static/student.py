@@ -14,10 +14,11 @@ from tqdm import tqdm
 
 from byolkit.core.data.cache import Batches, cache_folder, cached_table, digest
 from byolkit.core.data.examples import Examples, iterate
+from byolkit.core.errors import UserError
 from byolkit.core.runs import Run
 from byolkit.encoders.lengths import CHUNK_TOKENS, in_chunks
 from byolkit.encoders.prompts import stored_prompts
-from byolkit.encoders.quantization import for_inference
+from byolkit.encoders.quantization import ROUNDING_VERSION, for_inference
 from byolkit.encoders.readability import token_texts
 from byolkit.encoders.static import save_static
 from byolkit.formats.manifests import write_manifest
@@ -70,20 +71,25 @@ def embedded_by(
     """The examples and then `more_words`, each with the teacher's vector. The result is cached."""
 
     def prepare(counts: dict[str, int]) -> Batches:
-        frozen = copy.deepcopy(teacher) if int8 else teacher  # the comparison needs the exact one
-        for_inference(frozen.encoder, int8=int8)
+        # int8 replaces layers for good, and the student will be compared with the exact teacher.
+        quick = copy.deepcopy(teacher) if int8 else teacher
+        for_inference(quick.encoder, int8=int8)
         words = (teacher.tokenize.unframed(example["first"]) for example in iterate(examples))
         total = len(examples) + len(more_words)
         texts = itertools.chain(words, more_words)
         progress = tqdm(texts, "The teacher's pass", total, leave=False, disable=None)
         for chunk in in_chunks(progress, len, CHUNK_TOKENS):
             with accelerator.autocast():
-                vectors = frozen.embed_ids(list(map(teacher.tokenize.cut, chunk)), batch_size)
+                vectors = quick.embed_ids(list(map(teacher.tokenize.cut, chunk)), batch_size)
+            if not vectors.isfinite().all():
+                raise UserError(
+                    f"--teacher: {teacher.name} gives NaN or infinity. Use bf16 or fp32."
+                )
             targets = (target.tobytes() for target in normalize(vectors).numpy())
             yield list(zip(chunk, targets, strict=True))
 
     key = digest(examples.fingerprint, more_words, teacher.fingerprint())
-    precision = "int8" if int8 else accelerator.mixed_precision
+    precision = accelerator.mixed_precision, int8 and ROUNDING_VERSION
     table = cached_table(cache_folder(cache_dir, "targets", key, precision), _SCHEMA, prepare)
     table.fingerprint = key  # another machine's vectors differ in their last bits
     return cast(Examples[list[Example]], table)

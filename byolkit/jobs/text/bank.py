@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -99,11 +100,13 @@ class TextBank(Bank):
             for_inference(target, int8=True)
         seeds = mix(Purpose.EVALUATION, range(len(self._sample)))
         crops = self.make_queries.crops(list(self._sample.values()), seeds)
-        batch_size = self._options.per_device_eval_batch_size
-
-        def embed(sequences: Sequences) -> Tensor:
-            return embed_sequences(target, target, self.make_queries.packer, sequences, batch_size)
-
+        embed = partial(
+            embed_sequences,
+            forward=target,
+            network=target,
+            packer=self.make_queries.packer,
+            max_rows=self._options.per_device_eval_batch_size,
+        )
         entries = Entries(
             keys=torch.tensor(list(self._sample)),
             embeddings=embed_on_all_processes(embed, crops, self._accelerator),
