@@ -261,9 +261,10 @@ def train(
             run.save_best(export)
 
     table_bytes = 2 * len(student.inputs) * target.size  # it is exported in 16 bits
+    teacher_precision = ", with --int8" if options.int8 else ""
     run.start(
         loader,
-        summary={"teacher": teacher.describe()} | data.summary,
+        summary={"teacher": teacher.describe() + teacher_precision} | data.summary,
         evaluation_data=digest(held_out.fingerprint, data.labelled),
         checkpoint_bytes=state.size_in_bytes() + table_bytes,
         default_metric=LEADING if labelled_texts else "eval_loss",

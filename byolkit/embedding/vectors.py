@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from byolkit.core.console import say
+from byolkit.core.console import counted, say
 from byolkit.core.errors import UserError
 from byolkit.core.outputs import output_file
 from byolkit.formats.outputs import VECTOR_NAMES, VECTORS
@@ -36,11 +36,13 @@ def write_vectors(
             num_unusable += np.isnan(vectors[:, 0]).sum()
             size = vectors.shape[1]
         if num_rows == num_unusable:
-            raise UserError("--input holds nothing that can be embedded. Check the path.")
+            raise UserError(
+                "--input holds nothing that can be embedded. Check its rows and column."
+            )
         _write_header(vectors_file, num_rows, size)
-    note = f" ({num_unusable:,} are NaN)" if num_unusable else ""
+    note = f" ({num_unusable:,} of them NaN)" if num_unusable else ""
     say(
-        f"Wrote {num_rows:,} vectors of size {size}{note} to {path}, "
+        f"Wrote {counted(num_rows, 'vector')} of size {size}{note} to {path}, "
         f"and their names to {names_path}."
     )
 

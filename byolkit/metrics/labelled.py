@@ -182,7 +182,7 @@ def judge(found: Mapping[str, Change], rows: int, leading: str = LEADING) -> tup
 
     remarks = [moved]
     if rose and verdict != "better":
-        remarks.append(f"{' and '.join(rose)} clearly rose")
+        remarks.append(f"{', '.join(rose)} clearly rose")
     if others := [name for name in fell if name != leading]:
-        remarks.append(f"{' and '.join(others)} clearly fell")
+        remarks.append(f"{', '.join(others)} clearly fell")
     return verdict, f"{opening}: {'; '.join(remarks)}."
