@@ -35,6 +35,7 @@ _ONNX_FILES = {"fp32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 _OUR_INPUTS = ("input_ids", "attention_mask")
 _PEER_INPUTS = (*_OUR_INPUTS, "token_type_ids")
 _MAX_TOKENS = 256  # as the sentence encoder cuts a text
+_WINDOW_CHARACTERS = 800  # so many of an abstract nearly always fit in _MAX_TOKENS
 _PEER_BATCH_ROWS = 32
 _PEER_BATCH_TOKENS = 2048
 
@@ -127,7 +128,9 @@ def one_message(settings: Settings) -> Iterator[Row]:
 
 
 def indexing(settings: Settings) -> Iterator[Row]:
-    turns = _turns(settings, "scifact/corpus.jsonl", 64)
+    """On passages that fit one window, since an index reads the rest and the peer would not."""
+    abstracts = _turns(settings, "scifact/corpus.jsonl", 128)
+    turns = [[text[:_WINDOW_CHARACTERS] for text in texts] for texts in abstracts]
     name = settings.small_model
     contenders = {
         "fp32": partial(index, name, turns, False),
