@@ -71,6 +71,7 @@ from byolkit.tokens.tokenizing import TextTokenizer
 
 ANCHOR_REFRESH_STEPS = 40  # the target moves slowly, and embedding all labelled rows takes time
 RECENT_TEXTS = 192  # the pseudo-labels among which a new one is ranked
+TIE = 1e-5  # a repeated text's confidence differs by less, from the rounding in its batch
 
 
 class Batch(NamedTuple):
@@ -201,7 +202,7 @@ class PseudoLabeller(nn.Module):
 
         # Each class keeps its surest texts, since one threshold would keep only easy classes.
         is_peer = (classes[:, None] == recent_classes) & (recent_confidence > 0)
-        surer_peers = (is_peer & (recent_confidence > confidence[:, None] + 1e-6)).sum(1)
+        surer_peers = (is_peer & (recent_confidence > confidence[:, None] + TIE)).sum(1)
         is_kept = surer_peers < self.options.pseudo_label_fraction * is_peer.sum(1)
         return one_hot(classes, len(prior)).float(), is_kept.float()
 
