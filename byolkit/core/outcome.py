@@ -22,6 +22,13 @@ class Outcome(NamedTuple):
     failure: str  # why the final model is useless, if it is
 
 
+def read_environment(run: Path) -> dict[str, object]:
+    """What the run's last launch recorded. Empty if the file is missing or damaged."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((run / ENVIRONMENT).read_bytes()))
+    return {}
+
+
 def best_manifest(run: Path) -> Manifest:
     """Empty if the run has no `best/`, or a damaged one."""
     with suppress(DamagedError):

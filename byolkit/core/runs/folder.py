@@ -3,7 +3,6 @@
 Whatever a run would replace and cannot write again is moved to `set-aside-N/`.
 """
 
-import json
 import math
 import shutil
 import time
@@ -33,6 +32,7 @@ from byolkit.core.outcome import (
     RESULTS,
     best_manifest,
     decide_outcome,
+    read_environment,
     read_outcome,
 )
 from byolkit.core.runs import resuming
@@ -283,7 +283,7 @@ class RunFolder:
 
     def _warn_of_another_script(self) -> None:
         """A renamed copy may go on. Another job will be refused, for what does not fit first."""
-        last = _environment(self.path).get("script", self._script.name)
+        last = read_environment(self.path).get("script", self._script.name)
         if last != self._script.name:
             warn(
                 f"the run in {self.path} is {last}'s. Unless {self._script.name} is a copy of "
@@ -306,15 +306,8 @@ class RunFolder:
             )
 
 
-def _environment(folder: Path) -> dict[str, object]:
-    """What the last launch recorded. It is empty if the file is missing or damaged."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / ENVIRONMENT).read_bytes()))
-    return {}
-
-
 def _is_a_run(folder: Path) -> bool:
-    if "byolkit" in _environment(folder):
+    if "byolkit" in read_environment(folder):
         return True
     return any((path / CHECKPOINT_MANIFEST).exists() for path in list_checkpoints(folder))
 

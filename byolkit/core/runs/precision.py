@@ -1,14 +1,12 @@
 """Which mixed precision a run uses. Values are the launcher's: "no", "bf16" or "fp16"."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 
 from byolkit.core.errors import UserError
 from byolkit.core.launcher import users_setting
 from byolkit.core.options import RunOptions
 from byolkit.core.options.stored import stored_run_folder
-from byolkit.core.outcome import ENVIRONMENT
+from byolkit.core.outcome import read_environment
 
 _PRECISIONS = ("no", "bf16", "fp16")
 
@@ -37,7 +35,8 @@ def choose_precision(options: RunOptions, *, has_native_bf16: bool) -> str:
 def _stored_precision(folder: Path) -> str:
     """`folder` is a run or one of its checkpoints. A checkpoint without its run counts as fp32."""
     for run in (folder, folder.parent):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            name = json.loads((run / ENVIRONMENT).read_bytes())["precision"][:4]
+        described = read_environment(run).get("precision")
+        if isinstance(described, str):
+            name = described[:4]
             return name if name in _PRECISIONS else "no"
     return "no"
